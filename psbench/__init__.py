@@ -1,0 +1,1 @@
+"""Parameter server, allreduce or Hogwild: measured side by side, and checked."""

@@ -1,0 +1,1 @@
+"""Readers and generators that produce batches."""

@@ -1,0 +1,61 @@
+"""Rows of training data: a step's batch, or a whole data set."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from psbench_kernels import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Labels, dense features, and for each row and slot a bag of keys.
+
+    Bag `row * slots + slot` is `keys[offsets[bag] - offsets[0] : offsets[bag + 1] - offsets[0]]`,
+    so that a slice of rows copies nothing. Without offsets, every bag holds exactly one key.
+    """
+
+    labels: Array  # float32 [rows], 0 or 1
+    dense: Array  # float32 [rows, features]
+    keys: Array  # uint64 [occurrences]
+    slots: int
+    offsets: Array | None = None  # int64 [rows * slots + 1]
+    values: Array | None = None  # float32 [occurrences]; a key's value is 1 without them
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        """Rows `start` to `stop`, as views."""
+        first, last = start * self.slots, stop * self.slots
+        offsets = None
+        if self.offsets is not None:
+            offsets = self.offsets[first : last + 1]
+            first, last = offsets[0] - self.offsets[0], offsets[-1] - self.offsets[0]
+        return Batch(
+            labels=self.labels[start:stop],
+            dense=self.dense[start:stop],
+            keys=self.keys[first:last],
+            slots=self.slots,
+            offsets=offsets,
+            values=None if self.values is None else self.values[first:last],
+        )
+
+    def take(self, rows: Array) -> "Batch":
+        """A copy of these rows, in this order."""
+        positions = (rows[:, None] * self.slots + np.arange(self.slots)).ravel()
+        offsets = None
+        if self.offsets is not None:
+            starts = self.offsets[positions]
+            sizes = self.offsets[positions + 1] - starts
+            offsets = np.concatenate(([0], np.cumsum(sizes)))
+            shifts = starts - self.offsets[0] - offsets[:-1]
+            positions = np.arange(offsets[-1]) + np.repeat(shifts, sizes)
+        return Batch(
+            labels=self.labels[rows],
+            dense=self.dense[rows],
+            keys=self.keys[positions],
+            slots=self.slots,
+            offsets=offsets,
+            values=None if self.values is None else self.values[positions],
+        )

@@ -1,0 +1,17 @@
+"""Failures that psbench explains in one message, which names the cause and the remedy."""
+
+
+class PsbenchError(Exception):
+    """The run cannot go on."""
+
+    exit_code = 1
+
+
+class InputError(PsbenchError):
+    """A flag, a file or the launch is wrong."""
+
+    exit_code = 2
+
+
+class CannotRunError(PsbenchError):
+    """One strategy cannot run here. It is skipped, and the others still run."""
