@@ -1,0 +1,49 @@
+"""What the text of one field means. The patterns serve both Python's `re` and DuckDB."""
+
+import re
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", "\\n", "?", "-", ".")
+LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "class")
+POSITIVE_WORDS = ("yes", "y", "true", "t", "positive", "pos", "click", "clicked")
+NEGATIVE_WORDS = ("no", "n", "false", "f", "negative", "neg")
+
+INFINITY = r"[-+]?inf(inity)?"
+# Reads as a number, but nobody writes a quantity so: 007, 1e5, more digits than a float64 holds.
+NUMERIC_ID = r"0[0-9]+|-?[0-9]{16,}|[0-9]+e[0-9]+"
+HEX_ID = r"[0-9a-f]{8,}"
+# A quantity dressed for people: 1,234.5, 1 234, $5, 12%, (3).
+DRESSED_NUMBER = (
+    "[-+\u2212(]?[$€£]?([0-9]{1,3}([,.' \xa0\u202f][0-9]{3})+|[0-9]+)([.,][0-9]+)?[ \xa0]?[-)%€]?"
+)
+
+
+def number_pattern(decimal_marks: str) -> str:
+    return rf"[-+]?([0-9]+([{decimal_marks}][0-9]*)?|[{decimal_marks}][0-9]+)(e[-+]?[0-9]+)?"
+
+
+def kind_patterns(decimal_mark: str) -> dict[str, str]:
+    """A field in lower case is of the first kind that it matches, or else a word."""
+    return {
+        "numeric id": NUMERIC_ID,
+        "number": number_pattern(decimal_mark),
+        "missing": "|".join(map(re.escape, MISSING)),
+        "hex id": HEX_ID,
+        "infinity": INFINITY,
+        "dressed number": DRESSED_NUMBER,
+    }
+
+
+def kind_of(field: str, decimal_mark: str) -> str:
+    patterns = kind_patterns(decimal_mark).items()
+    return next((kind for kind, text in patterns if re.fullmatch(text, field.lower())), "word")
+
+
+def is_number(field: str) -> bool:
+    return re.fullmatch(number_pattern(".,"), field.lower()) is not None
+
+
+def label_class(field: str) -> str:
+    """One spelling for each class: 1, +1 and 1.0 are one, as are Yes, yes and yes."""
+    if is_number(field):
+        return f"{float(field.replace(',', '.')) + 0.0:.15g}"
+    return "" if field.lower() in MISSING and field.lower() != "-" else field.lower().rstrip(".")
