@@ -1,0 +1,32 @@
+"""The kernels for CPUs, in Numba. `reference` says what each one computes."""
+
+from psbench_kernels.cpu.bags import interact, interact_backward, merge, pool
+from psbench_kernels.cpu.index import find, find_or_insert, gather, reindex
+from psbench_kernels.cpu.keys import deduplicate, split_by_shard
+from psbench_kernels.cpu.optimizers import (
+    adagrad,
+    adam,
+    ftrl,
+    momentum,
+    rowwise_adagrad,
+    sgd,
+)
+
+__all__ = [
+    "adagrad",
+    "adam",
+    "deduplicate",
+    "find",
+    "find_or_insert",
+    "ftrl",
+    "gather",
+    "interact",
+    "interact_backward",
+    "merge",
+    "momentum",
+    "pool",
+    "reindex",
+    "rowwise_adagrad",
+    "sgd",
+    "split_by_shard",
+]

@@ -1,0 +1,114 @@
+"""From rows to samples, and gradients back again."""
+
+from typing import Any
+
+from psbench_kernels import Array
+from psbench_kernels.cpu.jit import inlined, kernel
+from psbench_kernels.cpu.memory import AHEAD, address, advance, prefetch_row
+from psbench_kernels.cpu.rowops import add_row, clear_row, copy_row
+from psbench_kernels.cpu.simd import across_row, total
+
+
+@inlined
+def _slot_stride(bagged: Array) -> int:
+    return bagged.strides[1] // bagged.itemsize
+
+
+@inlined
+def _bag_end(offsets: Array | None, bag: int, even_size: int) -> int:
+    if offsets is None:
+        return (bag + 1) * even_size
+    return address(offsets, bag + 1)[0] - offsets[0]
+
+
+@inlined
+def _value(values: Array | None, i: int) -> Any:
+    if values is None:
+        return 1
+    return address(values, i)[0]
+
+
+@kernel
+def pool(
+    rows: Array, inverse: Array, offsets: Array | None, values: Array | None, out: Array
+) -> None:
+    samples, slots, width = out.shape
+    numbers, count = address(inverse, 0), len(inverse)
+    even_size, stride = count // max(samples * slots, 1), _slot_stride(out)
+    one_key_a_bag = offsets is None and values is None and even_size == 1
+    i = 0
+    for sample in range(samples):
+        for slot in range(slots):
+            bag = advance(address(out, sample), slot * stride)
+            if one_key_a_bag:
+                prefetch_row(rows, numbers[min(i + AHEAD, count - 1)], width)
+                copy_row(width, bag, address(rows, numbers[i]))
+                i += 1
+                continue
+            clear_row(width, bag)
+            end = _bag_end(offsets, sample * slots + slot, even_size)
+            while i < end:
+                prefetch_row(rows, numbers[min(i + AHEAD, count - 1)], width)
+                add_row(width, bag, address(rows, numbers[i]), _value(values, i))
+                i += 1
+
+
+@kernel
+def merge(
+    grads: Array,
+    inverse: Array,
+    offsets: Array | None,
+    values: Array | None,
+    scale: float,
+    out: Array,
+) -> None:
+    samples, slots, width = grads.shape
+    numbers, count = address(inverse, 0), len(inverse)
+    even_size, stride = count // max(samples * slots, 1), _slot_stride(grads)
+    i = 0
+    for sample in range(samples):
+        for slot in range(slots):
+            bag = advance(address(grads, sample), slot * stride)
+            end = _bag_end(offsets, sample * slots + slot, even_size)
+            while i < end:
+                prefetch_row(out, numbers[min(i + AHEAD, count - 1)], width)
+                add_row(width, address(out, numbers[i]), bag, scale * _value(values, i))
+                i += 1
+
+
+@across_row
+def _interact(at: Any, pooled: Any, slots: int, stride: int, sums: Any, logit: Any) -> None:
+    # Each slot meets the sum of those before it, so no large terms have to cancel.
+    before = pooled[at]
+    pairs = before * 0
+    for slot in range(1, slots):
+        vector = pooled[at + slot * stride]
+        pairs += vector * before
+        before += vector
+    sums[at] = before
+    logit[0] += total(pairs)
+
+
+@kernel
+def interact(pooled: Array, sums: Array, logits: Array) -> None:
+    samples, slots, width = pooled.shape
+    stride = _slot_stride(pooled)
+    for i in range(samples):
+        _interact(width, address(pooled, i), slots, stride, address(sums, i), address(logits, i))
+
+
+@across_row
+def _add_others(at: Any, out: Any, own: Any, sums: Any, weight: float) -> None:
+    out[at] += (sums[at] - own[at]) * weight
+
+
+@kernel
+def interact_backward(pooled: Array, sums: Array, logit_grads: Array, out: Array) -> None:
+    samples, slots, width = pooled.shape
+    pooled_stride, out_stride = _slot_stride(pooled), _slot_stride(out)
+    for i in range(samples):
+        weight = logit_grads[i]
+        for slot in range(slots):
+            own = advance(address(pooled, i), slot * pooled_stride)
+            target = advance(address(out, i), slot * out_stride)
+            _add_others(width, target, own, address(sums, i), weight)

@@ -1,0 +1,160 @@
+"""Explicit vectors for Numba.
+
+LLVM's vectoriser wants 32 floats a pass, so it leaves a row of 16 or 17 scalar. Here a pointer
+indexed by a `Span` gives a `Vector`, which has the arithmetic of a float. Scalars that meet a
+vector take its precision. LLVM maps vectors to whatever registers the processor has.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from psbench_kernels.cpu.jit import inlined
+
+LANES = 8
+
+
+class Span(types.Type):  # type: ignore[misc]
+    """A position, and the `lanes - 1` that follow it."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(f"Span({lanes})")
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+register_model(Span)(lambda manager, span: models.PrimitiveModel(manager, span, ir.IntType(64)))
+register_model(Vector)(
+    lambda manager, vector: models.PrimitiveModel(
+        manager, vector, ir.VectorType(manager[vector.dtype].get_value_type(), vector.lanes)
+    )
+)
+
+
+def across_row(body: Callable[..., None]) -> Callable[..., None]:
+    """Turn `body(at, *args)` into `run(width, *args)`, which covers every position of a row."""
+    compiled = inlined(body)
+
+    def run(width: int, *args: Any) -> None:
+        at = 0
+        while at + LANES <= width:
+            compiled(_span(at, LANES), *args)
+            at += LANES
+        while at < width:
+            compiled(_span(at, 1), *args)
+            at += 1
+
+    # Closures of one name would share a symbol, and the linker would keep only the first.
+    run.__qualname__ = f"across_row.{body.__module__}.{body.__name__}"
+    return inlined(run)
+
+
+@intrinsic(prefer_literal=True)
+def _span(typing: Any, position: Any, lanes: Any) -> Any:
+    return Span(lanes.literal_value)(types.int64, lanes), lambda c, b, signature, args: args[0]
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """The sum of a vector's lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zero = context.get_constant(vector.dtype, -0.0)
+        return _call(builder, "vector.reduce.fadd", zero, args[0], fastmath=("reassoc",))
+
+    return vector.dtype(vector), generate
+
+
+def _call(builder: Any, name: str, *args: Any, **flags: Any) -> Any:
+    vector = args[-1].type
+    kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
+    full_name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+    function = cgutils.get_or_insert_function(builder.module, kind, full_name)
+    return builder.call(function, args, **flags)
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    scalar = context.cast(builder, value, kind, vector.dtype)
+    result = context.get_value_type(vector)(None)
+    for lane in range(vector.lanes):
+        result = builder.insert_element(result, scalar, cgutils.int32_t(lane))
+    return result
+
+
+def _elementwise(function: Any, emit: Callable[..., Any], *operands: tuple[Any, ...]) -> None:
+    """Define `function` for a vector followed by these kinds of operand."""
+
+    def result_type(first: Any, second: Any = None) -> Any:
+        return first if isinstance(first, Vector) else None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(args, signature.args, strict=True)
+        return emit(builder, *(_as_vector(context, builder, *p, signature.args[0]) for p in pairs))
+
+    type_callable(function)(lambda context: result_type)
+    for others in operands:
+        lower_builtin(function, Vector, *others)(generate)
+
+
+_BINARY: dict[tuple[Any, ...], Callable[..., Any]] = {
+    (operator.add, operator.iadd): ir.IRBuilder.fadd,
+    (operator.sub, operator.isub): ir.IRBuilder.fsub,
+    (operator.mul,): ir.IRBuilder.fmul,
+    (operator.truediv,): ir.IRBuilder.fdiv,
+    (operator.eq,): lambda builder, a, b: builder.uitofp(builder.fcmp_ordered("==", a, b), a.type),
+    (min,): lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a),
+    (max,): lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a),
+}
+for _functions, _emit in _BINARY.items():
+    for _function in _functions:
+        _elementwise(_function, _emit, (Vector,), (types.Number,))
+_elementwise(math.sqrt, lambda builder, a: _call(builder, "sqrt", a), ())
+
+
+@type_callable(operator.add)
+def _type_moved_span(context: Any) -> Any:
+    return lambda span, offset: span if isinstance(span, Span) else None
+
+
+@lower_builtin(operator.add, Span, types.Integer)
+def _move_span(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.add(*args)
+
+
+@type_callable(operator.getitem)
+def _type_load(context: Any) -> Any:
+    return lambda pointer, at: Vector(pointer.dtype, at.lanes) if isinstance(at, Span) else None
+
+
+@lower_builtin(operator.getitem, types.CPointer, Span)
+def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector = context.get_value_type(signature.return_type)
+    return builder.load(
+        builder.bitcast(builder.gep(args[0], [args[1]]), vector.as_pointer()), align=4
+    )
+
+
+@type_callable(operator.setitem)
+def _type_store(context: Any) -> Any:
+    return lambda pointer, at, value: types.void if isinstance(at, Span) else None
+
+
+@lower_builtin(operator.setitem, types.CPointer, Span, types.Any)
+def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    pointer, at, kind = signature.args
+    value = _as_vector(context, builder, args[2], kind, Vector(pointer.dtype, at.lanes))
+    target = builder.bitcast(builder.gep(args[0], [args[1]]), value.type.as_pointer())
+    builder.store(value, target, align=4)

@@ -1,0 +1,32 @@
+"""The definition of each kernel, in plain NumPy. Tests and checks judge the others by these."""
+
+from psbench_kernels.reference.bags import interact, interact_backward, merge, pool
+from psbench_kernels.reference.index import find, find_or_insert, gather, reindex
+from psbench_kernels.reference.keys import deduplicate, split_by_shard
+from psbench_kernels.reference.optimizers import (
+    adagrad,
+    adam,
+    ftrl,
+    momentum,
+    rowwise_adagrad,
+    sgd,
+)
+
+__all__ = [
+    "adagrad",
+    "adam",
+    "deduplicate",
+    "find",
+    "find_or_insert",
+    "ftrl",
+    "gather",
+    "interact",
+    "interact_backward",
+    "merge",
+    "momentum",
+    "pool",
+    "reindex",
+    "rowwise_adagrad",
+    "sgd",
+    "split_by_shard",
+]
