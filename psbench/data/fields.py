@@ -42,8 +42,15 @@ def is_number(field: str) -> bool:
     return re.fullmatch(number_pattern(".,"), field.lower()) is not None
 
 
+def is_value(field: str) -> bool:
+    """Whether it is a number or a usual label word, and so more likely data than a name."""
+    return is_number(field) or field.lower() in (*POSITIVE_WORDS, *NEGATIVE_WORDS)
+
+
 def label_class(field: str) -> str:
-    """One spelling for each class: 1, +1 and 1.0 are one, as are Yes, yes and yes."""
+    """One spelling for each class: 1, +1 and 1.0 are one, as are YES and yes. Empty if missing."""
     if is_number(field):
         return f"{float(field.replace(',', '.')) + 0.0:.15g}"
-    return "" if field.lower() in MISSING and field.lower() != "-" else field.lower().rstrip(".")
+    if field.lower() in MISSING and field != "-":  # Labels may be + and -.
+        return ""
+    return field.lower().rstrip(".")  # Adult's test file writes ">50K." for ">50K".

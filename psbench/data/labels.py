@@ -2,7 +2,14 @@
 
 from collections import Counter
 
-from psbench.data.fields import LABEL_NAMES, NEGATIVE_WORDS, POSITIVE_WORDS, is_number, label_class
+from psbench.data.fields import (
+    LABEL_NAMES,
+    NEGATIVE_WORDS,
+    POSITIVE_WORDS,
+    is_number,
+    is_value,
+    label_class,
+)
 from psbench.data.layout import Layout
 from psbench.errors import InputError
 
@@ -47,7 +54,8 @@ def choose_classes(
     rows = Counter[str]()
     for text, count in sorted(counts.items()):
         rows[label_class(text)] += count
-    classes = known or [name for name, _ in rows.most_common() if name][:2]
+    likeliest = sorted(filter(None, rows), key=lambda name: (-rows[name], not is_value(name)))
+    classes = known or likeliest[:2]
     if set(rows) - set(classes):
         where, row = layout.find(lambda row: label_class(row[column]) not in classes)
         found = f"is {row[column]!r}" if row[column] else "is empty"

@@ -12,14 +12,7 @@ from pathlib import Path
 from statistics import multimode
 from typing import TextIO
 
-from psbench.data.fields import (
-    LABEL_NAMES,
-    MISSING,
-    NEGATIVE_WORDS,
-    POSITIVE_WORDS,
-    is_number,
-    label_class,
-)
+from psbench.data.fields import LABEL_NAMES, MISSING, is_number, is_value, label_class
 from psbench.errors import InputError
 
 SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
@@ -126,20 +119,18 @@ def read_layout(path: Path, format: str | None, label: str | None) -> Layout:
             f"{path} is not in Criteo's layout (a label, I1 to I13, C1 to C26). Drop --format."
         )
 
-    # 1,234 alone may be a thousand, so only a field such as 1,5 or 0,125 proves decimal commas.
-    proof = re.compile(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))")
-    commas = separator == ";" and any(proof.fullmatch(field) for row in body for field in row)
+    decimal_mark = _decimal_mark(body, notes) if separator == ";" else "."
     return Layout(
         path=path,
         format=format or ("criteo" if criteo else "tsv" if separator == "\t" else "csv"),
         separator=separator,
-        decimal_mark="," if commas else ".",
+        decimal_mark=decimal_mark,
         header=header,
         names=names,
         most_fields=max(most_fields, len(names)),
         skipped_rows=start + header,
         head=_columns(body, len(names)),
-        notes=notes + ["numbers are read with a decimal comma"] * commas,
+        notes=notes,
     )
 
 
@@ -174,6 +165,18 @@ def _separator(lines: list[str], choices: str) -> str:
     return max(choices, key=score)
 
 
+def _decimal_mark(body: list[list[str]], notes: list[str]) -> str:
+    """Semicolons often go with decimal commas. 1,5 proves that; 1,234 may be a thousand."""
+    fields = [field for row in body for field in row if re.fullmatch(r"-?\d+[.,]\d+", field)]
+    proofs = [field for field in fields if not re.fullmatch(r"-?[1-9]\d?\d?[.,]\d{3}", field)]
+    if any("," in field for field in proofs):
+        notes.append("numbers are read with a decimal comma")
+        return ","
+    if fields and not proofs:
+        notes.append(f"{fields[0]} is read as a decimal: remove the points if they mark thousands")
+    return "."
+
+
 def _find_start(rows: list[list[str]], given: tuple[str, ...]) -> tuple[int, bool]:
     """The table's first row, below any titles, and whether it is a header."""
     label_names = {*LABEL_NAMES, *(name for name in given if not name.isdigit())}
@@ -181,17 +184,13 @@ def _find_start(rows: list[list[str]], given: tuple[str, ...]) -> tuple[int, boo
     for at, row in top:
         if _names_a_label(row, rows[at + 1 :], label_names):
             return at, True
-        if sum(map(_is_value, row)) > 1 or _is_value(row[0]):
+        if sum(map(is_value, row)) > 1 or is_value(row[0]):
             break
     for at, row in enumerate(rows):
-        is_title = not any(row[1:]) and not _is_value("".join(row))
+        is_title = not any(row[1:]) and not is_value("".join(row))
         if not is_title:
             return at, _is_header(row, [later for later in rows[at + 1 :] if any(later)])
     raise AssertionError("some row has a second field")
-
-
-def _is_value(field: str) -> bool:
-    return is_number(field) or field.lower() in (*POSITIVE_WORDS, *NEGATIVE_WORDS)
 
 
 def _names_a_label(row: list[str], below: list[list[str]], label_names: set[str]) -> bool:
@@ -205,7 +204,7 @@ def _names_a_label(row: list[str], below: list[list[str]], label_names: set[str]
 
 
 def _is_header(row: list[str], below: list[list[str]]) -> bool:
-    if any(map(_is_value, set(row) - set(LABEL_NAMES))):
+    if any(map(is_value, set(row) - set(LABEL_NAMES))):
         numbered = [field for field in row if field]  # as pandas names columns that have no names
         return len(numbered) > 3 and numbered == list(map(str, range(len(numbered))))
     columns = zip(row, _columns(below, len(row)), strict=True)
@@ -234,7 +233,7 @@ def _is_criteo(path: Path, body: list[list[str]], format: str | None) -> bool:
     width = max(map(len, body))
     if not 30 <= width <= 41:
         return False
-    # A letter a column, by its usual field, so that one stray value is reported and changes nothing.
+    # Each column goes by its usual field, so that a stray value is reported as one.
     letters = ""
     for column in _columns(body, width):
         fields = [field.lower() for field in column if field.lower() not in MISSING]

@@ -13,10 +13,11 @@ import duckdb
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.data.fields import kind_patterns
+from psbench.data.fields import is_number, kind_patterns
 from psbench.data.keys import hash_fields
 from psbench.data.layout import Layout, is_gzip
 from psbench.errors import InputError
+from psbench_kernels import Array
 
 _FIELDS_PER_BATCH = 1 << 18
 
@@ -71,12 +72,12 @@ def numbers_the_rows(layout: Layout, column: int) -> bool:
 def read_batches(
     layout: Layout, label: int, positives: list[str], dense: list[int], slots: list[int]
 ) -> Iterator[Batch]:
-    # Each row leaves DuckDB as two strings, which NumPy splits: no object is made for a field.
-    number = "coalesce(try_cast(replace(f{}, ',', '.') AS FLOAT), 'nan'::FLOAT)"
+    # A row's categories leave DuckDB as one string, which NumPy splits and hashes.
+    number = "coalesce(try_cast(replace(f{}, ',', '.') AS DOUBLE), 'nan'::DOUBLE)"
     numbers = ", ".join(number.format(column) for column in dense)
     texts = "".join(f", f{column}, chr(0)" for column in slots)
     select = (
-        f"SELECT list_contains($positives, f{label}), [{numbers}]::FLOAT[], "
+        f"SELECT list_contains($positives, f{label}), [{numbers}]::DOUBLE[], "
         f"encode(concat(''{texts})) FROM rows"
     )
     with _query(layout, select, positives=positives) as result:
@@ -88,11 +89,26 @@ def read_batches(
                 raise InputError(f"{where}: a field holds a zero byte. Remove it.")
             yield Batch(
                 labels=np.array(labels, np.float32),
-                dense=np.array(values, np.float32),
+                dense=_to_float32(layout, dense, np.array(values, np.float64)),
                 keys=keys,
                 slots=len(slots),
                 offsets=offsets,
             )
+
+
+def _to_float32(layout: Layout, columns: list[int], values: Array) -> Array:
+    largest = float(np.finfo(np.float32).max)
+    too_large = (np.abs(values) > largest).any(axis=0)
+    if too_large.any():
+        at = columns[too_large.argmax()]
+        where, row = layout.find(
+            lambda row: is_number(row[at]) and abs(float(row[at].replace(",", "."))) > largest
+        )
+        raise InputError(
+            f"{where}: {layout.describe(at)} holds {row[at]}, which is too large for a 32-bit "
+            "float. Rescale the column, or leave the field empty."
+        )
+    return values.astype(np.float32)
 
 
 def _kind(column: int, patterns: dict[str, str]) -> str:
@@ -102,7 +118,10 @@ def _kind(column: int, patterns: dict[str, str]) -> str:
         f"THEN '{kind}'"
         for kind, pattern in patterns.items()
     )
-    return f"CASE {cases} ELSE 'word' END"
+    # The commonest fields are settled first, without a pattern.
+    empty = f"WHEN f{column} = '' THEN 'missing'"
+    small = f"WHEN f{column} = try_cast(f{column} AS INTEGER)::VARCHAR THEN 'number'"
+    return f"CASE {empty} {small} {cases} ELSE 'word' END"
 
 
 @contextmanager
@@ -124,7 +143,7 @@ def _query(layout: Layout, select: str, **parameters: Any) -> Iterator[duckdb.Du
                 $path, auto_detect = false, header = false, columns = $columns, skip = $skip,
                 delim = $separator, quote = '"', escape = '"', comment = '', nullstr = chr(1),
                 compression = $compression, null_padding = true, strict_mode = false,
-                parallel = false
+                parallel = $parallel
             )
         )
         WHERE regexp_matches(line, '[^\\s\\pZ]')
@@ -145,6 +164,8 @@ def _query(layout: Layout, select: str, **parameters: Any) -> Iterator[duckdb.Du
         parameters |= {
             "path": f"/dev/fd/{file.fileno()}",  # DuckDB would take a name for a glob or a URL.
             "columns": dict.fromkeys(raw, "VARCHAR"),
+            # Padding rules out threads where a quoted field may hold a line break.
+            "parallel": layout.format == "criteo",
             "skip": layout.skipped_rows,
             "separator": layout.separator,
             "compression": "gzip" if is_gzip(layout.path) else "none",

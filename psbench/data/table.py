@@ -55,7 +55,8 @@ def open_table(
 
     roles = _roles_like(like, layout) if like else known_roles(layout)
     label_column = like.positions("label")[0] if like else find_label(layout, label)
-    roles[label_column] = "label", "named by --label" if label else "by its name"
+    found_by = "by its name" if layout.header else "Criteo's layout"
+    roles[label_column] = "label", "named by --label" if label else found_by
     check_head(layout, label_column)
 
     everything = range(len(layout.names))

@@ -1,0 +1,269 @@
+import csv
+import gzip
+import io
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from psbench.data.table import open_table
+from psbench.errors import InputError
+
+CLEAN = "price,city,label\n1.5,Paris,1\n,Rome,0\n-3,,0\n20,Paris,1\n"
+# Longer than the rows that are read to find the layout.
+LONG = "x,city,label\n" + "".join(f"{i % 7},c{i % 3},{i % 2}\n" for i in range(1500))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="table.csv"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+def contents(table):
+    """Each row as its label, its dense values (None if missing) and its bags."""
+    rows = []
+    for batch in table.batches():
+        assert batch.offsets[0] == 0
+        assert len(batch.offsets) == len(batch) * batch.slots + 1
+        assert (batch.labels.dtype, batch.dense.dtype) == (np.float32, np.float32)
+        assert batch.keys.dtype == np.uint64
+        bags = [bag.tolist() for bag in np.split(batch.keys, batch.offsets[1:-1])]
+        for row, label in enumerate(batch.labels):
+            dense = [None if np.isnan(x) else float(x) for x in batch.dense[row]]
+            rows.append((label, dense, bags[row * batch.slots : (row + 1) * batch.slots]))
+    return rows
+
+
+def roles(table):
+    return [column.role for column in table.columns]
+
+
+def key(slot, text):
+    def mix(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    data = text.encode()
+    state = mix(slot << 32 | len(data))
+    for start in range(0, len(data), 8):
+        state = mix(state ^ int.from_bytes(data[start : start + 8], "little"))
+    return state
+
+
+def criteo_rows():
+    rng = random.Random(0)
+    return [
+        [str(row % 2), *(str(rng.randrange(-1, 99)) for _ in range(13)), "09929967"]
+        + [f"{rng.getrandbits(32):08x}" for _ in range(23)]
+        + (["", ""] if row % 3 else ["12345678", "12345e78"])
+        for row in range(6)
+    ]
+
+
+def test_keys_never_change(write):
+    table = open_table(write("label,a,b\n1,a,a\n0,68fd1e64,Zürich Hauptbahnhof\n"))
+    assert next(table.batches()).keys.tolist() == [
+        0x5DBBFF6B1A8295B9,
+        0xF6689A484F0CDEB8,
+        0xB9FECB496E8C146F,
+        0xE8F53688EE598C42,
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        gzip.compress(CLEAN.encode(), mtime=0),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\n", 2).rstrip(),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " | "),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\n\n,,\n") + "  ",
+        CLEAN.replace("label", " LABEL ").replace("Paris", '"Paris"'),
+        CLEAN.replace("\n,", "\nNA,").replace(",1\n", ",Yes\n").replace(",0\n", ",NO\n"),
+        "Clicks by city\nSource,survey\n\n" + CLEAN,
+        'price,city,label\n"1",1.5,Paris,1\n"2",,Rome,0\n"4",-3,,0\n"7",20,Paris,1\n',
+        ",price,city,label\n2,1.5,Paris,+1\n0,,Rome,-1\n3,-3,,-1\n1,20,Paris,1.0\n",
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(write, content):
+    paris, rome = [key(0, "Paris")], [key(0, "Rome")]
+    expected = [(1, [1.5], [paris]), (0, [None], [rome]), (0, [-3], [[]]), (1, [20], [paris])]
+    assert contents(open_table(write(content))) == expected
+
+
+def test_names_are_never_globs_or_sql(write):
+    write(LONG, "it's 1.csv")
+    table = open_table(write(CLEAN.replace("city", '"a\'); --"""'), "it's [1]*.csv"))
+    assert (table.rows, table.columns[1].name) == (4, "a'); --\"")
+
+
+def test_criteo_as_published_stripped_and_saved_by_pandas(write):
+    rows = criteo_rows()
+    plain = open_table(write("".join("\t".join(row) + "\n" for row in rows), "plain"))
+    assert (plain.format, plain.notes) == ("criteo", [])
+    assert roles(plain) == ["label"] + ["dense"] * 13 + ["categorical"] * 26
+
+    ragged = open_table(write("".join("\t".join(row).rstrip() + "\n" for row in rows), "ragged"))
+    assert contents(ragged) == contents(plain)
+    assert ragged.notes == ["4 rows are short: read as ending in empty fields"]
+
+    header = ["Id", *(column.name for column in plain.columns)]
+    saved = [header, *([str(100 + at), *row] for at, row in enumerate(rows))]
+    assert contents(open_table(write("\n".join(map(",".join, saved))))) == contents(plain)
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "criteo"}, {"label": "1"}])
+def test_criteo_without_labels_is_refused(write, options):
+    with pytest.raises(InputError, match="has no label"):
+        open_table(write("\n".join("\t".join(row[1:]) for row in criteo_rows())), **options)
+
+
+def test_avazu_has_only_categories(write):
+    text = "id,click,hour,C1,site_id\n9,0,14102100,1005,7\n9,1,14102101,-1,8\n"
+    assert roles(open_table(write(text))) == ["ignored", "label"] + ["categorical"] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "role"),
+    [
+        ("x", "5 -2.5 1e-05 1.5E3", "dense"),
+        ("x", "5 NA ? null", "dense"),
+        ("x", "7 007 8 8", "categorical"),
+        ("x", "100000 1e5 8 8", "categorical"),
+        ("x", "18446744073709551615 1 2 2", "categorical"),
+        ("x", "1 2 few many", "categorical"),
+        ("user_id", "5 9 2 4", "categorical"),
+        ("id", "5 9 2 2", "categorical"),
+        ("ID", "5 9 2 4", "ignored"),
+        ("x", "1 2 3 4", "ignored"),
+        ("x", "NA NA NA NA", "ignored"),
+    ],
+)
+def test_the_role_of_a_column(write, name, values, role):
+    rows = "".join(f"{at % 2},a,{value}\n" for at, value in enumerate(values.split()))
+    assert roles(open_table(write(f"label,other,{name}\n{rows}")))[2] == role
+
+
+def test_roles_are_decided_on_the_whole_file(write):
+    table = open_table(write(LONG + "007,c0,1\n"))
+    assert roles(table) == ["categorical", "categorical", "label"]
+    assert "'x'" in table.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "labels", "dense", "slots"),
+    [
+        ("x,y\n1,0\n2,1\n3,1\n", None, [0, 1, 1], 1, 0),
+        ("0.5,1\n7,0\n2,0\n", "2", [1, 0, 0], 1, 0),
+        ("colour,Bought\nred,no\nred,yes\nblue,yes\n", "bought", [0, 1, 1], 0, 1),
+        ("red,no\nblue,yes\ngreen,yes\n", "2", [0, 1, 1], 0, 1),
+        ("39, a, >50K\n50, b, <=50K\n38, a, >50K\n", "3", [1, 0, 1], 1, 1),
+        ("x,class\n4,ham\n2,spam\n9,ham\n", None, [0, 1, 0], 1, 0),
+        ("x,y,click\n4,0.5,1\n2,3,0\n9,1,0\n", None, [1, 0, 0], 2, 0),
+    ],
+)
+def test_small_tables(write, text, label, labels, dense, slots):
+    rows = contents(open_table(write(text), label=label))
+    assert [row[0] for row in rows] == labels
+    assert (len(rows[0][1]), len(rows[0][2])) == (dense, slots)
+
+
+REFUSALS = {
+    r"line 1502: the label.*is '2'": LONG + "1,c0,2\n",
+    r"line 1503: the label.*is empty": LONG + "\n1,c0,\n",
+    r"line 1502: column 1 \('x'\) is numeric, but holds 'inf'": LONG + "inf,c0,1\n",
+    r"line 3: .* holds 'oops'": CLEAN.replace("\n,", "\noops,"),
+    r"line 2: .* holds '1,234'": 'x,label\n"1,234",0\n"5,000",1\n',
+    r"line 1502: .* too large": LONG + "1e+300,c0,1\n",
+    r"line 1502: 5 fields": LONG + "1,c0,1,,7\n",
+    r"line 1502: a field opens a quote": LONG + '1,"c0,1\n2,c1,0\n',
+    r"line 3: a field opens a quote": 'label,a\n0,x\n1,"y\n0,z\n1,"w\n0,v\n',
+    r"line 2: .* zero byte": CLEAN.replace("Paris", "Pa\0ris"),
+    r"(?s)--label.*column 1: 'f', 'm'.*column 3: '0', '1'": "m,5,0\nf,6,1\nm,9,1\n",
+    "'1' in every row": "x,label\n5,1\n7,1\n",
+    "2 names but the rows have 3": "x,label\n5,a,1\n2,b,0\n",
+    "no features": "id,label\n5,1\n2,0\n",
+    "no rows": "x,label\n",
+    "is empty": "\n",
+    "only one column": "1 5 7\n0 2 3\n",
+    "not UTF-8": (LONG * 2).encode() + "1,Zürich,0\n".encode("latin-1"),
+    "Cannot read": gzip.compress((LONG * 2).encode())[:-20],
+    "Parquet": b"PAR1\x15\x04",
+    "LIBSVM": "+1 3:1 11:0.5\n-1 5:1\n",
+    "libffm": "1\t0:3:1\t1:7:1\n0\t0:4:1\t1:9:1\n",
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_bad_input_is_refused_with_its_cause(write, message):
+    with pytest.raises(InputError, match=message):
+        list(open_table(write(REFUSALS[message])).batches())
+
+
+def test_bad_arguments(write, tmp_path):
+    for path, options, message in [
+        (tmp_path, {}, "folder"),
+        (tmp_path / "absent", {}, "no file"),
+        (write(CLEAN), {"label": "4"}, "none of 3 columns"),
+        (write(CLEAN), {"format": "parquet"}, "Unknown format"),
+        (write(CLEAN), {"format": "criteo"}, "not in Criteo's layout"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            open_table(path, **options)
+
+
+def test_a_second_file_takes_the_first_one_s_roles_and_classes(write):
+    train = open_table(write("x,code,kind\n5,007,ham\n2,8,spam\n9,8,ham\n", "train"), label="kind")
+    test = open_table(write("X;code;kind\n1;8;spam\n2;9;spam\n"), like=train)
+    assert contents(test) == [(1, [1], [[key(0, "8")]]), (1, [2], [[key(0, "9")]])]
+    for text, message in [
+        ("code,x,kind\n1,8,spam\n", "same order"),
+        ("x,kind\n1,spam\n", "has 2 columns"),
+        ("x,code,kind\n1,8,eggs\n", "'eggs'"),
+        ("x,code,kind\nmany,8,ham\n", "'many'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            open_table(write(text), like=train)
+
+
+def test_a_large_file_comes_in_several_batches_in_order(write):
+    values = np.random.default_rng(0).integers(1000, size=200_000)
+    table = open_table(write("x,y\n" + "".join(f"{x},{x % 2}\n" for x in values)))
+    batches = list(table.batches())
+    assert len(batches) > 1
+    np.testing.assert_array_equal(np.concatenate([batch.dense[:, 0] for batch in batches]), values)
+
+
+words = st.text("ab,;|\"'#é漢 \n", max_size=20).map(lambda text: f"w{text}w") | st.just("")
+numbers = st.floats(-1e6, 1e6, width=32) | st.none()
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
+@given(
+    rows=st.lists(st.tuples(st.integers(0, 1), numbers, words, words), max_size=8),
+    separator=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, separator, quoting):
+    rows = [(0, 0.5, "p", "q"), (1, 0.5, "q", "p"), *rows]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, quoting=quoting).writerows([("label", *"xab"), *rows])
+    path = tmp_path_factory.mktemp("table") / "table.csv"
+    path.write_bytes(text.getvalue().encode())
+    assert contents(open_table(path)) == [
+        (label, [x], [[key(slot, word)] if word else [] for slot, word in enumerate(texts)])
+        for label, x, *texts in rows
+    ]
