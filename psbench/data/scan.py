@@ -73,7 +73,8 @@ def read_batches(
     layout: Layout, label: int, positives: list[str], dense: list[int], slots: list[int]
 ) -> Iterator[Batch]:
     # A row's categories leave DuckDB as one string, which NumPy splits and hashes.
-    number = "coalesce(try_cast(replace(f{}, ',', '.') AS DOUBLE), 'nan'::DOUBLE)"
+    text = "replace(f{}, ',', '.')" if layout.decimal_mark == "," else "f{}"
+    number = f"coalesce(try_cast(nullif({text}, '') AS DOUBLE), 'nan'::DOUBLE)"
     numbers = ", ".join(number.format(column) for column in dense)
     texts = "".join(f", f{column}, chr(0)" for column in slots)
     select = (
