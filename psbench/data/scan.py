@@ -175,4 +175,7 @@ def _query(layout: Layout, select: str, **parameters: Any) -> Iterator[duckdb.Du
             yield connection.execute(f"WITH rows AS ({rows}) {select}", parameters)
         except duckdb.Error as error:
             layout.check_quotes()  # It also explains a wrong encoding and a damaged gzip file.
-            raise InputError(f"Cannot read {layout.path}: {str(error).splitlines()[0]}") from error
+            cause = str(error).splitlines()[0]
+            if "quoted new lines" in str(error):
+                cause = "a field holds a line break, which Criteo's layout does not. Remove it."
+            raise InputError(f"Cannot read {layout.path}: {cause}") from error
