@@ -1,0 +1,40 @@
+"""The kernels for GPUs, in Numba CUDA on CuPy arrays. `reference` says what each one computes.
+
+This code has not run on a GPU. It compiles for sm_80 and sm_90, and passes the kernel tests in
+Numba's simulator, which runs one block at a time and so shows no race between blocks.
+
+Kernels are queued on CuPy's current stream, and none waits for the device. Sums made with
+atomics (`merge`, `interact`, `rowwise_adagrad` on wide rows) may differ in their last bits from
+run to run. `device` has all else that a program needs from a GPU.
+"""
+
+from psbench_kernels.cuda.bags import interact, interact_backward, merge, pool
+from psbench_kernels.cuda.index import find, find_or_insert, gather, reindex
+from psbench_kernels.cuda.keys import deduplicate, split_by_shard
+from psbench_kernels.cuda.optimizers import (
+    adagrad,
+    adam,
+    ftrl,
+    momentum,
+    rowwise_adagrad,
+    sgd,
+)
+
+__all__ = [
+    "adagrad",
+    "adam",
+    "deduplicate",
+    "find",
+    "find_or_insert",
+    "ftrl",
+    "gather",
+    "interact",
+    "interact_backward",
+    "merge",
+    "momentum",
+    "pool",
+    "reindex",
+    "rowwise_adagrad",
+    "sgd",
+    "split_by_shard",
+]

@@ -1,0 +1,62 @@
+"""From a kernel and its arguments to machine code, and to the parameters which that code takes."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.core import Linker, LinkerOptions, ObjectCode
+
+from psbench_kernels.cuda.grids import THREADS
+from psbench_kernels.cuda.jit import cuda
+
+
+def flatten(args: tuple[Any, ...], array_type: Any, parameters: list[Any]) -> tuple[Any, ...]:
+    """Append the machine-level parameters for `args`, and return the kind of each argument.
+
+    Lengths and strides are parameters and no part of a kind, so all views share one compilation.
+    """
+    kinds: list[Any] = []
+    for arg in args:
+        if isinstance(arg, array_type):
+            # Numba's array: two pointers that kernels never follow, and then these fields.
+            parameters += (0, 0, arg.size, arg.itemsize, arg.data.ptr, *arg.shape, *arg.strides)
+            kinds.append(("array", arg.dtype, arg.ndim))
+        elif arg is None:
+            parameters.append(0)
+            kinds.append(("none",))
+        elif type(arg) is int or isinstance(arg, np.number):
+            parameters.append(arg)
+            kinds.append(("scalar", np.int64 if type(arg) is int else type(arg)))
+        elif type(arg) is tuple:
+            kinds.append(("tuple", flatten(arg, array_type, parameters)))
+        else:
+            raise TypeError(f"A CUDA kernel takes device arrays, not {type(arg)}.")
+    return tuple(kinds)
+
+
+def to_ptx(function: Callable[..., None], kinds: tuple[Any, ...], cc: tuple[int, int]) -> str:
+    """Compile for a compute capability. The entry point has the function's name."""
+    signature = tuple(map(_numba_type, kinds))
+    ptx, _ = cuda.compile_ptx(function, signature, cc=cc, launch_bounds=THREADS)
+    (mangled,) = re.findall(r"\.entry (\w+)", ptx)
+    return ptx.replace(mangled, function.__name__)
+
+
+def to_cubin(ptx: str, cc: tuple[int, int]) -> tuple[bytes, str]:
+    """Machine code, and what ptxas says of it. A driver may be too old to assemble this PTX."""
+    options = LinkerOptions(arch=f"sm_{cc[0]}{cc[1]}", ptxas_options=["-v"], no_cache=True)
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+    return bytes(linker.link("cubin").code), linker.get_info_log()
+
+
+def _numba_type(kind: tuple[Any, ...]) -> Any:
+    match kind:
+        case ("array", dtype, ndim):
+            return cuda.types.Array(getattr(cuda.types, dtype.name), ndim, "A")
+        case ("scalar", scalar_type):
+            return getattr(cuda.types, np.dtype(scalar_type).name)
+        case ("tuple", kinds):
+            return cuda.types.Tuple([_numba_type(part) for part in kinds])
+        case _:
+            return cuda.types.none

@@ -1,0 +1,145 @@
+"""All that a program needs from a GPU besides kernels, alike on a GPU and in the simulator.
+
+`xp` is CuPy, or with NUMBA_ENABLE_CUDASIM=1 a stand-in, whose `standin.stream` counts launches
+and waits.
+"""
+
+import importlib
+import os
+from typing import Any
+
+import numpy as np
+
+from psbench_kernels import Array
+from psbench_kernels.cuda.jit import SIMULATED as SIMULATED
+from psbench_kernels.cuda.standin import DeviceArray, UnsynchronisedError, stream
+
+xp: Any = importlib.import_module("psbench_kernels.cuda.standin_xp" if SIMULATED else "cupy")
+
+
+def device_count() -> int:
+    """How many GPUs this process can use: 0 if there is none, or no driver fit for CuPy."""
+    if SIMULATED:
+        return 1
+    try:
+        return xp.cuda.runtime.getDeviceCount()
+    except xp.cuda.runtime.CUDARuntimeError:
+        return 0
+
+
+def use_device(number: int) -> None:
+    """Choose this thread's GPU. Call it before allocating."""
+    if not 0 <= number < device_count():
+        raise ValueError(f"There is no GPU {number}: this process sees {device_count()}.")
+    if not SIMULATED:
+        xp.cuda.Device(number).use()
+
+
+def device_name() -> str:
+    if SIMULATED:
+        return "Numba's CUDA simulator"
+    return xp.cuda.runtime.getDeviceProperties(xp.cuda.runtime.getDevice())["name"].decode()
+
+
+def free_bytes() -> int:
+    """The memory that new arrays can take, which includes what CuPy holds for reuse."""
+    if SIMULATED:
+        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return xp.cuda.runtime.memGetInfo()[0] + xp.get_default_memory_pool().free_bytes()
+
+
+def synchronize() -> None:
+    """Wait for all kernels, array operations and copies issued so far."""
+    if SIMULATED:
+        stream.busy = False
+        stream.wait()
+    else:
+        xp.cuda.get_current_stream().synchronize()
+
+
+def is_device_array(array: object) -> bool:
+    return isinstance(array, xp.ndarray)
+
+
+def empty_pinned(nbytes: int) -> Array:
+    """Bytes on the host that the device can copy directly. Slow to allocate, so reuse them."""
+    if SIMULATED or nbytes == 0:
+        return np.empty(nbytes, np.uint8)
+    return np.ndarray(nbytes, np.uint8, xp.cuda.alloc_pinned_memory(nbytes))
+
+
+def to_device(host: Array) -> Any:
+    """A new contiguous device array. `host` may be changed at once."""
+    if not SIMULATED:
+        return xp.array(np.asarray(host), order="C", blocking=True)
+    stream.issue()
+    stream.wait()
+    return DeviceArray(np.array(host, order="C"))
+
+
+def to_host(array: Any) -> Array:
+    """A new contiguous host array. Waits for the device."""
+    _require_device_array(array)
+    if not SIMULATED:
+        return array.get()
+    stream.wait()
+    return array.memory.copy()
+
+
+def copy_to_host(array: Any, host_out: Array) -> None:
+    """Copy between contiguous arrays of one dtype, or to uint8. Waits for the device."""
+    _require_same_bytes(array, host_out)
+    if SIMULATED:
+        stream.wait()
+        _bytes(host_out)[:] = _bytes(array.memory)
+    elif array.size:
+        _bytes(array).get(out=_bytes(host_out))
+    else:
+        synchronize()
+
+
+def copy_to_device(host: Array, out: Any) -> None:
+    """Queue a copy between contiguous arrays of one dtype, or from uint8.
+
+    `host` must stay alive and unchanged until the host next waits for the device.
+    """
+    _require_same_bytes(out, host)
+    if SIMULATED:
+        stream.issue()
+        stream.uploads.append((host, host.tobytes()))
+        _bytes(out.memory)[:] = _bytes(host)
+    elif out.size:
+        _bytes(out).set(_bytes(host))
+
+
+def mpi_buffer(array: Any) -> Any:
+    """What a CUDA-aware MPI sends from or receives into. MPI never waits: `synchronize` first."""
+    _require_device_array(array)
+    if not array.flags.c_contiguous:
+        raise ValueError("MPI needs a contiguous array.")
+    if not SIMULATED:
+        return array
+    if stream.busy:
+        raise UnsynchronisedError("The device may still be working. Call synchronize() before MPI.")
+    return array.memory
+
+
+def _require_device_array(array: object) -> None:
+    if not is_device_array(array):
+        raise TypeError(f"Expected a device array, not {type(array)}.")
+
+
+def _require_same_bytes(array: Any, host: Array) -> None:
+    _require_device_array(array)
+    if not isinstance(host, np.ndarray):
+        raise TypeError(f"Expected a NumPy array, not {type(host)}.")
+    if not (array.flags.c_contiguous and host.flags.c_contiguous):
+        raise ValueError("Copies between host and device need contiguous arrays.")
+    if array.dtype != host.dtype and np.uint8 not in (array.dtype, host.dtype):
+        raise TypeError(f"The device array is {array.dtype}, but the host array {host.dtype}.")
+    if array.nbytes != host.nbytes:
+        raise ValueError(f"The device array has {array.nbytes} bytes, the host's {host.nbytes}.")
+
+
+def _bytes(array: Any) -> Any:
+    return array.ravel().view(np.uint8)

@@ -1,0 +1,56 @@
+"""Launching in Numba's simulator, on stand-in arrays."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba.cuda.simulator.kernelapi import FakeCUDAShared
+
+from psbench_kernels import Array
+from psbench_kernels.cuda.grids import Grid
+from psbench_kernels.cuda.jit import cuda
+from psbench_kernels.cuda.standin import DeviceArray, stream
+
+# The simulator spins while its threads work, and each barrier costs it a few of these intervals.
+_SWITCH_INTERVAL_S = 5e-5
+
+
+def launch(function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> None:
+    plain = [_plain(arg) for arg in args]  # the simulator's own array type is slow
+    if 0 in grid.blocks:
+        return
+    stream.launches += 1
+    stream.busy = True
+    body = cuda.jit(function, device=True)
+
+    def thread() -> None:
+        with np.errstate(all="ignore"):  # hashes overflow, and a GPU warns of nothing
+            body(*plain)
+
+    usual_s = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    try:
+        cuda.jit(thread)[grid.blocks, grid.threads]()
+    finally:
+        sys.setswitchinterval(usual_s)
+
+
+def _plain(arg: Any) -> Any:
+    if isinstance(arg, DeviceArray):
+        return arg.memory
+    if type(arg) is tuple:
+        return tuple(map(_plain, arg))
+    if arg is None or type(arg) is int or isinstance(arg, np.number):
+        return arg
+    raise TypeError(f"A CUDA kernel takes device arrays, not {type(arg)}.")
+
+
+def _shared_array(self: Any, shape: Any, dtype: Any) -> Array:
+    """Numba's version can give two threads of a block different arrays, if they ask at once."""
+    caller = sys._getframe(1)
+    leftovers = np.full(shape, 77, dtype)  # shared memory does not start at zero
+    return self._allocations.setdefault((caller.f_code, caller.f_lineno), leftovers)
+
+
+FakeCUDAShared.array = _shared_array
