@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernels.cuda_twins import OnHostArrays
 from psbench_kernels import cpu, reference
 
 LARGEST_KEY = 2**64 - 1
@@ -29,15 +30,18 @@ RULES = {
     "ftrl": (lambda width: 2 * width, (0.1, 0.5, 0.05, 0.2)),
 }
 
+BACKENDS = {"reference": lambda: reference, "cpu": lambda: cpu, "cuda": OnHostArrays}
+TUNED = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
-@pytest.fixture(scope="module", params=[cpu], ids=["cpu"])
+
+@pytest.fixture(scope="module", params=TUNED)
 def tuned(request):
-    return request.param
+    return BACKENDS[request.param]()
 
 
-@pytest.fixture(scope="module", params=[reference, cpu], ids=["reference", "cpu"])
+@pytest.fixture(scope="module", params=["reference", *TUNED])
 def kernels(request):
-    return request.param
+    return BACKENDS[request.param]()
 
 
 def assert_close(actual, expected):

@@ -1,0 +1,135 @@
+"""Every CUDA kernel as a GPU would get it. These tests need no GPU, and the simulator off."""
+
+import functools
+import importlib
+import pkgutil
+import re
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+twins = pytest.importorskip("psbench_kernels.cuda", exc_type=ImportError)
+if twins.jit.SIMULATED:
+    pytest.skip("the simulator compiles nothing", allow_module_level=True)
+compiler = importlib.import_module("psbench_kernels.cuda.compiler")
+
+pytestmark = pytest.mark.cuda_compile
+CAPABILITIES = [(8, 0), (9, 0)]
+
+
+class Addressed(np.ndarray):
+    """A NumPy array that tells its address as CuPy's do."""
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.ctypes.data)
+
+
+def array(dtype, *shape):
+    return np.zeros(shape, dtype).view(Addressed)
+
+
+def call_every_twin(real):
+    keys, numbers, count = array(np.uint64, 4), array(np.int64, 4), array(np.int64, 1)
+    inverse, index = array(np.int32, 4), array(np.uint64, 8, 2)
+    rows, bags, logits = array(real, 4, 2), array(real, 2, 2, 2), array(real, 2)
+    twins.deduplicate(keys, inverse, keys, inverse, count)
+    twins.split_by_shard(keys, count, inverse, inverse, keys, count)
+    twins.find(index, keys, numbers)
+    for limit in (None, count):
+        twins.find_or_insert(index, count, rows, keys, limit, numbers, 2, np.uint64(1), 0.1)
+    twins.reindex(index, index)
+    twins.gather(rows, numbers, rows)
+    for offsets, values in ((None, None), (numbers, array(np.float32, 4))):
+        twins.pool(rows, inverse, offsets, values, bags)
+        twins.merge(bags, inverse, offsets, values, 0.5, rows)
+    twins.interact(bags, rows, logits)
+    twins.interact_backward(bags, rows, logits, bags)
+    for rule, terms in {"sgd": 2, "momentum": 3, "adagrad": 3, "adam": 5, "ftrl": 5}.items():
+        getattr(twins, rule)(rows, numbers, rows, *[0.5] * terms)
+    for width in (2, 5000):
+        twins.rowwise_adagrad(rows, numbers, array(real, 4, width), 0.5, 0.1, 1e-8)
+
+
+def launches(real):
+    """What the twins would launch: the parameters for each kernel and kinds of argument."""
+    found = {}
+
+    def record(kernel, grid, *args):
+        parameters = []
+        found[kernel.function, compiler.flatten(args, Addressed, parameters)] = parameters
+
+    with mock.patch.object(twins.jit.Kernel, "__call__", record):
+        call_every_twin(real)
+    return found
+
+
+SINGLE = launches(np.float32)
+ALL = SINGLE | launches(np.float64)
+
+
+def over(cases):
+    names = [f"{case[0].__name__}-{'single' if case in SINGLE else 'double'}" for case in cases]
+    return pytest.mark.parametrize(("function", "kinds"), list(cases), ids=names)
+
+
+@functools.cache
+def ptx(function, kinds, cc):
+    # Numba asks the GPU what to compile a device function for. The oldest target suits all.
+    gpu = SimpleNamespace(compute_capability=min(CAPABILITIES))
+    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu):
+        return compiler.to_ptx(function, kinds, cc)
+
+
+def test_every_kernel_is_covered():
+    declared = set()
+    for module in pkgutil.iter_modules(twins.__path__, "psbench_kernels.cuda."):
+        if module.name.endswith((".device", ".gpu", ".simulator")):
+            continue  # these declare none, and need CuPy or the simulator
+        members = vars(importlib.import_module(module.name)).values()
+        declared |= {member.function for member in members if isinstance(member, twins.jit.Kernel)}
+    assert declared == {function for function, _ in SINGLE}
+    assert len({function.__name__ for function in declared}) == len(declared)
+
+
+@pytest.mark.parametrize("cc", CAPABILITIES, ids=["sm_80", "sm_90"])
+@over(ALL)
+def test_compiles_without_spills(function, kinds, cc):
+    cubin, report = compiler.to_cubin(ptx(function, kinds, cc), cc)
+    assert function.__name__.encode() + b"\0" in cubin
+    slow_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
+    assert set(slow_bytes) == {"0"}, report
+
+
+@over(SINGLE)
+def test_float32_needs_no_float64(function, kinds):
+    for cc in CAPABILITIES:
+        assert not re.findall(r".*\.f64.*", ptx(function, kinds, cc))
+
+
+@over(ALL)
+def test_parameters_are_those_that_the_code_takes(function, kinds):
+    (declared,) = re.findall(r"\.entry \w+\((.*?)\)", ptx(function, kinds, (9, 0)), re.DOTALL)
+    taken = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
+    assert taken == [np.asarray(parameter).itemsize for parameter in ALL[function, kinds]]
+
+
+def test_an_array_is_passed_in_the_order_of_numbas_fields():
+    from numba.cuda.descriptor import cuda_target
+
+    view, parameters = array(np.float32, 6, 7)[1:, 2:5], []
+    compiler.flatten((view,), Addressed, parameters)
+    values = {"nitems": [15], "itemsize": [4], "data": [view.ctypes.data]}
+    values |= {"shape": [5, 3], "strides": [28, 4], "meminfo": [0], "parent": [0]}
+    kind = twins.jit.cuda.types.float32[:, :]
+    model = cuda_target.target_context.data_model_manager[kind]
+    fields = sorted(values, key=model.get_field_position)
+    assert parameters == [value for name in fields for value in values[name]]
+
+
+@pytest.mark.parametrize("arg", [np.zeros(3), 0.5, (0.5,)])
+def test_host_arrays_and_python_floats_are_refused(arg):
+    with pytest.raises(TypeError, match="device arrays"):
+        compiler.flatten((arg,), Addressed, [])
