@@ -31,10 +31,11 @@ def array(dtype, *shape):
     return np.zeros(shape, dtype).view(Addressed)
 
 
-def call_every_twin(real):
+def call_every_twin(real, gap):
     keys, numbers, count = array(np.uint64, 4), array(np.int64, 4), array(np.int64, 1)
     inverse, index = array(np.int32, 4), array(np.uint64, 8, 2)
-    rows, bags, logits = array(real, 4, 2), array(real, 2, 2, 2), array(real, 2)
+    rows, bags = array(real, 4, 2 + gap)[:, :2], array(real, 2, 2 + gap, 2)[:, :2]
+    logits = array(real, 2)
     twins.deduplicate(keys, inverse, keys, inverse, count)
     twins.split_by_shard(keys, count, inverse, inverse, keys, count)
     twins.find(index, keys, numbers)
@@ -53,7 +54,7 @@ def call_every_twin(real):
         twins.rowwise_adagrad(rows, numbers, array(real, 4, width), 0.5, 0.1, 1e-8)
 
 
-def launches(real):
+def launches(real, gap=0):
     """What the twins would launch: the parameters for each kernel and kinds of argument."""
     found = {}
 
@@ -62,11 +63,11 @@ def launches(real):
         found[kernel.function, compiler.flatten(args, Addressed, parameters)] = parameters
 
     with mock.patch.object(twins.jit.Kernel, "__call__", record):
-        call_every_twin(real)
+        call_every_twin(real, gap)
     return found
 
 
-SINGLE = launches(np.float32)
+SINGLE = launches(np.float32) | launches(np.float32, gap=1)
 ALL = SINGLE | launches(np.float64)
 
 

@@ -14,14 +14,15 @@ from psbench_kernels.cuda.jit import cuda
 def flatten(args: tuple[Any, ...], array_type: Any, parameters: list[Any]) -> tuple[Any, ...]:
     """Append the machine-level parameters for `args`, and return the kind of each argument.
 
-    Lengths and strides are parameters and no part of a kind, so all views share one compilation.
+    Lengths and strides are no part of a kind, so slices share a compilation. Being contiguous is:
+    only then does the compiler see that an address is in global memory, and use its instructions.
     """
     kinds: list[Any] = []
     for arg in args:
         if isinstance(arg, array_type):
             # Numba's array: two pointers that kernels never follow, and then these fields.
             parameters += (0, 0, arg.size, arg.itemsize, arg.data.ptr, *arg.shape, *arg.strides)
-            kinds.append(("array", arg.dtype, arg.ndim))
+            kinds.append(("array", arg.dtype, arg.ndim, "C" if arg.flags.c_contiguous else "A"))
         elif arg is None:
             parameters.append(0)
             kinds.append(("none",))
@@ -52,8 +53,8 @@ def to_cubin(ptx: str, cc: tuple[int, int]) -> tuple[bytes, str]:
 
 def _numba_type(kind: tuple[Any, ...]) -> Any:
     match kind:
-        case ("array", dtype, ndim):
-            return cuda.types.Array(getattr(cuda.types, dtype.name), ndim, "A")
+        case ("array", dtype, ndim, layout):
+            return cuda.types.Array(getattr(cuda.types, dtype.name), ndim, layout)
         case ("scalar", scalar_type):
             return getattr(cuda.types, np.dtype(scalar_type).name)
         case ("tuple", kinds):

@@ -90,8 +90,8 @@ def _find_or_insert(
 def _enter(index: Array, size: Array, key: np.uint64) -> tuple[Any, bool]:
     """The key's row number, and whether this thread inserted it.
 
-    A thread that claims an entry publishes it in the same pass of the loop, so it never waits
-    for a thread of its warp that is waiting for it.
+    A thread that claims an entry publishes it without waiting for any other. Those that spin
+    on it may be in its warp, which is safe because threads are scheduled apart since sm_70.
     """
     slot, inserted, done = home(key, len(index)), False, False
     state = EMPTY
