@@ -30,9 +30,11 @@ def _over_rows(rule: Callable[..., None]) -> Callable[..., None]:
     return inlined(step)
 
 
-_sgd, _momentum, _adagrad, _adam, _ftrl = map(
-    _over_rows, (rules.sgd, rules.momentum, rules.adagrad, rules.adam, rules.ftrl)
-)
+_sgd = _over_rows(rules.sgd)
+_momentum = _over_rows(rules.momentum)
+_adagrad = _over_rows(rules.adagrad)
+_adam = _over_rows(rules.adam)
+_ftrl = _over_rows(rules.ftrl)
 
 
 @kernel

@@ -1,0 +1,3 @@
+from psbench.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""What weakens a result, each with its remedy."""
+
+import numpy as np
+
+from psbench.bench.plan import Plan
+from psbench.record import Result
+
+_SHORT_RUN_S = 0.5
+_WIDE_SPREAD = 0.1
+_WIDE_AUC_RANGE = 0.01
+_FEW_TEST_ROWS = 200  # of the rarer class
+
+
+def caveats(plan: Plan, results: list[Result]) -> list[str]:
+    return _of_the_cluster(plan, results) + _of_the_data(plan) + _of_the_results(results)
+
+
+def _of_the_cluster(plan: Plan, results: list[Result]) -> list[str]:
+    cluster, found = plan.cluster, []
+    if cluster.oversubscribed:
+        found.append(
+            f"{cluster.size} ranks share {cluster.cores} core(s), so each strategy pays for its total "
+            "work and gains little from more ranks. Give each rank a core to see how it scales."
+        )
+    own = cluster.cores_of([0])
+    available = max(cluster.cores_of(cluster.hosts[0]), cluster.places[0].launcher_cores)
+    available = min(available, cluster.places[0].quota or available)
+    if own < available and any(r.workers == 1 and not r.servers for r in results):
+        found.append(
+            f"The launcher's binding holds single to {own} of {available} cores. To give it all, "
+            "use mpirun --bind-to none or srun --cpu-bind=none."
+        )
+    return found
+
+
+def _of_the_data(plan: Plan) -> list[str]:
+    found = [f"Data: {note.rstrip('.')}." for note in plan.dataset.notes]
+    labels = plan.dataset.test.labels
+    rarer = int(min(np.count_nonzero(labels), np.count_nonzero(labels == 0)))
+    if rarer == 0:
+        found.append(
+            "All test rows have the same label, so AUC is undefined. If the file is sorted by "
+            "label, shuffle it or give --test-data."
+        )
+    elif rarer < _FEW_TEST_ROWS:
+        found.append(
+            f"Only {rarer} test rows have the rarer label, so AUC is uncertain by about "
+            f"{0.3 / rarer**0.5:.2f}. Use more rows."
+        )
+    return found
+
+
+def _of_the_results(results: list[Result]) -> list[str]:
+    found = []
+    for result in results:
+        if result.skipped:
+            found.append(f"{result.strategy} was skipped: {result.skipped}.")
+        if result.check and not result.check.passed:
+            found.append(f"{result.strategy} FAILED its check: {result.check.detail}.")
+    measured = [result for result in results if result.repeats]
+    troubles = {
+        "{} diverged. Lower --lr.": lambda r: r.diverged,
+        f"A run of {{}} took under {_SHORT_RUN_S} s, too short to time well. Raise --samples.": (
+            lambda r: min(repeat.seconds for repeat in r.repeats) < _SHORT_RUN_S
+        ),
+        "The speed of {} varied widely. Stop other work on the machine, or raise --repeats.": (
+            lambda r: r.spread > _WIDE_SPREAD
+        ),
+    }
+    for message, applies in troubles.items():
+        if names := [result.strategy for result in measured if applies(result)]:
+            found.append(message.format(", ".join(names)))
+    ranges = []
+    for result in measured:
+        aucs = [repeat.auc for repeat in result.repeats if repeat.auc is not None]
+        if aucs and max(aucs) - min(aucs) > _WIDE_AUC_RANGE:
+            ranges.append(f"{result.strategy} {min(aucs):.3f} to {max(aucs):.3f}")
+    if ranges:
+        found.append(
+            f"AUC varied between repeats: {', '.join(ranges)}. Lower --lr, or use more rows."
+        )
+    return found

@@ -1,0 +1,42 @@
+"""Putting together the tables that a job left on its ranks."""
+
+import hashlib
+
+import numpy as np
+
+from psbench.strategies.base import Job
+from psbench.tables.spec import Contents
+
+
+class Mismatch(Exception):
+    """A check failed. It is raised on the first worker, once the others have no more to do."""
+
+
+def assemble(job: Job, held: dict[str, Contents]) -> dict[str, Contents]:
+    """Collective. The first worker gets whole tables, with identical replicas counted once."""
+    members, whole = job.team.members, {}
+    if members is None:
+        return {}
+    for spec in job.tables:
+        own = held.get(spec.name)
+        digest = own and hashlib.blake2b(b"".join(part.tobytes() for part in own)).hexdigest()
+        sends = members.allgather(digest).index(digest) == members.rank
+        columns = [members.gather(own[i] if own and sends else np.empty(0)) for i in range(3)]
+        holders = [parts for parts in zip(*columns, strict=True) if parts[1].ndim == 2]
+        if holders:
+            keys, weights, state = map(np.concatenate, zip(*holders, strict=True))
+            order = np.argsort(keys, kind="stable")
+            whole[spec.name] = Contents(keys[order], weights[order], state[order])
+    return whole
+
+
+def require_same_keys(actual: dict[str, Contents], expected: dict[str, Contents]) -> None:
+    for name, table in expected.items():
+        keys = actual[name].keys if name in actual else table.keys[:0]
+        if repeated := np.count_nonzero(keys[1:] == keys[:-1]):
+            raise Mismatch(
+                f"table {name!r}: replicas differ, or keys are doubled ({repeated} of them)"
+            )
+        if not np.array_equal(keys, table.keys):
+            lost, extra = len(np.setdiff1d(table.keys, keys)), len(np.setdiff1d(keys, table.keys))
+            raise Mismatch(f"table {name!r}: {lost} keys are lost and {extra} are extra")

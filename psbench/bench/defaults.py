@@ -1,0 +1,101 @@
+"""Settings that fit the job, wherever the user gave none."""
+
+import math
+from dataclasses import replace
+
+from psbench.config import Settings, choose
+from psbench.data.generated import WORKLOADS
+from psbench.errors import InputError
+from psbench.models import MODELS
+from psbench.strategies import STRATEGIES
+from psbench.tables.optimizers import RULES
+
+_LARGEST_BATCH, _SMALLEST_BATCH = 1024, 32
+_STEPS_PER_EPOCH = 16  # at least, for a synchronous strategy on a small file
+_BATCHES_TO_TIME = 3072
+_SAMPLES_TO_TIME = 786_432
+_SYNCHRONOUS_STEPS_TO_LEARN = 96
+_MOST_GENERATED_SAMPLES = 8  # times a workload's default; past that, epochs repeat
+
+
+def with_known_names(settings: Settings) -> Settings:
+    """Every name checked and spelled as its registry has it. This needs no data."""
+    names = [name for name in settings.strategies.split(",") if name.strip()] or [""]
+    names = [choose("strategy", name, [*STRATEGIES, "all"]) for name in names]
+    workload = None
+    if settings.data is None:
+        workload = choose("workload", settings.workload or "ctr", WORKLOADS)
+    model = settings.model or (WORKLOADS[workload].model if workload else "deepfm")
+    settings = replace(
+        settings,
+        strategies=",".join(",".join(STRATEGIES) if name == "all" else name for name in names),
+        workload=workload,
+        model=choose("model", model, MODELS),
+        optimizer=choose("optimizer", settings.optimizer, RULES),
+        sparse_optimizer=choose(
+            "optimizer", settings.sparse_optimizer or settings.optimizer, RULES
+        ),
+        device=choose("device", settings.device, ["auto", "cpu", "cuda"]),
+    )
+    if (settings.l1 or settings.l2) and "ftrl" not in (
+        settings.optimizer,
+        settings.sparse_optimizer,
+    ):
+        raise InputError("--l1 and --l2 are FTRL's penalties: add --optimizer ftrl, or drop them.")
+    return settings
+
+
+def generated_rows(settings: Settings, ranks: int) -> int:
+    """Enough for one epoch of the run, within a bound on memory."""
+    assert settings.workload is not None
+    usual = WORKLOADS[settings.workload].samples
+    return min(settings.samples or usual * math.ceil(ranks / 8), _MOST_GENERATED_SAMPLES * usual)
+
+
+def validation_rows(settings: Settings, rows: int, ranks: int) -> int:
+    """A tenth of a file's training rows, where we would repeat epochs that may overfit."""
+    if settings.validation_rows is not None:
+        return settings.validation_rows
+    ours_to_choose = settings.samples is None and settings.epochs is None
+    return rows // 10 if ours_to_choose and _default_samples(settings, rows, ranks) > rows else 0
+
+
+def sized_for(settings: Settings, rows: int, ranks: int) -> Settings:
+    """With the batch and the number of samples settled, for this many training rows."""
+    if settings.epochs:
+        samples = settings.epochs * rows
+    else:
+        samples = settings.samples or _default_samples(settings, rows, ranks)
+    batch_size = None if settings.global_batch else _batch_size(settings, rows, ranks)
+    return replace(settings, batch_size=batch_size, samples=samples, epochs=None)
+
+
+def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]:
+    """Dense and sparse. By default they grow with the square root of the samples an update."""
+    workload = WORKLOADS.get(settings.workload or "")
+    factor = workload.lr_factor if workload else 1
+    factor *= math.sqrt(global_batch / (settings.batch_size or global_batch))
+    dense, sparse = (
+        factor * RULES[name].default_lr if settings.lr is None else settings.lr
+        for name in (settings.optimizer, settings.sparse_optimizer or settings.optimizer)
+    )
+    return dense, sparse if settings.sparse_lr is None else settings.sparse_lr
+
+
+def _batch_size(settings: Settings, rows: int, ranks: int) -> int:
+    if settings.batch_size:
+        return settings.batch_size
+    if settings.global_batch:
+        return max(1, settings.global_batch // ranks)
+    if settings.workload:
+        return WORKLOADS[settings.workload].batch_size
+    fitting = max(_SMALLEST_BATCH, min(rows // (ranks * _STEPS_PER_EPOCH), _LARGEST_BATCH))
+    return 1 << (fitting.bit_length() - 1)
+
+
+def _default_samples(settings: Settings, rows: int, ranks: int) -> int:
+    if settings.workload:
+        return WORKLOADS[settings.workload].samples * math.ceil(ranks / 8)
+    batch_size = _batch_size(settings, rows, ranks)
+    to_time = min(_BATCHES_TO_TIME * batch_size, _SAMPLES_TO_TIME)
+    return max(rows, to_time, _SYNCHRONOUS_STEPS_TO_LEARN * ranks * batch_size)

@@ -1,0 +1,43 @@
+"""Giving a command one flag for each setting."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from psbench.config import Settings, flag, overlay, read_config
+
+_CONFIG = typer.Option(metavar="FILE.toml", help="Settings from a file; flags override them.")
+
+
+def with_settings(command: Callable[[Settings], None]) -> Callable[..., None]:
+    def parsed(context: typer.Context, config: Path | None, **values: Any) -> None:
+        given = {name: value for name, value in values.items() if _was_given(context, name)}
+        options = {option.name: option for option in context.command.params}
+        stored = {
+            name: options[name].type.convert(text, options[name], context)
+            for name, text in (read_config(config) if config else {}).items()
+        }
+        command(Settings(**overlay(stored, given)))
+
+    def parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+        kind = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(name, kind, annotation=annotation, default=default)
+
+    parameters = [parameter("context", typer.Context, inspect.Parameter.empty)]
+    for setting in fields(Settings):
+        option = typer.Option(flag(setting.name), help=setting.metadata["help"])
+        parameters.append(parameter(setting.name, Annotated[setting.type, option], setting.default))
+    parameters.append(parameter("config", Annotated[Path | None, _CONFIG], None))
+    parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    parsed.__annotations__ = {p.name: p.annotation for p in parameters}
+    parsed.__doc__ = command.__doc__
+    return parsed
+
+
+def _was_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

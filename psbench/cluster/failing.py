@@ -1,0 +1,68 @@
+"""A failure on any rank is one message, and then every rank ends."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mpi4py import MPI
+
+from psbench.errors import InputError, PsbenchError
+
+_ELECTION_S = 0.5
+_SPEAKER_S = 10.0  # how long a silent rank gives the speaker before it speaks after all
+
+
+@contextmanager
+def ending_all_ranks(world: MPI.Intracomm) -> Iterator[None]:
+    """Bad input passes through, since `Group.together` has raised it on every rank."""
+    notices = world.Dup()
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if not _is_speaker(notices):
+            time.sleep(_SPEAKER_S)
+        print(
+            f"\npsbench: rank {world.rank} failed: {_explained(error)}", file=sys.stderr, flush=True
+        )
+        if world.size == 1:
+            raise SystemExit(1) from error
+        time.sleep(0.2)  # the launcher forwards the message before it kills
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # MPI would add its own
+        world.Abort(1)
+
+
+def _is_speaker(notices: MPI.Intracomm) -> bool:
+    """Of ranks that fail at about the same time, only the first or the lowest speaks."""
+
+    def heard(ranks: range) -> bool:
+        return any(notices.Iprobe(rank) or notices.Iprobe(rank) for rank in ranks)
+
+    if heard(range(notices.size)):
+        return False
+    for rank in set(range(notices.size)) - {notices.rank}:
+        notices.Isend(b"", rank).Free()
+    deadline = time.monotonic() + (_ELECTION_S if notices.size > 1 else 0)
+    while time.monotonic() < deadline:
+        if heard(range(notices.rank)):
+            return False
+        notices.Iprobe()  # moves our own notices along
+        time.sleep(0.01)
+    return True
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, PsbenchError):
+        return str(error)
+    if os.environ.get("PSBENCH_TRACEBACK"):
+        return "".join(traceback.format_exception(error))
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"{type(error).__name__}: {error} ({Path(where.filename).name}, line {where.lineno}). "
+        "Set PSBENCH_TRACEBACK=1 to see the calls that led there."
+    )

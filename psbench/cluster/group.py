@@ -1,0 +1,79 @@
+"""Some ranks, and the small things they agree on off the hot path."""
+
+import io
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+
+from psbench.cluster.waiting import Waiter
+from psbench.errors import InputError
+from psbench_kernels import Array
+
+Value = TypeVar("Value")
+
+
+class Group:
+    """Every method is collective. Values travel as JSON or as plain arrays, never pickled."""
+
+    def __init__(self, comm: MPI.Intracomm, waiter: Waiter) -> None:
+        self.comm, self.waiter = comm, waiter
+        self.rank, self.size = comm.rank, comm.size
+
+    def subgroup(self, ranks: Sequence[int], waiter: Waiter) -> "Group | None":
+        """The group of these ranks, in this order, or None on a rank outside them.
+
+        Ranks may name different subgroups, as long as those are disjoint.
+        """
+        inside = self.rank in ranks
+        comm = self.comm.Split(
+            *((ranks[0], ranks.index(self.rank)) if inside else (MPI.UNDEFINED, 0))
+        )
+        return Group(MPI.Intracomm(comm), waiter) if inside else None
+
+    def barrier(self) -> None:
+        self._wait(self.comm.Ibarrier())
+
+    def allgather(self, value: Any) -> list[Any]:
+        payload = json.dumps(value).encode()
+        sizes = self._sizes(len(payload))
+        received = np.empty(sizes.sum(), np.uint8)
+        self._wait(self.comm.Iallgatherv(payload, (received, sizes)))
+        return [json.loads(part.tobytes()) for part in np.split(received, sizes.cumsum()[:-1])]
+
+    def broadcast(self, value: Value) -> Value:
+        """The first rank's value."""
+        return self.allgather(value if self.rank == 0 else None)[0]
+
+    def gather(self, array: Array) -> list[Array]:
+        """Every rank's host array on the first rank; nothing on the others."""
+        stream = io.BytesIO()
+        np.save(stream, array, allow_pickle=False)
+        payload = stream.getbuffer()
+        sizes = self._sizes(len(payload))
+        received = np.empty(sizes.sum() if self.rank == 0 else 0, np.uint8)
+        self._wait(self.comm.Igatherv(payload, (received, sizes) if self.rank == 0 else None))
+        parts = np.split(received, sizes.cumsum()[:-1]) if self.rank == 0 else []
+        return [np.load(io.BytesIO(part.data), allow_pickle=False) for part in parts]
+
+    def together(self, action: Callable[[], Value]) -> Value:
+        """Run `action` on each rank. Bad input on any of them is raised on all."""
+        try:
+            value = action()
+        except InputError as error:
+            problems = self.allgather(str(error))
+        else:
+            problems = self.allgather(None)
+        if any(problems):
+            raise InputError(next(filter(None, problems)))
+        return value
+
+    def _sizes(self, own: int) -> Array:
+        sizes, mine = np.empty(self.size, np.int64), np.array([own], np.int64)
+        self._wait(self.comm.Iallgather(mine, sizes))
+        return sizes
+
+    def _wait(self, request: MPI.Request) -> None:
+        self.waiter.until(request.Test, "the other ranks to meet")

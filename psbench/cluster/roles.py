@@ -1,0 +1,40 @@
+"""Which ranks compute gradients, and which hold parameters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from psbench.errors import CannotRunError
+
+
+@dataclass(frozen=True)
+class Roles:
+    workers: tuple[int, ...]
+    servers: tuple[int, ...] = ()
+
+
+def all_workers(nodes: Sequence[Sequence[int]]) -> Roles:
+    return Roles(tuple(sorted(rank for node in nodes for rank in node)))
+
+
+def with_servers(
+    nodes: Sequence[Sequence[int]], servers: int | None, server_nodes: int | None
+) -> Roles:
+    """Servers are the last ranks of each node, spread evenly, or all on the last nodes."""
+    ranks = all_workers(nodes).workers
+    if len(ranks) == 1:
+        raise CannotRunError("it needs a server and a worker. Start 2 ranks or more (mpirun -n)")
+    if server_nodes and server_nodes >= len(nodes):
+        raise CannotRunError(
+            f"--server-nodes {server_nodes} leaves none of the {len(nodes)} node(s) for workers"
+        )
+    hosts = nodes[-server_nodes:] if server_nodes else nodes
+    in_turn = zip_longest(*(reversed(node) for node in reversed(hosts)))
+    candidates = [rank for layer in in_turn for rank in layer if rank is not None]
+    count = servers or (len(candidates) if server_nodes else max(1, len(ranks) // 4))
+    most = min(len(candidates), len(ranks) - 1)
+    if count > most:
+        raise CannotRunError(f"--servers {count} is too many: these ranks allow at most {most}")
+    no_workers = candidates if server_nodes else candidates[:count]
+    workers = tuple(rank for rank in ranks if rank not in no_workers)
+    return Roles(workers, tuple(sorted(candidates[:count])))

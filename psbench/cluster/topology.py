@@ -1,0 +1,89 @@
+"""Where the ranks are, and how many cores each has."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+from mpi4py import MPI
+
+from psbench import machine
+from psbench.cluster.group import Group
+from psbench.cluster.roles import Roles
+from psbench.cluster.waiting import IDLE, Waiter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    node: int  # the first rank that this one can share memory with
+    host: str  # the physical machine; simulated nodes share one
+    cores: list[int]
+    launcher_cores: int  # what it could have without the launcher's binding
+    quota: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Team:
+    """One rank's part in a set of roles."""
+
+    roles: Roles
+    members: Group | None  # the workers, then the servers
+    workers: Group | None
+    threads: int
+
+
+class Cluster:
+    def __init__(self, comm: MPI.Intracomm, timeout_s: float) -> None:
+        self.everyone = Group(comm.Dup(), IDLE)
+        self.rank, self.size = comm.rank, comm.size
+        self._timeout_s = timeout_s
+        self._teams: dict[Roles, Team] = {}
+        node = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
+        own = Place(
+            node=node.group.Translate_ranks([0], comm.group)[0],
+            host=socket.gethostname(),
+            cores=machine.allowed_cores(),
+            launcher_cores=len(machine.allowed_cores(os.getppid())),
+            quota=machine.core_quota(),
+        )
+        node.Free()
+        self.places = [Place(**place) for place in self.everyone.allgather(vars(own))]
+        nodes: dict[int, list[int]] = {}
+        hosts: dict[str, list[int]] = {}
+        for rank, place in enumerate(self.places):
+            nodes.setdefault(place.node, []).append(rank)
+            hosts.setdefault(place.host, []).append(rank)
+        self.nodes, self.hosts = list(nodes.values()), list(hosts.values())
+        self.host = hosts[own.host]
+
+    def cores_of(self, ranks: list[int]) -> int:
+        """How many cores these ranks of one machine have between them."""
+        cores = len({core for rank in ranks for core in self.places[rank].cores})
+        return min(cores, self.places[ranks[0]].quota or cores)
+
+    @property
+    def cores(self) -> int:
+        return sum(self.cores_of(host) for host in self.hosts)
+
+    @property
+    def oversubscribed(self) -> bool:
+        return any(len(host) > self.cores_of(host) for host in self.hosts)
+
+    def team(self, roles: Roles) -> Team:
+        """Collective the first time for these roles."""
+        if roles not in self._teams:
+            members = roles.workers + roles.servers
+            busy = [rank for rank in self.host if rank in members] or [self.rank]
+            cores = self.cores_of(busy)
+            # All or none spin: blocking and non-blocking collectives do not match each other.
+            spin = all(self.everyone.allgather(len(busy) <= cores))
+            waiter = Waiter(spin=spin, timeout_s=self._timeout_s)
+            # Servers run no BLAS, so workers share the cores that they leave.
+            servers = sum(rank in roles.servers for rank in busy)
+            share = (cores - servers) // max(1, len(busy) - servers)
+            self._teams[roles] = Team(
+                roles=roles,
+                members=self.everyone.subgroup(members, waiter),
+                workers=self.everyone.subgroup(roles.workers, waiter),
+                threads=max(1, min(share, self.cores_of([self.rank]))),
+            )
+        return self._teams[roles]

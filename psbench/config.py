@@ -1,0 +1,118 @@
+"""The settings of a run. Each is a flag, and a key of a config file. None means "choose for me"."""
+
+import difflib
+import math
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from psbench.errors import InputError
+
+SCHEMA = 1
+
+_EXCLUSIVE = (("workload", "data"), ("batch_size", "global_batch"), ("samples", "epochs"))
+_NEED_DATA = ("format", "label", "test_data")
+
+
+def setting(default: Any, help: str, least: float | None = None, most: float = math.inf) -> Any:
+    return field(default=default, metadata={"help": help, "least": least, "most": most})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    strategies: str = setting(
+        "single,allreduce,hogwild,ps-sync,ps-async", "Names with commas between, or all."
+    )
+    workload: str | None = setting(None, "Generated data: ctr (the default), sparse or dense.")
+    data: str | None = setting(None, "Your own table, in place of a workload.")
+    format: str | None = setting(None, "criteo, csv or tsv. Recognised if left out.")
+    label: str | None = setting(None, "The label column, by name or by number from 1.")
+    test_data: str | None = setting(None, "Rows to score on. Default: the last 20% of --data.")
+    validation_rows: int | None = setting(
+        None, "Training rows set aside to pick the best point of a run.", least=0
+    )
+    model: str | None = setting(None, "logistic, fm, deepfm or mlp.")
+    width: int = setting(16, "Embedding width.", least=1, most=4096)
+    optimizer: str = setting("adagrad", "sgd, momentum, adagrad, rowwise-adagrad, adam or ftrl.")
+    sparse_optimizer: str | None = setting(None, "Another optimizer for sparse rows.")
+    lr: float | None = setting(None, "Learning rate. Default: suits each global batch.", least=0)
+    sparse_lr: float | None = setting(None, "Another rate for sparse rows; 0 freezes.", least=0)
+    l1: float = setting(0.0, "FTRL's L1 penalty.", least=0)
+    l2: float = setting(0.0, "FTRL's L2 penalty.", least=0)
+    batch_size: int | None = setting(None, "Samples per worker and step.", least=1, most=2**22)
+    global_batch: int | None = setting(
+        None, "Samples per update, the same under every strategy.", least=1, most=2**22
+    )
+    samples: int | None = setting(None, "Samples to train on.", least=1, most=2**53)
+    epochs: int | None = setting(None, "Passes over the training rows.", least=1, most=2**20)
+    target_auc: float | None = setting(
+        None, "The accuracy to reach. Default: near single's best.", least=0.5, most=1
+    )
+    seed: int = setting(0, "Seeds the data and the initial weights.", least=0)
+    servers: int | None = setting(None, "Server ranks. Default: a quarter of the ranks.", least=1)
+    server_nodes: int | None = setting(None, "Give servers the last N nodes.", least=1)
+    staleness: int = setting(3, "Steps by which a ps-ssp worker may lead the slowest.", least=0)
+    device: str = setting("auto", "auto, cpu or cuda.")
+    repeats: int = setting(3, "Measurements of each strategy.", least=1)
+    timeout: float = setting(300.0, "Seconds to wait for a rank before giving up.", least=1)
+    out: str | None = setting(None, "The record's file. Default: results/psbench-TIME.json.")
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            value, least, most = (
+                getattr(self, entry.name),
+                *map(entry.metadata.get, ("least", "most")),
+            )
+            if None not in (value, least) and not (least <= value <= most and value != math.inf):
+                limit = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                raise InputError(f"{flag(entry.name)} is {value}, but must be a number {limit}.")
+        for first, second in _EXCLUSIVE:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise InputError(f"{flag(first)} and {flag(second)} conflict: give only one.")
+        for name in _NEED_DATA:
+            if getattr(self, name) is not None and self.data is None:
+                raise InputError(f"{flag(name)} describes a file: give --data too.")
+
+
+def choose(what: str, name: str, known: Iterable[str]) -> str:
+    """`name` as it is spelled among `known`."""
+    known, spelled = list(known), name.strip().lower()
+    if spelled in known:
+        return spelled
+    close = difflib.get_close_matches(spelled, known, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
+    raise InputError(f"unknown {what} {name!r}. {hint}")
+
+
+def read_config(path: Path) -> dict[str, str]:
+    """The settings in a TOML file, each as its flag would give it."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from error
+    if (schema := table.pop("schema", SCHEMA)) != SCHEMA:
+        raise InputError(f"{path} has schema {schema!r}; this psbench reads {SCHEMA}. Upgrade it.")
+    names = [entry.name for entry in fields(Settings)]
+    settings: dict[str, str] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise InputError(f"{path} has a section [{key}]. Put settings at the top level.")
+        name = choose(f"setting in {path}:", key.replace("-", "_"), names)
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice. Remove one.")
+        settings[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return settings
+
+
+def overlay(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Flags over a file's settings. A flag also displaces the setting that it conflicts with."""
+    displaced = {a for pair in _EXCLUSIVE for a, b in (pair, pair[::-1]) if b in given}
+    if "workload" in given:
+        displaced.update(_NEED_DATA)
+    return {name: value for name, value in stored.items() if name not in displaced} | given

@@ -1,0 +1,57 @@
+"""Fully connected layers with ReLU after each."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from psbench.tables.backend import Backend, Buffer
+from psbench_kernels import Array
+
+
+class Perceptron:
+    def __init__(self, name: str, sizes: Sequence[int], backend: Backend, dtype: str) -> None:
+        """`sizes` starts with the input's."""
+        self._xp = backend.xp
+        self._names = [(f"{name}{i}.weight", f"{name}{i}.bias") for i in range(len(sizes) - 1)]
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for (weight, bias), shape in zip(self._names, pairwise(sizes), strict=True):
+            self.shapes |= {weight: shape, bias: shape[1:]}
+        self._outputs = [Buffer(backend, dtype) for _ in self._names]
+        self._input_grads = [Buffer(backend, dtype) for _ in self._names]
+        self._ones = Buffer(backend, dtype)
+        self._activations: list[Array] = []
+
+    def initialise(self, weights: Mapping[str, Array], rng: np.random.Generator) -> None:
+        for weight, _ in self._names:
+            limit = math.sqrt(6 / sum(self.shapes[weight]))  # Glorot's
+            weights[weight][:] = rng.uniform(-limit, limit, self.shapes[weight])
+
+    def forward(self, weights: Mapping[str, Array], inputs: Array) -> Array:
+        self._activations = [inputs]
+        for (weight, bias), buffer in zip(self._names, self._outputs, strict=True):
+            outputs = buffer.empty(len(inputs), len(weights[bias]))
+            self._xp.matmul(self._activations[-1], weights[weight], out=outputs)
+            outputs += weights[bias]
+            self._activations.append(self._xp.maximum(outputs, 0, out=outputs))
+        return self._activations[-1]
+
+    def backward(
+        self, weights: Mapping[str, Array], upstream: Array, grads: Mapping[str, Array], inputs: int
+    ) -> Array:
+        """Fill `grads`, and return the gradient of the first `inputs` input columns.
+
+        It uses up `upstream` and the outputs of `forward`.
+        """
+        xp, ones = self._xp, self._ones.empty(len(upstream))
+        ones.fill(1)
+        for layer, (weight, bias) in reversed(list(enumerate(self._names))):
+            below, outputs = self._activations[layer : layer + 2]
+            upstream *= xp.greater(outputs, 0, out=outputs)
+            xp.matmul(below.T, upstream, out=grads[weight])
+            xp.matmul(ones, upstream, out=grads[bias])  # a column sum, at BLAS's speed
+            wanted = weights[weight] if layer else weights[weight][:inputs]
+            out = self._input_grads[layer].empty(len(upstream), len(wanted))
+            upstream = xp.matmul(upstream, wanted.T, out=out)
+        return upstream

@@ -1,0 +1,1 @@
+"""The parameter server: its loop, its client, and what travels between them."""

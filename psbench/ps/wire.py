@@ -1,0 +1,42 @@
+"""What a worker and a server say to each other.
+
+A request is a header followed by arrays, which travel straight from where they lie: first this
+step's gradients, then the keys of the next, each in table order. The reply is a header, then the
+weights in table order. Gradients need no keys: they belong to the rows of the last pull, whose
+numbers the server has kept.
+
+Ranks are numbered within the team: workers first, then servers.
+"""
+
+from collections.abc import Sequence
+from enum import IntFlag
+
+import numpy as np
+
+from psbench.tables.spec import TableSpec
+
+ABSENT = -1
+
+
+class Flag(IntFlag):
+    STEP = 1  # a step has ended: its gradients follow
+    TRAIN = 2  # the pull is for training: make missing rows
+    TURN = 4  # hand out the next batch number
+    FLUSH = 8  # reply once every worker has flushed
+    STOP = 16  # this is the worker's last request
+
+
+class Header:
+    """`pushed` and `pulled` hold each table's number of rows (weights if dense), or ABSENT."""
+
+    def __init__(self, tables: Sequence[TableSpec]) -> None:
+        self.array = np.zeros(3 + 2 * len(tables), np.int64)
+
+    def write(
+        self, worker: int, flags: int, samples: int, pushed: list[int], pulled: list[int]
+    ) -> None:
+        self.array[:] = [worker, flags, samples, *pushed, *pulled]
+
+    def read(self) -> tuple[int, Flag, int, list[int], list[int]]:
+        worker, flags, samples, *counts = self.array.tolist()
+        return worker, Flag(flags), samples, counts[: len(counts) // 2], counts[len(counts) // 2 :]

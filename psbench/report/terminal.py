@@ -1,0 +1,110 @@
+"""A record as a table for the terminal, within 100 columns."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from psbench.record import Record, Result
+from psbench.report.verdict import counted, next_command, scope, verdict
+
+WIDTH = 100
+_PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}
+_LEGEND = (
+    "roles: workers (w) compute gradients, servers (s) hold weights. ±: half the range over repeats. "
+    "AUC: accuracy on held-out rows, from 0.5 (guessing) to 1. % of a worker's time: running the "
+    "model, pulling weights, pushing gradients, applying them, waiting for others. "
+    "check: whether a separate test proved the strategy's arithmetic."
+)
+
+
+def console(stderr: bool = False) -> Console:
+    """Users' text, such as a file's name, is never read as markup."""
+    plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    plain.width = WIDTH
+    return plain
+
+
+def print_record(record: Record) -> None:
+    out = console()
+    out.print(_setup(record))
+    out.print()
+    out.print(_table(record))
+    out.print()
+    out.print(_LEGEND, style="dim")
+    out.print()
+    out.print(f"Verdict: {verdict(record)}", style="bold")
+    out.print(f"Next: {next_command(record)}")
+    out.print(f"Record: {record.config['out']}", soft_wrap=True)
+    for warning in record.warnings:
+        console(stderr=True).print(f"Warning: {warning}", style="yellow")
+
+
+def _setup(record: Record) -> str:
+    config, data = record.config, record.data
+    optimizers = config["optimizer"]
+    if config["sparse_optimizer"] != optimizers:
+        optimizers += f" (rows: {config['sparse_optimizer']})"
+    name = data.name if data.name.isprintable() else ascii(data.name)
+    batch = config["batch_size"] and f"{config['batch_size']:,} per worker and step"
+    lines = [
+        f"{config['model']} with {optimizers} on {name}, {scope(record)}",
+        f"{counted(config['samples'], 'sample')} ({config['samples'] / data.train_rows:.3g} × "
+        f"{counted(data.train_rows, 'row')}), {batch or str(config['global_batch']) + ' per update'}, "
+        f"{counted(config['repeats'], 'repeat')}",
+    ]
+    scoring = f"Scored on {counted(data.test_rows, 'held-out row')}"
+    if data.validation_rows:
+        scoring += f" at the best point on {data.validation_rows:,} validation rows"
+    if record.target_auc:
+        scoring += f"; target AUC {record.target_auc:.4f}"
+    if data.best_auc:
+        scoring += f"; best possible {data.best_auc:.4f}"
+    lines.append(scoring)
+    schedules: dict[str, list[str]] = {}
+    for r in record.results:
+        if r.updates is not None:
+            rate = f"{r.lr:.3g}" + (f" (rows: {r.sparse_lr:.3g})" if r.sparse_lr != r.lr else "")
+            schedule = (
+                f"{counted(r.updates, 'update')} of {r.global_batch:,} at learning rate {rate}"
+            )
+            schedules.setdefault(schedule, []).append(r.strategy)
+    return "\n".join(lines + [f"  {', '.join(names)}: {text}" for text, names in schedules.items()])
+
+
+def _table(record: Record) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    table.add_column("strategy", no_wrap=True)
+    times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in _PHASES.values())
+    titles = ["roles", "samples/s", "±", "vs\nsingle", "AUC", "time to\ntarget", "bytes/\nsample"]
+    for title in (*titles, times, "check"):
+        table.add_column(" " + title, justify="right", no_wrap=True)
+    single = next((r.samples_per_s for r in record.results if r.strategy == "single"), None)
+    for result in record.results:
+        table.add_row(result.strategy, *_cells(result, single, record.target_auc is not None))
+    return table
+
+
+def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list[str]:
+    if not (result.samples_per_s and result.phases_s and result.check):
+        return ["", "skipped" if result.skipped else "not run"]
+    total_s = sum(result.phases_s.values())
+    reached = sum(repeat.time_to_target_s is not None for repeat in result.repeats)
+    to_target = "-"
+    if has_target:
+        to_target = f"{result.time_to_target_s:.2f} s" if result.time_to_target_s else "missed"
+        if 0 < reached < len(result.repeats):
+            to_target += f" {reached}/{len(result.repeats)}"
+    return [
+        f"{result.workers}w" + (f"+{result.servers}s" if result.servers else ""),
+        f"{result.samples_per_s:,.0f}",
+        f"{result.spread:.0%}" if len(result.repeats) > 1 else "-",
+        f"{result.samples_per_s / single_per_s:.2f}×" if single_per_s else "-",
+        "diverged" if result.diverged else "-" if result.auc is None else f"{result.auc:.4f}",
+        to_target,
+        f"{result.bytes_per_sample:,.0f}",
+        " ".join(
+            f"{100 * result.phases_s[phase] / total_s:{max(4, len(name))}.0f}"
+            for phase, name in _PHASES.items()
+        ),
+        "ok" if result.check.passed else "FAILED",
+    ]

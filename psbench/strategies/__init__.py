@@ -1,0 +1,20 @@
+"""Ways to distribute training, and the one loop that trains under all of them."""
+
+from psbench.strategies.allreduce import Allreduce
+from psbench.strategies.base import Strategy
+from psbench.strategies.hogwild import Hogwild
+from psbench.strategies.parameter_server import (
+    AsynchronousServer,
+    BoundedServer,
+    SynchronousServer,
+)
+from psbench.strategies.single import Single
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "single": Single,
+    "allreduce": Allreduce,
+    "hogwild": Hogwild,
+    "ps-sync": SynchronousServer,
+    "ps-ssp": BoundedServer,
+    "ps-async": AsynchronousServer,
+}

@@ -1,0 +1,105 @@
+"""What every strategy offers the training loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from psbench.cluster.group import Group
+from psbench.cluster.meter import Meter
+from psbench.cluster.roles import Roles, all_workers
+from psbench.cluster.topology import Cluster, Team
+from psbench.config import Settings
+from psbench.ps.server import Server
+from psbench.tables.backend import Backend
+from psbench.tables.spec import Contents, Params, TableSpec
+from psbench_kernels import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One training, as one rank sees it."""
+
+    team: Team
+    tables: Sequence[TableSpec]
+    initial: Mapping[str, Array]  # dense weights on the host; only the first worker's are used
+    backend: Backend
+    settings: Settings
+    meter: Meter = field(default_factory=Meter)
+
+
+class Strategy(ABC):
+    """Decides where parameters live, what travels, and who waits for whom.
+
+    An instance lives on each worker. It sees named tables and keys, never a batch or a model.
+    """
+
+    # Whether all workers' steps make one update. If so, it must equal serial training.
+    synchronous: ClassVar[bool]
+    # Whether updates of one weight may overwrite each other.
+    racy: ClassVar[bool] = False
+    crosses_nodes: ClassVar[bool] = True
+
+    @classmethod
+    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
+        """Raises CannotRunError, with the reason, on a cluster where it cannot run."""
+        return all_workers(cluster.nodes)
+
+    @classmethod
+    def lead_bound(cls, settings: Settings) -> int | None:
+        """By how many steps a worker may lead the slowest, if that is limited."""
+        return 0 if cls.synchronous else None
+
+    @classmethod
+    def server(cls, job: Job) -> Server:
+        """What the server ranks run, for a strategy whose roles have any."""
+        raise NotImplementedError
+
+    def __init__(self, job: Job) -> None:
+        assert job.team.workers is not None
+        self.workers: Group = job.team.workers
+        self.backend, self.meter = job.backend, job.meter
+        self._grads: dict[str, Array] = {}
+        self._samples = 0
+        self._turns = 0
+
+    def next_turn(self) -> int:
+        """The number of this worker's next batch, counted over all workers since the last flush."""
+        self._turns += 1
+        return (self._turns - 1) * self.workers.size + self.workers.rank
+
+    @abstractmethod
+    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
+        """The dense weights and these keys' rows. Unless `train`, a missing row reads as zeros."""
+
+    def push(self, grads: Mapping[str, Array], samples: int) -> None:
+        """Hand over mean gradients, each table at most once a step.
+
+        A sparse gradient has a row for each of the `values` of that table's last pull. The
+        arrays are the strategy's until the next step's first pull, or a flush, has returned.
+        """
+        if repeated := self._grads.keys() & grads.keys():
+            raise ValueError(f"pushed twice in one step: {', '.join(sorted(repeated))}")
+        self._grads.update(grads)
+        self._samples = samples
+
+    def end_step(self) -> None:
+        grads, samples, self._grads, self._samples = self._grads, self._samples, {}, 0
+        self.meter.tally.pushes_sent += 1
+        self.meter.tally.samples += samples
+        self.commit(grads, samples)
+
+    @abstractmethod
+    def commit(self, grads: Mapping[str, Array], samples: int) -> None:
+        """Apply a step's gradients, or send them on their way."""
+
+    def flush(self) -> None:
+        """Collective. Returns once every push is applied; workers may have made unequally many."""
+        self._turns = 0
+
+    def contents(self) -> dict[str, Contents]:
+        """The tables or shards that this worker holds."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 (most have nothing to release)
+        """Collective. Releases the servers and any shared memory."""

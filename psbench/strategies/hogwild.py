@@ -1,0 +1,94 @@
+"""Parameters and optimizer state lie in one node's shared memory, and each worker updates them in
+place, without locks. Nothing travels, and nobody waits."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from psbench.cluster.roles import Roles
+from psbench.cluster.topology import Cluster
+from psbench.cluster.windows import Windows
+from psbench.config import Settings
+from psbench.errors import CannotRunError
+from psbench.strategies.base import Job, Strategy
+from psbench.tables.dense import DenseTable
+from psbench.tables.shared import SharedSparseTable
+from psbench.tables.sparse import SparseTable
+from psbench.tables.spec import Contents, Params, TableSpec
+from psbench.tables.store import Store
+from psbench_kernels import Array
+from psbench_kernels.cpu import atomics
+
+_TURNS, _UPDATES = 0, 1
+
+
+class Hogwild(Strategy):
+    synchronous = False
+    racy = True
+    crosses_nodes = False
+
+    @classmethod
+    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
+        if len(cluster.nodes) > 1:
+            raise CannotRunError(
+                f"it needs shared memory, and the ranks span {len(cluster.nodes)} nodes. Run on one "
+                "node to include it"
+            )
+        return super().roles(cluster, settings)
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._memory = Windows(self.workers)
+        try:
+            self._counters = self._memory.zeros((2,), np.int64)
+            self._store = Store([self._table(spec) for spec in job.tables], job.backend)
+        except CannotRunError:
+            self._memory.free()
+            raise
+        if self.workers.rank == 0:
+            self._store.set_dense(job.initial)
+        self.workers.barrier()
+        self._first_turn = self._turns_seen = self._version = 0
+
+    def next_turn(self) -> int:
+        turn = atomics.add(self._counters, _TURNS, 1)
+        self._turns_seen = turn + 1
+        return turn - self._first_turn
+
+    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
+        self._version = atomics.add(self._counters, _UPDATES, 0)
+        try:
+            return self._store.pull(keys, create=train)
+        except CannotRunError as error:
+            self._meet(str(error))  # the others come when they run out too, or flush
+            raise
+
+    def commit(self, grads: Mapping[str, Array], samples: int) -> None:
+        self.meter.switch("update")
+        updates = atomics.add(self._counters, _UPDATES, 1)
+        self._store.update(grads if samples else {}, updates + 1)
+        self.meter.applied(1, staleness=updates - self._version)
+
+    def flush(self) -> None:
+        self.meter.switch("wait")
+        self._meet(None)
+
+    def contents(self) -> dict[str, Contents]:
+        return self._store.contents()
+
+    def close(self) -> None:
+        # Every worker holds the one table, so each reports what all of them applied to it.
+        self.meter.tally.updates = self.meter.tally.pushes_applied = int(self._counters[_UPDATES])
+        self._memory.free()
+
+    def _table(self, spec: TableSpec) -> DenseTable | SparseTable:
+        if spec.sparse:
+            return SharedSparseTable(spec, self.backend, self._memory)
+        row = self._memory.zeros((1, spec.optimizer.for_dense().row_width(spec.width)), spec.dtype)
+        return DenseTable(spec, self.backend, memory=row)
+
+    def _meet(self, shortage: str | None) -> None:
+        turns, shortages = zip(*self.workers.allgather([self._turns_seen, shortage]), strict=True)
+        self._first_turn = max(turns)
+        if any(shortages):
+            raise CannotRunError(next(filter(None, shortages)))

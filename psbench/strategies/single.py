@@ -1,0 +1,38 @@
+"""One process holds everything. Nothing travels, and nobody waits."""
+
+from collections.abc import Mapping
+
+from psbench.cluster.roles import Roles
+from psbench.cluster.topology import Cluster
+from psbench.config import Settings
+from psbench.strategies.base import Job, Strategy
+from psbench.tables.spec import Contents, Params
+from psbench.tables.store import Store
+from psbench_kernels import Array
+
+
+class Single(Strategy):
+    synchronous = True
+    crosses_nodes = False
+
+    @classmethod
+    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
+        return Roles(workers=(0,))
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._store = Store.private(job.tables, job.backend)
+        self._store.set_dense(job.initial)
+        self._updates = 0
+
+    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
+        return self._store.pull(keys, create=train)
+
+    def commit(self, grads: Mapping[str, Array], samples: int) -> None:
+        self.meter.switch("update")
+        self._updates += 1
+        self._store.update(grads if samples else {}, self._updates)
+        self.meter.applied(1)
+
+    def contents(self) -> dict[str, Contents]:
+        return self._store.contents()

@@ -1,0 +1,1 @@
+"""Dense and sparse tables, and the rules that update them."""

@@ -1,0 +1,36 @@
+"""A flat buffer of dense weights, or one shard of it."""
+
+import numpy as np
+
+from psbench.tables.backend import Backend
+from psbench.tables.spec import Contents, TableSpec
+from psbench_kernels import Array
+
+
+class DenseTable:
+    def __init__(
+        self,
+        spec: TableSpec,
+        backend: Backend,
+        part: slice | None = None,
+        memory: Array | None = None,
+    ) -> None:
+        """Holds `part` of the weights, in `memory` (zeroed, `[1, row width]`) if given."""
+        self.spec, self._backend = spec, backend
+        self._part = part or slice(0, spec.width)
+        self._optimizer = spec.optimizer.for_dense()
+        size = self._part.stop - self._part.start
+        if memory is None:
+            memory = backend.xp.zeros((1, self._optimizer.row_width(size)), spec.dtype)
+        self._row, self._number = memory, backend.xp.zeros(1, np.int64)
+        self.weights: Array = self._row[0, :size]
+
+    def update(self, grads: Array, scale: float, step: int) -> None:
+        grads = grads.reshape(1, len(grads))
+        self._optimizer.apply(self._backend.kernels, self._row, self._number, grads, scale, step)
+
+    def contents(self) -> Contents:
+        shape = (self._optimizer.row_width(1), len(self.weights))
+        rows = self._backend.to_host(self._row).reshape(shape).T.copy()
+        keys = np.arange(self._part.start, self._part.stop, dtype=np.uint64)
+        return Contents(keys, rows[:, :1], rows[:, 1:])

@@ -1,0 +1,71 @@
+"""Finding the distinct keys of a batch, and summing gradients that share a key."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from psbench.tables.backend import Backend, Buffer
+from psbench.tables.spec import TableSpec
+from psbench_kernels import Array
+
+
+def slices(sizes: Sequence[int]) -> list[slice]:
+    """Consecutive slices of these sizes."""
+    return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
+
+
+def even_slices(size: int, parts: int) -> list[slice]:
+    return [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+
+
+class Deduplicator:
+    """Each result lasts until the next call."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._scratch, self._inverse = Buffer(backend, np.int32), Buffer(backend, np.int32)
+        self._distinct, self._grouped = Buffer(backend, np.uint64), Buffer(backend, np.uint64)
+        self._count, self._counts = backend.xp.zeros(1, np.int64), Buffer(backend, np.int64)
+
+    def distinct(self, keys: Array) -> tuple[Array, Array]:
+        """The distinct keys, and each key's place among them."""
+        distinct, inverse = self._deduplicate(keys)
+        return distinct[: self._backend.to_host(self._count)[0]], inverse
+
+    def by_shard(self, keys: Array, shards: int) -> tuple[Array, Array, list[slice]]:
+        """As `distinct`, shard after shard, with each shard's slice."""
+        distinct, inverse = self._deduplicate(keys)
+        grouped, counts = self._grouped.empty(len(keys)), self._counts.empty(shards)
+        scratch = self._scratch.empty(len(keys))
+        self._backend.kernels.split_by_shard(
+            distinct, self._count, inverse, scratch, grouped, counts
+        )
+        parts = slices(self._backend.to_host(counts).tolist())
+        return grouped[: parts[-1].stop], inverse, parts
+
+    def _deduplicate(self, keys: Array) -> tuple[Array, Array]:
+        scratch = self._scratch.empty(1 << (2 * len(keys)).bit_length())
+        distinct, inverse = self._distinct.empty(len(keys)), self._inverse.empty(len(keys))
+        self._backend.kernels.deduplicate(keys, scratch, distinct, inverse, self._count)
+        return distinct, inverse
+
+
+class Merger:
+    """Sums several workers' gradient rows by key. Each result lasts until the next call."""
+
+    def __init__(self, spec: TableSpec, backend: Backend) -> None:
+        self._kernels, self._width = backend.kernels, spec.width
+        self._deduplicator, self._sums = Deduplicator(backend), Buffer(backend, spec.dtype)
+
+    def merge(
+        self, keys: Array, grads: Sequence[Array], weights: Sequence[float]
+    ) -> tuple[Array, Array]:
+        """The distinct keys and their weighted sums. `keys` lists all parts' keys end to end."""
+        distinct, inverse = self._deduplicator.distinct(keys)
+        sums = self._sums.zeros(len(distinct), self._width)
+        places = slices([len(part) for part in grads])
+        for part, place, weight in zip(grads, places, weights, strict=True):
+            bags = part.reshape(len(part), 1, self._width)
+            self._kernels.merge(bags, inverse[place], None, None, weight, sums)
+        return distinct, sums

@@ -1,0 +1,103 @@
+"""A sparse table that the processes of one node use at once.
+
+Updates race, on purpose. Inserting a key is atomic in the kernel. Only growing the index needs
+the table to itself: the process that finds it full waits for lookups in flight, builds the next
+index, and lets the others back in. Nobody has to meet, so a slow process holds no one up.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from psbench.tables.backend import Backend
+from psbench.tables.sparse import FIRST_CAPACITY, MAX_LOAD, SparseTable, capacity_for
+from psbench.tables.spec import Contents, TableSpec
+from psbench_kernels import Array
+from psbench_kernels.cpu import atomics
+
+# The shared counters. SIZE has a cache line to itself: every new row writes it.
+_SIZE, _PROMISED, _GROWING, _DOUBLINGS = 0, 16, 17, 18
+_ENTRY_BYTES = 16
+
+
+class SharedMemory(Protocol):
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
+
+    def reserve_rows(self, columns: int, dtype: DTypeLike) -> Array:
+        """As many rows of zeros as could ever fit. They take memory once touched."""
+
+    def require(self, more_bytes: int) -> None:
+        """Raise unless this much more can be touched."""
+
+    def wait_until(self, ready: Callable[[], bool], what: str) -> None: ...
+
+
+class SharedSparseTable(SparseTable):
+    def __init__(self, spec: TableSpec, backend: Backend, memory: SharedMemory) -> None:
+        super().__init__(spec, backend)
+        self._memory = memory
+        self._counters = memory.zeros((32,), np.int64)
+        self._size = self._counters[_SIZE : _SIZE + 1]
+        self._rows = memory.reserve_rows(self._rows.shape[1], spec.dtype)
+        self._indexes = memory.reserve_rows(2, np.uint64)
+
+    def find(self, keys: Array, numbers: Array) -> None:
+        with self._admitted(0):
+            super().find(keys, numbers)
+
+    def find_or_insert(self, keys: Array, numbers: Array, count: Array | None = None) -> None:
+        with self._admitted(len(keys) if count is None else int(count[0])):
+            super().find_or_insert(keys, numbers, count)
+
+    def contents(self) -> Contents:
+        with self._admitted(0):
+            return super().contents()
+
+    def _make_room(self, more: int) -> None:
+        """Admission has made it."""
+
+    def _add(self, counter: int, amount: int) -> int:
+        return atomics.add(self._counters, counter, amount)
+
+    def _index_of(self, capacity: int) -> Array:
+        return self._indexes[capacity : 2 * capacity]  # powers of two never overlap here
+
+    def _capacity(self) -> int:
+        return FIRST_CAPACITY << self._add(_DOUBLINGS, 0)
+
+    @contextmanager
+    def _admitted(self, new_rows: int) -> Iterator[None]:
+        """Hold the current index, with room in it promised for this many new rows."""
+        promise = new_rows + 1  # never 0, so that a grower sees readers too
+        while True:
+            promised = self._add(_PROMISED, promise) + promise
+            try:
+                growing, capacity = self._add(_GROWING, 0), self._capacity()
+                needed = len(self) + promised
+                if not growing and (needed <= capacity * MAX_LOAD or not new_rows):
+                    if new_rows:
+                        self._memory.require(promised * self._rows.strides[0])
+                    self._index = self._index_of(capacity)
+                    yield
+                    return
+            finally:
+                self._add(_PROMISED, -promise)
+            if not growing and atomics.compare_and_swap(self._counters, _GROWING, 0, 1):
+                self._grow(capacity_for(needed))
+            self._memory.wait_until(lambda: not self._add(_GROWING, 0), "a shared table to grow")
+
+    def _grow(self, capacity: int) -> None:
+        try:
+            self._memory.wait_until(lambda: not self._add(_PROMISED, 0), "lookups to end")
+            current = self._capacity()
+            if capacity > current:
+                self._memory.require(capacity * _ENTRY_BYTES)
+                larger = self._index_of(capacity)
+                larger.fill(0)  # take its pages now, while they are known to be there
+                self._backend.kernels.reindex(self._index_of(current), larger)
+                self._add(_DOUBLINGS, (capacity // current).bit_length() - 1)
+        finally:
+            self._add(_GROWING, -1)

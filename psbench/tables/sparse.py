@@ -1,0 +1,71 @@
+"""A table with a row for each 64-bit key that it has seen."""
+
+import numpy as np
+
+from psbench.tables.backend import Backend
+from psbench.tables.spec import Contents, TableSpec
+from psbench_kernels import Array
+from psbench_kernels.hashing import FIRST_ROW
+
+FIRST_CAPACITY = 16  # so small that any warm-up grows the index, and compiles that too
+MAX_LOAD = 0.75
+
+
+def capacity_for(rows: int) -> int:
+    """The smallest index that holds this many rows."""
+    return max(FIRST_CAPACITY, 1 << int(rows / MAX_LOAD).bit_length())
+
+
+class SparseTable:
+    """An open-addressing index from key to row number, over rows whose numbers never change.
+
+    A row holds its weights and their optimizer state side by side.
+    """
+
+    def __init__(self, spec: TableSpec, backend: Backend) -> None:
+        self.spec, self._backend = spec, backend
+        self._making = (spec.width, spec.row_seed, float(spec.init_scale))
+        self._index = backend.xp.zeros((FIRST_CAPACITY, 2), np.uint64)
+        self._rows = backend.xp.zeros((1, spec.optimizer.row_width(spec.width)), spec.dtype)
+        self._size = backend.xp.zeros(1, np.int64)
+        self._size_at_most = 0  # spares a GPU from reporting the size at every step
+
+    def __len__(self) -> int:
+        return int(self._backend.to_host(self._size)[0])
+
+    def find(self, keys: Array, numbers: Array) -> None:
+        """Write each key's row number to `numbers`, or -1 where it has no row."""
+        self._backend.kernels.find(self._index, keys, numbers)
+
+    def find_or_insert(self, keys: Array, numbers: Array, count: Array | None = None) -> None:
+        """As `find`, but makes missing rows. Keys past `count[0]` are padding."""
+        self._make_room(len(keys))
+        self._backend.kernels.find_or_insert(
+            self._index, self._size, self._rows, keys, count, numbers, *self._making
+        )
+
+    def read(self, numbers: Array, out: Array) -> None:
+        self._backend.kernels.gather(self._rows, numbers, out)
+
+    def update(self, numbers: Array, grads: Array, scale: float, step: int) -> None:
+        self.spec.optimizer.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
+
+    def contents(self) -> Contents:
+        index = self._backend.to_host(self._index)
+        entries = index[index[:, 1] >= FIRST_ROW]
+        keys, states = entries[np.argsort(entries[:, 0])].T
+        rows = self._backend.to_host(self._rows[: len(self)])[states - FIRST_ROW]
+        return Contents(keys, rows[:, : self.spec.width], rows[:, self.spec.width :])
+
+    def _make_room(self, more: int) -> None:
+        self._size_at_most += more
+        if self._size_at_most <= min(len(self._index) * MAX_LOAD, len(self._rows)):
+            return
+        self._size_at_most = len(self) + more
+        capacity = capacity_for(self._size_at_most)
+        if capacity > len(self._index):
+            larger = self._backend.xp.zeros((capacity, 2), np.uint64)
+            self._backend.kernels.reindex(self._index, larger)
+            self._index = larger
+        if self._size_at_most > len(self._rows):
+            self._rows = self._backend.extended(self._rows, self._size_at_most)

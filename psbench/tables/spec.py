@@ -1,0 +1,50 @@
+"""What a table is, apart from where it lives; and what a pull of tables returns."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from psbench.tables.optimizers import Optimizer
+from psbench_kernels import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSpec:
+    """A sparse table has a row of `width` weights for each key; a dense one is a single row."""
+
+    name: str
+    sparse: bool
+    width: int
+    optimizer: Optimizer = Optimizer(name="sgd", lr=1.0)  # noqa: RUF009 (it is frozen)
+    init_scale: float = 0.0  # new sparse rows are uniform in ±init_scale
+    seed: int = 0
+    dtype: str = "float32"
+
+    @property
+    def row_seed(self) -> np.uint64:
+        digest = hashlib.blake2b(f"{self.seed}:{self.name}".encode(), digest_size=8).digest()
+        return np.uint64(int.from_bytes(digest, "little"))
+
+
+class Rows(NamedTuple):
+    """The weights of some keys: key `i` has `values[inverse[i]]`."""
+
+    values: Array
+    inverse: Array
+
+
+class Params(NamedTuple):
+    """Weights by table name. They are borrowed: read them before the next pull or step."""
+
+    dense: dict[str, Array]
+    rows: dict[str, Rows]
+
+
+class Contents(NamedTuple):
+    """A host copy of a table or shard, sorted by key. A dense weight's key is its position."""
+
+    keys: Array
+    weights: Array
+    state: Array

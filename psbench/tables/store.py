@@ -1,0 +1,75 @@
+"""The tables that one process holds, read and updated in place."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from psbench.tables.backend import Backend, Buffer
+from psbench.tables.dense import DenseTable
+from psbench.tables.keys import Deduplicator
+from psbench.tables.sparse import SparseTable
+from psbench.tables.spec import Contents, Params, Rows, TableSpec
+from psbench_kernels import Array
+
+
+class Reader:
+    """One user's view of a sparse table. It keeps row numbers from a read for the update."""
+
+    def __init__(self, table: SparseTable, backend: Backend) -> None:
+        self._table = table
+        self._numbers, self._values = Buffer(backend, np.int64), Buffer(backend, table.spec.dtype)
+        self.numbers = self._numbers.empty(0)
+
+    def locate(self, keys: Array, create: bool = True) -> None:
+        self.numbers = self._numbers.empty(len(keys))
+        if create:
+            self._table.find_or_insert(keys, self.numbers)
+        else:
+            self._table.find(keys, self.numbers)
+
+    def read(self, keys: Array, create: bool) -> Array:
+        self.locate(keys, create)
+        values = self._values.empty(len(keys), self._table.spec.width)
+        self._table.read(self.numbers, values)
+        return values
+
+    def update(self, grads: Array, scale: float, step: int) -> None:
+        self._table.update(self.numbers, grads, scale, step)
+
+
+class Store:
+    def __init__(self, tables: Iterable[DenseTable | SparseTable], backend: Backend) -> None:
+        self.tables = {table.spec.name: table for table in tables}
+        self.dense = {name: t for name, t in self.tables.items() if isinstance(t, DenseTable)}
+        self.sparse = {name: t for name, t in self.tables.items() if isinstance(t, SparseTable)}
+        self._backend = backend
+        self._readers = {name: Reader(table, backend) for name, table in self.sparse.items()}
+        self._deduplicators = {name: Deduplicator(backend) for name in self.sparse}
+
+    @classmethod
+    def private(cls, specs: Iterable[TableSpec], backend: Backend) -> "Store":
+        """Whole tables in this process's own memory."""
+        return cls([(SparseTable if s.sparse else DenseTable)(s, backend) for s in specs], backend)
+
+    def set_dense(self, weights: Mapping[str, Array]) -> None:
+        for name, table in self.dense.items():
+            table.weights[:] = self._backend.to_device(weights[name].astype(table.spec.dtype))
+
+    def dense_weights(self) -> dict[str, Array]:
+        return {name: table.weights for name, table in self.dense.items()}
+
+    def pull(self, keys: Mapping[str, Array], create: bool) -> Params:
+        rows = {}
+        for name, wanted in keys.items():
+            distinct, inverse = self._deduplicators[name].distinct(wanted)
+            rows[name] = Rows(self._readers[name].read(distinct, create), inverse)
+        return Params(self.dense_weights(), rows)
+
+    def update(self, grads: Mapping[str, Array], step: int) -> None:
+        """Apply gradients to dense tables, and to the rows of the last pull."""
+        for name, grad in grads.items():
+            target = self.dense[name] if name in self.dense else self._readers[name]
+            target.update(grad, 1.0, step)
+
+    def contents(self) -> dict[str, Contents]:
+        return {name: table.contents() for name, table in self.tables.items()}

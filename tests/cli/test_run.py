@@ -1,0 +1,213 @@
+"""The command, run as users run it."""
+
+import json
+import re
+
+import pytest
+
+from helpers import launch, write_table
+from psbench.strategies import STRATEGIES
+
+QUICK = ("--epochs", 3, "--repeats", 1)
+
+
+@pytest.fixture
+def table(tmp_path):
+    return write_table(tmp_path / "[red]clicks.csv", 1000)
+
+
+def strict_json(path):
+    return json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+def compare(table, *flags, ranks=None, **options):
+    out = table.parent / "record.json"
+    done = launch("--data", table, "--out", out, *flags, ranks=ranks, **options)
+    assert done.returncode == 0, done.stderr
+    return done, strict_json(out)
+
+
+def the_message(done, exit_code):
+    assert done.returncode == exit_code, done.stderr
+    assert "Traceback" not in done.stderr
+    [message] = [line for line in done.stderr.splitlines() if line.startswith("psbench: ")]
+    return message
+
+
+def test_a_whole_comparison(table):
+    done, record = compare(table, "--strategies", "all", "--samples", 8000, ranks=4)
+    assert [result["strategy"] for result in record["results"]] == list(STRATEGIES)
+    for result in record["results"]:
+        assert re.search(rf"^{result['strategy']} .* ok$", done.stdout, re.MULTILINE)
+        assert result["samples"] == 8000
+        assert result["auc"] > 0.85
+        assert [repeat["seed"] for repeat in result["repeats"]] == [0, 1, 2]
+        for repeat in result["repeats"]:
+            assert repeat["samples_per_s"] == pytest.approx(8000 / repeat["seconds"])
+        assert sum(result["phases_s"].values()) <= max(r["seconds"] for r in result["repeats"])
+        assert (result["bytes_per_sample"] > 0) == result["crosses_nodes"]
+    assert (record["schema"], record["complete"], record["cluster"]["ranks"]) == (1, True, 4)
+    assert done.stdout.count("Verdict:") == 1
+    assert "[red]clicks.csv" in done.stdout
+    assert max(len(line) for line in done.stdout.splitlines() if "Record:" not in line) <= 100
+    rounds = re.findall(r"(\S+): round (\d)", done.stderr)
+    assert rounds == [(name, repeat) for repeat in "123" for name in STRATEGIES]
+
+
+def test_one_process_skips_servers_and_its_config_runs_again(table):
+    done, record = compare(
+        table, "--repeats", 1, "--batch-size", 256, "--strategies", "single,ps-sync"
+    )
+    assert "2 ranks or more" in record["results"][1]["skipped"]
+    assert "ps-sync was skipped" in done.stderr
+    assert record["data"]["validation_rows"] == 80
+    config = table.parent / "again.toml"
+    settings = {name: value for name, value in record["config"].items() if value is not None}
+    config.write_text(
+        "\n".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
+    )
+    assert launch("--config", config).returncode == 0
+    again = strict_json(table.parent / "record.json")
+    assert again["started"] != record["started"]
+    assert (again["config"], again["results"][0]["auc"]) == (
+        record["config"],
+        record["results"][0]["auc"],
+    )
+
+
+def test_hogwild_is_skipped_across_nodes(table):
+    _, record = compare(table, *QUICK, ranks=4, env={"MPIR_CVAR_NUM_CLIQUES": "2"})
+    if record["cluster"]["nodes"] == 1:
+        pytest.skip("only MPICH can pose as two nodes")
+    assert [r["strategy"] for r in record["results"] if r["skipped"]] == ["hogwild"]
+
+
+def test_epochs_count_exactly_with_test_data(tmp_path):
+    train, test = write_table(tmp_path / "a.csv", 3), write_table(tmp_path / "b.csv", 9, seed=1)
+    _, record = compare(train, "--test-data", test, "--batch-size", 100, "--epochs", 2, ranks=4)
+    assert {result["samples"] for result in record["results"]} == {6}
+
+
+def test_no_learning_names_no_winner(table):
+    done, _ = compare(table, "--lr", 0, "--epochs", 2, ranks=2)
+    assert "Verdict: No winner: no strategy measurably learned" in done.stdout
+
+
+def test_divergence_is_reported_and_the_record_stays_strict(table):
+    done, record = compare(table, "--lr", 1e30, "--optimizer", "sgd", *QUICK, ranks=3)
+    assert all(result["diverged"] and result["auc"] is None for result in record["results"])
+    assert "Verdict: No winner" in done.stdout
+    assert "RuntimeWarning" not in done.stderr
+
+
+def test_ctr_is_learned_through_its_rows(tmp_path):
+    shares = []
+    for frozen in ((), ("--sparse-lr", 0)):
+        launch("--strategies", "single", "--repeats", 1, "--out", "r.json", *frozen, cwd=tmp_path)
+        record = strict_json(tmp_path / "r.json")
+        shares.append((record["results"][0]["auc"] - 0.5) / (record["data"]["best_auc"] - 0.5))
+    assert shares[0] >= 0.7
+    assert shares[1] < 0.4
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--strategies", "single,ps-asinc"], "Did you mean ps-async?"),
+        (["--batchsize", "4"], "--batch-size"),
+        (["--lr", "nan"], "--lr is nan"),
+        (["--repeats", "0"], "at least 1"),
+        (["--samples", "9", "--epochs", "1"], "give only one"),
+        (["--data", "missing.csv"], "missing.csv"),
+        (["--out", "table.csv"], "must name a .json file"),
+        (["--config", "missing.toml"], "missing.toml"),
+    ],
+)
+def test_bad_input_is_one_message_before_training(tmp_path, flags, expected):
+    done = launch(*flags, ranks=3, cwd=tmp_path)
+    assert expected in the_message(done, 2)
+    assert not done.stdout
+    assert "round 1" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("bach_size = 4", "Did you mean batch_size?"),
+        ("batch-size = 4.5", "--batch-size"),
+        ("[run]\nlr = 1", "top level"),
+        ("schema = 2", "Upgrade"),
+    ],
+)
+def test_a_bad_config_is_refused(tmp_path, text, expected):
+    (tmp_path / "c.toml").write_text(text)
+    assert expected in the_message(launch("--config", tmp_path / "c.toml"), 2)
+
+
+def test_flags_override_a_config(table):
+    config = table.parent / "c.toml"
+    config.write_bytes(
+        b'\xef\xbb\xbfstrategies = ["Single"]\r\nworkload = "ctr"\r\nsamples = 5\r\nWidth = 2\r\n'
+    )
+    _, record = compare(table, "--config", config, *QUICK)
+    assert [record["config"][name] for name in ("strategies", "samples", "width")] == [
+        "single",
+        2400,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rank", "ranks", "launcher"),
+    [
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "srun"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "Open MPI"),
+    ],
+)
+def test_a_launcher_of_another_mpi_is_explained_once(rank, ranks, launcher):
+    first, other = (launch(env={rank: number, ranks: "8"}) for number in "03")
+    assert re.search(f"{launcher}.* started 8 processes.*MPI4PY_LIBMPI", the_message(first, 2))
+    assert (other.returncode, other.stdout, other.stderr) == (2, "", "")
+
+
+def test_without_mpi_help_and_data_work_and_run_says_what_to_install(table):
+    no_mpi = {"MPI4PY_LIBMPI": str(table.parent / "none.so")}
+    assert "--strategies" in launch("run", "--help", env=no_mpi).stdout
+    assert json.loads(launch("data", table, "--json", env=no_mpi).stdout)["rows"] == 1000
+    assert "pip install mpich" in the_message(launch(env=no_mpi), 2)
+
+
+PLANTED = """
+import sys
+from psbench.cli import main
+from psbench.strategies import STRATEGIES
+
+class Planted(STRATEGIES["ps-sync"]):
+    def commit(self, grads, samples):
+        {fault}
+        super().commit(grads, samples)
+
+STRATEGIES["planted"] = Planted
+main()
+"""
+
+
+def with_fault(table, fault):
+    flags = ("--data", table, "--strategies", "single,planted", *QUICK, "--out", "r.json")
+    return launch(*flags, ranks=4, cwd=table.parent, program=("-c", PLANTED.format(fault=fault)))
+
+
+@pytest.mark.parametrize("where", ["self.workers.rank == 1", "True"])
+def test_an_exception_ends_all_ranks_with_one_message(table, where):
+    done = with_fault(table, f"if {where}: raise KeyError('boom')")
+    assert re.search(r"rank \d failed: KeyError: 'boom'", the_message(done, 1))
+
+
+def test_a_failed_check_is_shown_and_is_an_exit_code(table):
+    done = with_fault(table, "grads['dense'] *= 2")
+    assert done.returncode == 1
+    assert re.search(r"^planted .* FAILED$", done.stdout, re.MULTILINE)
+    assert [r["check"]["passed"] for r in strict_json(table.parent / "r.json")["results"]] == [
+        True,
+        False,
+    ]

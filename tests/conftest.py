@@ -1,0 +1,20 @@
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from psbench.cluster.launch import start_mpi
+    from psbench.cluster.topology import Cluster
+
+    return Cluster(start_mpi(), timeout_s=120)
+
+
+@pytest.fixture(scope="session")
+def backend():
+    from psbench.tables.backend import cpu_backend
+
+    return cpu_backend()

@@ -1,0 +1,179 @@
+"""What every registered strategy must do, on however many ranks this runs."""
+
+import time
+
+import numpy as np
+import pytest
+
+from helpers import entrant_or_skip, random_rows, small_plan
+from psbench.bench.checks import audit, check
+from psbench.bench.checks.holdings import assemble
+from psbench.bench.measure import measure
+from psbench.models import MODELS
+from psbench.strategies import STRATEGIES
+from psbench.strategies.base import Job
+from psbench.strategies.loop import run_job, turns
+from psbench.tables.optimizers import RULES
+from psbench.tables.spec import TableSpec
+
+pytestmark = pytest.mark.mpi
+SYNCHRONOUS = [name for name, kind in STRATEGIES.items() if kind.synchronous]
+ASYNCHRONOUS = [name for name in STRATEGIES if name not in SYNCHRONOUS]
+
+
+def bare_job(cluster, backend, name, tables, initial=None, **settings):
+    plan = small_plan(cluster, backend, **settings)
+    team = entrant_or_skip(plan, STRATEGIES[name]).team
+    return Job(
+        team=team, tables=tables, initial=initial or {}, backend=backend, settings=plan.settings
+    )
+
+
+def assert_passes(plan, name):
+    verdict = check(plan, entrant_or_skip(plan, STRATEGIES[name]))
+    assert verdict.passed, verdict.detail
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("servers", [None, 2, 4])
+def test_checks_pass_with_any_number_of_servers(cluster, backend, name, servers):
+    assert_passes(small_plan(cluster, backend, servers=servers, staleness=servers or 0), name)
+
+
+@pytest.mark.parametrize("name", SYNCHRONOUS)
+@pytest.mark.parametrize("optimizer", RULES)
+def test_every_optimizer_equals_serial(cluster, backend, name, optimizer):
+    assert_passes(small_plan(cluster, backend, optimizer=optimizer), name)
+
+
+@pytest.mark.parametrize("name", SYNCHRONOUS)
+@pytest.mark.parametrize("model", [model for model in MODELS if model != "mlp"])
+def test_models_with_mixed_optimizers_equal_serial(cluster, backend, name, model):
+    assert_passes(
+        small_plan(cluster, backend, model=model, optimizer="adam", sparse_optimizer="ftrl"), name
+    )
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("rows", [1001, 3])
+def test_unequal_data_ends_with_every_sample_trained_once(cluster, backend, name, rows):
+    plan = small_plan(cluster, backend, random_rows(rows), batch_size=100, samples=2 * rows)
+    entrant = entrant_or_skip(plan, STRATEGIES[name])
+    measurement = measure(plan, entrant, plan.model(), plan.marks([entrant]), repeat=0)
+    assert measurement.samples == 2 * rows
+    assert audit(measurement, 2 * rows) is None
+    assert check(plan, entrant).passed
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_it_learns_and_global_batch_equalises_updates(cluster, backend, name):
+    plan = small_plan(cluster, backend, batch_size=None, global_batch=30, samples=3000, lr=0.05)
+    entrant = entrant_or_skip(plan, STRATEGIES[name])
+    measurement = measure(plan, entrant, plan.model(), [1500, 3000], repeat=0)
+    assert measurement.curve[0].auc < 0.65 < 0.8 < measurement.curve[-1].auc
+    assert max(tally.updates for tally in measurement.workers + measurement.servers) == 100
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_turns_cover_each_sample_once_in_every_leg(cluster, backend, name):
+    def work(strategy):
+        seen = []
+        for start, stop in ((0, 103), (103, 104), (104, 150)):
+            for first, last in turns(strategy, start, stop, global_batch=7):
+                strategy.pull({})
+                strategy.end_step()
+                seen += range(first, last)
+            strategy.flush()
+        assert sorted(np.concatenate(strategy.workers.allgather(seen))) == list(range(150))
+
+    run_job(STRATEGIES[name], bare_job(cluster, backend, name, []), work)
+
+
+@pytest.mark.parametrize("name", [n for n in ASYNCHRONOUS if n != "ps-ssp"])
+def test_a_stalled_worker_holds_nobody(cluster, backend, name):
+    def work(strategy):
+        done, stalled = 0, strategy.workers.rank == 0
+        if stalled:
+            strategy.workers.barrier()  # until the others have run out of batches
+        for _ in turns(strategy, 0, 50, global_batch=1):
+            strategy.pull({})
+            strategy.end_step()
+            done += 1
+        if not stalled:
+            strategy.workers.barrier()
+        strategy.flush()
+        counts = strategy.workers.allgather(done)
+        assert sum(counts) == 50
+        assert counts[0] <= 2 or len(counts) == 1
+
+    run_job(STRATEGIES[name], bare_job(cluster, backend, name, []), work)
+
+
+@pytest.mark.parametrize("name", SYNCHRONOUS)
+def test_steps_in_parts_and_workers_that_end_early(cluster, backend, name):
+    tables = [
+        TableSpec(name="dense", sparse=False, width=1),
+        TableSpec(name="a", sparse=True, width=2),
+        TableSpec(name="b", sparse=True, width=5),
+    ]
+    job = bare_job(cluster, backend, name, tables, {"dense": np.array([10 + cluster.rank])})
+
+    def work(strategy):
+        if strategy.workers.rank == 0:
+            time.sleep(0.05)
+        for _ in range(strategy.workers.rank + 1):
+            for table, width in (("a", 2), ("b", 5)):
+                strategy.pull({table: np.array([7], np.uint64)})
+                strategy.push({table: np.ones((1, width), np.float32)}, samples=1)
+            strategy.push({"dense": np.ones(1, np.float32)}, samples=1)
+            strategy.end_step()
+        strategy.flush()
+
+    tables = assemble(job, run_job(STRATEGIES[name], job, work, keep=True)[1])
+    if cluster.rank == 0:
+        steps = len(job.team.roles.workers)
+        np.testing.assert_allclose(tables["dense"].weights, [[10 - steps]], rtol=1e-6)
+        np.testing.assert_allclose(tables["b"].weights, [[-steps] * 5], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_bytes_follow_distinct_keys_not_occurrences(cluster, backend, name):
+    job = bare_job(cluster, backend, name, [TableSpec(name="rows", sparse=True, width=512)])
+
+    def work(strategy):
+        strategy.meter.enter("pull")
+        strategy.pull({"rows": np.tile(np.arange(200, dtype=np.uint64), 50)})
+        strategy.push({"rows": np.ones((200, 512), np.float32)}, samples=1)
+        strategy.end_step()
+        strategy.flush()
+
+    run_job(STRATEGIES[name], job, work)
+    sent = sum(cluster.everyone.allgather(job.meter.tally.sent_bytes))
+    workers, table_bytes = len(job.team.roles.workers), 200 * 512 * 4
+    trips = (
+        0
+        if not STRATEGIES[name].crosses_nodes
+        else workers
+        if job.team.roles.servers
+        else workers - 1
+    )
+    assert sent == pytest.approx(2 * trips * table_bytes, rel=0.02, abs=100)
+
+
+def test_hogwild_loses_no_key_while_all_insert_and_the_index_grows(cluster, backend):
+    spec = TableSpec(name="rows", sparse=True, width=4, init_scale=1)
+    job = bare_job(cluster, backend, "hogwild", [spec])
+
+    def work(strategy):
+        total = 0.0
+        for start in range(0, 300_000, 3000):
+            values, _ = strategy.pull(
+                {"rows": np.arange(start, start + 3000, dtype=np.uint64)}
+            ).rows["rows"]
+            total += float(values.sum(dtype=np.float64))
+        strategy.flush()
+        return total
+
+    total, held = run_job(STRATEGIES["hogwild"], job, work, keep=True)
+    np.testing.assert_array_equal(held["rows"].keys, np.arange(300_000))
+    assert total == pytest.approx(held["rows"].weights.sum(dtype=np.float64), abs=1e-6)
