@@ -1,6 +1,7 @@
 """What this machine offers a process. Every Linux-only call is here."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -12,6 +13,8 @@ import sys
 from pathlib import Path
 
 _LINUX = sys.platform == "linux"
+_LIBC = ctypes.CDLL(None)
+_MADV_POPULATE_READ = 22  # from Linux 5.14
 
 
 def allowed_cores(process: int = 0) -> list[int]:
@@ -61,6 +64,14 @@ def reserve(size_bytes: int) -> mmap.mmap:
         with contextlib.suppress(OSError):  # a kernel without huge pages
             region.madvise(mmap.MADV_HUGEPAGE)
     return region
+
+
+def populate(address: int, size_bytes: int) -> None:
+    """Map shared pages in one call, which is far cheaper than a fault for each. Only a hint."""
+    if _LINUX:
+        start = address - address % mmap.PAGESIZE
+        length = ctypes.c_size_t(address + size_bytes - start)
+        _LIBC.madvise(ctypes.c_void_p(start), length, _MADV_POPULATE_READ)
 
 
 def reset_peak_memory() -> None:

@@ -1,5 +1,7 @@
 """What weakens a result, each with its remedy."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from psbench.bench.plan import Plan
@@ -19,8 +21,8 @@ def _of_the_cluster(plan: Plan, results: list[Result]) -> list[str]:
     cluster, found = plan.cluster, []
     if cluster.oversubscribed:
         found.append(
-            f"{cluster.size} ranks share {cluster.cores} core(s), so each strategy pays for its total "
-            "work and gains little from more ranks. Give each rank a core to see how it scales."
+            f"{cluster.size} ranks share {cluster.cores} core(s), so each strategy pays for its "
+            "total work and gains little from more ranks. Give each rank a core to see it scale."
         )
     own = cluster.cores_of([0])
     available = max(cluster.cores_of(cluster.hosts[0]), cluster.places[0].launcher_cores)
@@ -58,7 +60,7 @@ def _of_the_results(results: list[Result]) -> list[str]:
         if result.check and not result.check.passed:
             found.append(f"{result.strategy} FAILED its check: {result.check.detail}.")
     measured = [result for result in results if result.repeats]
-    troubles = {
+    troubles: dict[str, Callable[[Result], bool]] = {
         "{} diverged. Lower --lr.": lambda r: r.diverged,
         f"A run of {{}} took under {_SHORT_RUN_S} s, too short to time well. Raise --samples.": (
             lambda r: min(repeat.seconds for repeat in r.repeats) < _SHORT_RUN_S

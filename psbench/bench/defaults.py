@@ -12,9 +12,9 @@ from psbench.tables.optimizers import RULES
 
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 32
 _STEPS_PER_EPOCH = 16  # at least, for a synchronous strategy on a small file
-_BATCHES_TO_TIME = 3072
-_SAMPLES_TO_TIME = 786_432
-_SYNCHRONOUS_STEPS_TO_LEARN = 96
+_BATCHES_TO_TIME = 2304
+_SAMPLES_TO_TIME = 393_216
+_SYNCHRONOUS_STEPS_TO_LEARN = 48
 _MOST_GENERATED_SAMPLES = 8  # times a workload's default; past that, epochs repeat
 
 

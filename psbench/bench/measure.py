@@ -12,6 +12,7 @@ from psbench.bench.plan import Entrant, Plan
 from psbench.cluster.meter import Tally
 from psbench.data.batch import Batch
 from psbench.data.metrics import auc, log_loss
+from psbench.data.store import release_pages
 from psbench.errors import CannotRunError
 from psbench.models.base import Model
 from psbench.record import Point
@@ -56,6 +57,7 @@ def measure(
             bounds = turns(
                 strategy, offset + curve[-1].samples, offset + mark, entrant.global_batch
             )
+            release_pages()
             strategy.workers.barrier()
             started = time.perf_counter()
             train(strategy, model, (plan.dataset.samples(*batch) for batch in bounds))

@@ -13,8 +13,8 @@ from psbench.strategies.base import Job, Strategy
 from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Optimizer
 
-# Where accuracy is measured, in 32nds of the run: densest early, where it changes fastest.
-_MARKS = (1, 2, 4, 8, 12, 16, 20, 24, 28, 32)
+# Where accuracy is measured, in 16ths of the run: densest early, where it changes fastest.
+_MARKS = (1, 2, 3, 4, 6, 8, 10, 13, 16)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A whole run: check and warm up each strategy, then measure them in interleaved rounds."""
 
+import gc
 import platform
 import tempfile
 from collections.abc import Callable, Iterator
@@ -59,6 +60,7 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
             record.write(out)
         return record
 
+    gc.freeze()  # or a collection would walk all of Numba's objects on the clock
     marks = plan.marks([standing.entrant for standing in standings if standing.entrant])
     for repeat in range(settings.repeats):
         for done, standing in enumerate(standings, start=len(standings) * (repeat + 1)):

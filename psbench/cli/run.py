@@ -1,5 +1,7 @@
 """`psbench run`: compare the strategies."""
 
+import gc
+
 import typer
 
 from psbench.cluster.launch import start_mpi
@@ -9,6 +11,7 @@ from psbench.config import Settings
 def run(settings: Settings) -> None:
     """Train one model under each strategy, check each, and say which wins. The default command."""
     world = start_mpi()
+    gc.set_threshold(100_000)  # every rank imports Numba, and collections double what that takes
     # Imported only now, so that other commands and --help work without MPI.
     from psbench.bench import runner
     from psbench.cluster.failing import ending_all_ranks

@@ -20,7 +20,7 @@ class Windows:
     """Allocating and freeing are collective.
 
     MPI grants a window that the system cannot back, and touching it then kills the process. So
-    whoever is about to touch new pages calls `require` first.
+    reserved rows must go through `touch` before they are used.
     """
 
     def __init__(self, group: Group) -> None:
@@ -34,7 +34,7 @@ class Windows:
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
         self._zeros_bytes += size_bytes
-        self._require_in_all(self._zeros_bytes)
+        self._require(self._zeros_bytes)
         array = self._allocate(shape, dtype)
         if self._group.rank == 0:
             array.fill(0)
@@ -45,9 +45,11 @@ class Windows:
         rows = self._reserved_bytes // (columns * np.dtype(dtype).itemsize)
         return self._allocate((rows, columns), dtype)
 
-    def require(self, more_bytes: int) -> None:
+    def touch(self, reserved: Array, start: int, stop: int) -> None:
+        row_bytes = reserved.strides[0]
         used_bytes = self._free_at_start - machine.free_shared_bytes()
-        self._require_in_all(used_bytes + more_bytes)
+        self._require(max(used_bytes + (stop - start) * row_bytes, stop * row_bytes))
+        machine.populate(reserved[start:].ctypes.data, (stop - start) * row_bytes)
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
         self._group.waiter.until(ready, what)
@@ -57,7 +59,7 @@ class Windows:
         while self._windows:
             self._windows.pop().Free()
 
-    def _require_in_all(self, size_bytes: int) -> None:
+    def _require(self, size_bytes: int) -> None:
         if size_bytes + _SPARE_BYTES > self._reserved_bytes:
             raise CannotRunError(
                 f"its tables need more than {(size_bytes + _SPARE_BYTES) / 1e6:,.0f} MB of shared "
@@ -70,4 +72,4 @@ class Windows:
         own_bytes = size_bytes if self._group.rank == 0 else 0
         self._windows.append(MPI.Win.Allocate_shared(own_bytes, comm=self._group.comm))
         memory, _ = self._windows[-1].Shared_query(0)
-        return np.ndarray(shape, dtype, memory, offset=-memory.address % _ALIGNMENT)
+        return np.ndarray(shape, dtype, np.asarray(memory), offset=-memory.address % _ALIGNMENT)

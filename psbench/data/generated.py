@@ -38,8 +38,8 @@ WORKLOADS = {
     "ctr": Workload(
         model="deepfm",
         batch_size=1024,
-        samples=786_432,
-        test_rows=32_768,
+        samples=393_216,
+        test_rows=16_384,
         slots=26,
         ids_per_slot=100_000,
         features=13,
@@ -50,7 +50,7 @@ WORKLOADS = {
     "sparse": Workload(
         model="logistic",
         batch_size=1024,
-        samples=393_216,
+        samples=196_608,
         test_rows=16_384,
         lr_factor=5,
         slots=10,

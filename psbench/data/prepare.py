@@ -60,7 +60,7 @@ def prepare(folder: Path, settings: Settings, validation_rows: Callable[[int], i
     set_aside = validation_rows(len(train))
     if set_aside >= len(train):
         raise InputError(
-            f"--validation-rows {set_aside} leaves none of the {len(train)} training rows. Lower it."
+            f"--validation-rows {set_aside} leaves none of {len(train)} training rows. Lower it."
         )
 
     # Files are often sorted, by time or even by label.

@@ -1,9 +1,11 @@
 """Rows as flat files, which all ranks of a machine map and so hold only once."""
 
 import json
+import mmap
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from weakref import WeakSet
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from psbench.data.batch import Batch
 from psbench_kernels import Array
 
 _DTYPES = {"labels": "f4", "dense": "f4", "keys": "u8", "offsets": "i8", "values": "f4"}
+_mappings: WeakSet[mmap.mmap] = WeakSet()
 
 
 def write_rows(folder: Path, batches: Iterable[Batch]) -> None:
@@ -50,4 +53,15 @@ def map_rows(folder: Path) -> Batch:
 
 
 def _mapped(file: Path, dtype: str) -> Array:
-    return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.empty(0, dtype)
+    if not file.stat().st_size:
+        return np.empty(0, dtype)
+    with file.open("rb") as stream:
+        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    _mappings.add(mapping)
+    return np.frombuffer(mapping, dtype)
+
+
+def release_pages() -> None:
+    """Leave the rows read so far to the file cache, so that they do not count as our memory."""
+    for mapping in _mappings:
+        mapping.madvise(mmap.MADV_DONTNEED)

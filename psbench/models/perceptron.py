@@ -13,7 +13,7 @@ from psbench_kernels import Array
 class Perceptron:
     def __init__(self, name: str, sizes: Sequence[int], backend: Backend, dtype: str) -> None:
         """`sizes` starts with the input's."""
-        self._xp = backend.xp
+        self._xp, self._kernels = backend.xp, backend.kernels
         self._names = [(f"{name}{i}.weight", f"{name}{i}.bias") for i in range(len(sizes) - 1)]
         self.shapes: dict[str, tuple[int, ...]] = {}
         for (weight, bias), shape in zip(self._names, pairwise(sizes), strict=True):
@@ -33,8 +33,8 @@ class Perceptron:
         for (weight, bias), buffer in zip(self._names, self._outputs, strict=True):
             outputs = buffer.empty(len(inputs), len(weights[bias]))
             self._xp.matmul(self._activations[-1], weights[weight], out=outputs)
-            outputs += weights[bias]
-            self._activations.append(self._xp.maximum(outputs, 0, out=outputs))
+            self._kernels.bias_relu(outputs, weights[bias])
+            self._activations.append(outputs)
         return self._activations[-1]
 
     def backward(
@@ -42,13 +42,13 @@ class Perceptron:
     ) -> Array:
         """Fill `grads`, and return the gradient of the first `inputs` input columns.
 
-        It uses up `upstream` and the outputs of `forward`.
+        It overwrites `upstream`.
         """
         xp, ones = self._xp, self._ones.empty(len(upstream))
         ones.fill(1)
         for layer, (weight, bias) in reversed(list(enumerate(self._names))):
             below, outputs = self._activations[layer : layer + 2]
-            upstream *= xp.greater(outputs, 0, out=outputs)
+            self._kernels.relu_backward(outputs, upstream)
             xp.matmul(below.T, upstream, out=grads[weight])
             xp.matmul(ones, upstream, out=grads[bias])  # a column sum, at BLAS's speed
             wanted = weights[weight] if layer else weights[weight][:inputs]

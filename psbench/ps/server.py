@@ -84,9 +84,9 @@ class Server:
             self._listening = True
         if self._listening and self._next_header.done():
             self._listening = False
-            rank, flags, *announced = self._header.read()
+            rank, flags, samples, pushed, pulled = self._header.read()
             self._stops += Flag.STOP in flags
-            self._peers[rank].begin(flags, *announced)
+            self._peers[rank].begin(flags, samples, pushed, pulled)
             self._arriving.append(self._peers[rank])
         for peer in self._arriving:
             if peer.transfers.done():

@@ -10,10 +10,10 @@ from psbench.report.verdict import counted, next_command, scope, verdict
 WIDTH = 100
 _PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}
 _LEGEND = (
-    "roles: workers (w) compute gradients, servers (s) hold weights. ±: half the range over repeats. "
-    "AUC: accuracy on held-out rows, from 0.5 (guessing) to 1. % of a worker's time: running the "
-    "model, pulling weights, pushing gradients, applying them, waiting for others. "
-    "check: whether a separate test proved the strategy's arithmetic."
+    "roles: workers (w) compute gradients, servers (s) hold weights. ±: half the range over "
+    "repeats. AUC: accuracy on held-out rows, from 0.5 (guessing) to 1. % of a worker's time: "
+    "running the model, pulling weights, pushing gradients, applying them, waiting for "
+    "others. check: whether a separate test proved the strategy's arithmetic."
 )
 
 
@@ -45,12 +45,12 @@ def _setup(record: Record) -> str:
     if config["sparse_optimizer"] != optimizers:
         optimizers += f" (rows: {config['sparse_optimizer']})"
     name = data.name if data.name.isprintable() else ascii(data.name)
-    batch = config["batch_size"] and f"{config['batch_size']:,} per worker and step"
+    per = "worker and step" if config["batch_size"] else "update"
+    batch = f"{config['batch_size'] or config['global_batch']:,} per {per}"
     lines = [
         f"{config['model']} with {optimizers} on {name}, {scope(record)}",
         f"{counted(config['samples'], 'sample')} ({config['samples'] / data.train_rows:.3g} × "
-        f"{counted(data.train_rows, 'row')}), {batch or str(config['global_batch']) + ' per update'}, "
-        f"{counted(config['repeats'], 'repeat')}",
+        f"{counted(data.train_rows, 'row')}), {batch}, {counted(config['repeats'], 'repeat')}",
     ]
     scoring = f"Scored on {counted(data.test_rows, 'held-out row')}"
     if data.validation_rows:

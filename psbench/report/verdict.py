@@ -44,7 +44,7 @@ def verdict(record: Record) -> str:
     fastest = max(ranked, key=lambda result: result.samples_per_s or 0)
     aside = f"{fastest.strategy} had the most samples/s {scope(record)}."
     if record.target_auc is None:
-        return f"No winner: no strategy measurably learned, so there was no accuracy to race to. {aside}"
+        return f"No winner: no strategy measurably learned, so there was no target. {aside}"
     if min(len(result.repeats) for result in ranked) < LEAST_REPEATS:
         return f"No winner is named from fewer than {LEAST_REPEATS} repeats (--repeats). {aside}"
     best = leaders(ranked)
@@ -54,8 +54,9 @@ def verdict(record: Record) -> str:
     first, where = best[0], scope(record)
     if len(best) > 1:
         sentence = (
-            f"{_listed(best)} tie to AUC {record.target_auc:.4f} {where}: {first.strategy} got there "
-            f"soonest ({first.time_to_target_s:.2f} s), but within the noise of {len(first.repeats)} repeats."
+            f"{_listed(best)} tie to AUC {record.target_auc:.4f} {where}: {first.strategy} got "
+            f"there soonest ({first.time_to_target_s:.2f} s), but within the noise of "
+            f"{len(first.repeats)} repeats."
         )
     else:
         sentence = (
@@ -81,7 +82,8 @@ def scope(record: Record) -> str:
     if cluster.nodes > cluster.machines:
         machines += f" posing as {cluster.nodes} nodes"
     verb = "sharing" if cluster.oversubscribed else "on"
-    return f"on {machines}, with {counted(cluster.ranks, 'rank')} {verb} {counted(cluster.cores, 'core')}"
+    ranks, cores = counted(cluster.ranks, "rank"), counted(cluster.cores, "core")
+    return f"on {machines}, with {ranks} {verb} {cores}"
 
 
 def next_command(record: Record) -> str:
@@ -123,8 +125,8 @@ def _why(first: Result, others: list[Result]) -> str:
     sooner = second.time_to_target_s / first.time_to_target_s
     speed = (first.samples_per_s or 0) / (second.samples_per_s or 1)
     return (
-        f": {sooner:.1f} times as soon as {second.strategy}, because it trains at {speed:.1f} times "
-        f"the speed and needs {speed / sooner:.1f} times the samples"
+        f": {sooner:.1f} times as soon as {second.strategy}, because it trains at {speed:.1f} "
+        f"times the speed and needs {speed / sooner:.1f} times the samples"
     )
 
 

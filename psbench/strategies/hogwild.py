@@ -31,8 +31,8 @@ class Hogwild(Strategy):
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
         if len(cluster.nodes) > 1:
             raise CannotRunError(
-                f"it needs shared memory, and the ranks span {len(cluster.nodes)} nodes. Run on one "
-                "node to include it"
+                f"it needs shared memory, and the ranks span {len(cluster.nodes)} nodes. Run on "
+                "one node to include it"
             )
         return super().roles(cluster, settings)
 

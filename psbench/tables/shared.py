@@ -20,7 +20,6 @@ from psbench_kernels.cpu import atomics
 
 # The shared counters. SIZE has a cache line to itself: every new row writes it.
 _SIZE, _PROMISED, _GROWING, _DOUBLINGS = 0, 16, 17, 18
-_ENTRY_BYTES = 16
 
 
 class SharedMemory(Protocol):
@@ -29,8 +28,8 @@ class SharedMemory(Protocol):
     def reserve_rows(self, columns: int, dtype: DTypeLike) -> Array:
         """As many rows of zeros as could ever fit. They take memory once touched."""
 
-    def require(self, more_bytes: int) -> None:
-        """Raise unless this much more can be touched."""
+    def touch(self, reserved: Array, start: int, stop: int) -> None:
+        """Give these reserved rows their memory, or raise where there is too little."""
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None: ...
 
@@ -43,6 +42,7 @@ class SharedSparseTable(SparseTable):
         self._size = self._counters[_SIZE : _SIZE + 1]
         self._rows = memory.reserve_rows(self._rows.shape[1], spec.dtype)
         self._indexes = memory.reserve_rows(2, np.uint64)
+        self._touched_rows = 0
 
     def find(self, keys: Array, numbers: Array) -> None:
         with self._admitted(0):
@@ -78,8 +78,9 @@ class SharedSparseTable(SparseTable):
                 growing, capacity = self._add(_GROWING, 0), self._capacity()
                 needed = len(self) + promised
                 if not growing and (needed <= capacity * MAX_LOAD or not new_rows):
-                    if new_rows:
-                        self._memory.require(promised * self._rows.strides[0])
+                    if new_rows and needed > self._touched_rows:
+                        self._memory.touch(self._rows, self._touched_rows, needed)
+                        self._touched_rows = needed
                     self._index = self._index_of(capacity)
                     yield
                     return
@@ -94,10 +95,8 @@ class SharedSparseTable(SparseTable):
             self._memory.wait_until(lambda: not self._add(_PROMISED, 0), "lookups to end")
             current = self._capacity()
             if capacity > current:
-                self._memory.require(capacity * _ENTRY_BYTES)
-                larger = self._index_of(capacity)
-                larger.fill(0)  # take its pages now, while they are known to be there
-                self._backend.kernels.reindex(self._index_of(current), larger)
+                self._memory.touch(self._indexes, capacity, 2 * capacity)
+                self._backend.kernels.reindex(self._index_of(current), self._index_of(capacity))
                 self._add(_DOUBLINGS, (capacity // current).bit_length() - 1)
         finally:
             self._add(_GROWING, -1)

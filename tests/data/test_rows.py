@@ -67,7 +67,7 @@ def test_workloads_follow_their_seed_and_can_be_learned(tmp_path, name):
 
 def test_a_file_is_split_in_order_and_scaled_by_its_training_rows(tmp_path):
     path = write_table(tmp_path / "table.csv", 100)
-    path.write_text(path.read_text().rsplit("\n", 2)[0] + "\n1,1e30,city1\n")
+    path.write_text(path.read_text().rsplit("\n", 2)[0] + "\n1,1.5e30,city1\n")
     labels = [float(line[0]) for line in path.read_text().splitlines()[1:]]
     prepare(tmp_path, Settings(data=str(path)), lambda rows: rows // 10)
     dataset = Dataset.open(tmp_path)

@@ -46,6 +46,8 @@ def call_every_twin(real, gap):
     for offsets, values in ((None, None), (numbers, array(np.float32, 4))):
         twins.pool(rows, inverse, offsets, values, bags)
         twins.merge(bags, inverse, offsets, values, 0.5, rows)
+    twins.bias_relu(rows, logits)
+    twins.relu_backward(rows, rows)
     twins.interact(bags, rows, logits)
     twins.interact_backward(bags, rows, logits, bags)
     for rule, terms in {"sgd": 2, "momentum": 3, "adagrad": 3, "adam": 5, "ftrl": 5}.items():

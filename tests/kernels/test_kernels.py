@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kernels.cuda_twins import OnHostArrays
@@ -15,7 +15,6 @@ any_key = st.one_of(
     st.sampled_from([0, 1, 2, 2**63, LARGEST_KEY]), st.integers(0, 9), st.integers(0, LARGEST_KEY)
 )
 key_lists = st.lists(any_key, max_size=40).map(lambda keys: np.array(keys, np.uint64))
-seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 seeds = st.integers(0, 2**32)
 widths = st.sampled_from([1, 3, 8, 16, 17, 41])
 dtypes = st.sampled_from([np.float32, np.float64])
@@ -64,7 +63,6 @@ def test_twins_share_name_and_arguments(tuned, name):
     assert list(arguments) == list(inspect.signature(getattr(reference, name)).parameters)
 
 
-@seeded
 @given(keys=key_lists)
 def test_deduplicate_lists_each_key_once(kernels, keys):
     distinct, count, inverse = deduplicated(kernels, keys)
@@ -72,7 +70,6 @@ def test_deduplicate_lists_each_key_once(kernels, keys):
     assert distinct[inverse].tolist() == keys.tolist()
 
 
-@seeded
 @given(keys=key_lists, shards=st.integers(1, 7))
 def test_split_by_shard_agrees_on_owners(tuned, keys, shards):
     owned = []
@@ -91,7 +88,6 @@ def test_small_ids_spread_evenly_over_shards():
     assert counts.min() > 2800
 
 
-@seeded
 @given(first=key_lists, second=key_lists, width=widths, dtype=dtypes)
 def test_rows_are_made_once_and_alike(tuned, first, second, width, dtype):
     weights = []
@@ -154,7 +150,6 @@ def padded(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("layout", ["one", "even", "ragged", "valued"])
-@seeded
 @given(seed=seeds, samples=st.integers(0, 5), width=widths, dtype=dtypes)
 def test_pool_and_merge(tuned, layout, seed, samples, width, dtype):
     rng = np.random.default_rng(seed)
@@ -179,7 +174,6 @@ def test_pool_and_merge_by_hand(kernels):
     assert merged.ravel().tolist() == [121, 511]
 
 
-@seeded
 @given(seed=seeds, samples=st.integers(0, 5), slots=st.integers(1, 4), width=widths, dtype=dtypes)
 def test_interactions(tuned, seed, samples, slots, width, dtype):
     rng = np.random.default_rng(seed)
@@ -194,8 +188,20 @@ def test_interactions(tuned, seed, samples, slots, width, dtype):
     assert_close(results[1], results[0])
 
 
+@given(seed=seeds, samples=st.integers(0, 5), width=widths, dtype=dtypes)
+def test_relu_layers(tuned, seed, samples, width, dtype):
+    results = []
+    for kernels in (reference, tuned):
+        rng = np.random.default_rng(seed)
+        outputs, grads = rng.normal(size=(2, samples, width)).astype(dtype)
+        outputs[:1, 0] = np.nan  # divergence must stay visible
+        kernels.bias_relu(outputs, rng.normal(size=width).astype(dtype))
+        kernels.relu_backward(outputs, grads)
+        results.append(np.stack([outputs, grads]))
+    assert_close(results[1], results[0])
+
+
 @pytest.mark.parametrize("rule", RULES)
-@seeded
 @given(seed=seeds, touched=st.integers(0, 6), width=widths, dtype=dtypes)
 def test_optimizer_steps(tuned, rule, seed, touched, width, dtype):
     state_columns, terms = RULES[rule]

@@ -3,6 +3,7 @@
 from psbench_kernels.cpu.bags import interact, interact_backward, merge, pool
 from psbench_kernels.cpu.index import find, find_or_insert, gather, reindex
 from psbench_kernels.cpu.keys import deduplicate, split_by_shard
+from psbench_kernels.cpu.layers import bias_relu, relu_backward
 from psbench_kernels.cpu.optimizers import (
     adagrad,
     adam,
@@ -15,6 +16,7 @@ from psbench_kernels.cpu.optimizers import (
 __all__ = [
     "adagrad",
     "adam",
+    "bias_relu",
     "deduplicate",
     "find",
     "find_or_insert",
@@ -26,6 +28,7 @@ __all__ = [
     "momentum",
     "pool",
     "reindex",
+    "relu_backward",
     "rowwise_adagrad",
     "sgd",
     "split_by_shard",

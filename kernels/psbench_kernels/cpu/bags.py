@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.memory import AHEAD, address, advance, prefetch_row
@@ -24,7 +26,7 @@ def _bag_end(offsets: Array | None, bag: int, even_size: int) -> int:
 @inlined
 def _value(values: Array | None, i: int) -> Any:
     if values is None:
-        return 1
+        return np.float32(1)
     return address(values, i)[0]
 
 
@@ -45,8 +47,15 @@ def pool(
                 copy_row(width, bag, address(rows, numbers[i]))
                 i += 1
                 continue
-            clear_row(width, bag)
             end = _bag_end(offsets, sample * slots + slot, even_size)
+            if width == 1:  # linear weights: they are in cache, and their sum stays in a register
+                weights = rows.dtype.type(0)
+                while i < end:
+                    weights += address(rows, numbers[i])[0] * _value(values, i)
+                    i += 1
+                bag[0] = weights
+                continue
+            clear_row(width, bag)
             while i < end:
                 prefetch_row(rows, numbers[min(i + AHEAD, count - 1)], width)
                 add_row(width, bag, address(rows, numbers[i]), _value(values, i))
@@ -70,6 +79,11 @@ def merge(
         for slot in range(slots):
             bag = advance(address(grads, sample), slot * stride)
             end = _bag_end(offsets, sample * slots + slot, even_size)
+            if width == 1:
+                grad = bag[0] * out.dtype.type(scale)
+                while i < end:
+                    address(out, numbers[i])[0] += grad * _value(values, i)
+                    i += 1
             while i < end:
                 prefetch_row(out, numbers[min(i + AHEAD, count - 1)], width)
                 add_row(width, address(out, numbers[i]), bag, scale * _value(values, i))

@@ -25,6 +25,8 @@ from psbench_kernels.cpu.memory import (
 from psbench_kernels.cpu.rowops import clear_row, copy_row
 from psbench_kernels.hashing import CLAIMED, DRAW_RANGE, EMPTY, FIRST_ROW, GOLDEN
 
+_ROWS_AHEAD = 4
+
 
 @inlined
 def _home(index: Array, key: np.uint64) -> Any:
@@ -83,6 +85,8 @@ def find_or_insert(
                 entry, state = _probe(index, key)
                 continue
             number = fetch_add(address(size, 0), 1)
+            # The next atomic waits for this row's stores, so have the rows to come at hand.
+            prefetch_row(rows, number + _ROWS_AHEAD, width)
             row, counter = address(rows, number), mix(key ^ seed)
             for column in range(width):
                 counter += GOLDEN

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from psbench_kernels.cpu.jit import inlined
 
-AHEAD = 16  # how many keys ahead to prefetch: about one memory latency of work
+AHEAD = 32  # how many keys ahead to prefetch: about one memory latency of work
 _CACHE_LINE_BYTES = 64
 
 

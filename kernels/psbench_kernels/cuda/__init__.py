@@ -11,6 +11,7 @@ run to run. `device` has all else that a program needs from a GPU.
 from psbench_kernels.cuda.bags import interact, interact_backward, merge, pool
 from psbench_kernels.cuda.index import find, find_or_insert, gather, reindex
 from psbench_kernels.cuda.keys import deduplicate, split_by_shard
+from psbench_kernels.cuda.layers import bias_relu, relu_backward
 from psbench_kernels.cuda.optimizers import (
     adagrad,
     adam,
@@ -23,6 +24,7 @@ from psbench_kernels.cuda.optimizers import (
 __all__ = [
     "adagrad",
     "adam",
+    "bias_relu",
     "deduplicate",
     "find",
     "find_or_insert",
@@ -34,6 +36,7 @@ __all__ = [
     "momentum",
     "pool",
     "reindex",
+    "relu_backward",
     "rowwise_adagrad",
     "sgd",
     "split_by_shard",

@@ -101,9 +101,8 @@ def _serial(job: Job, model: Model, steps: Sequence[Sequence[Batch]]) -> tuple[T
             pushes.append((keys, {name: grad.copy() for name, grad in grads.items()}))
         weights = [len(batch) / sum(map(len, batches)) for batch in batches]
         for name, dense in store.dense.items():
-            dense.update(
-                sum(w * g[name] for w, (_, g) in zip(weights, pushes, strict=True)), 1.0, step
-            )
+            weighted = [w * g[name] for w, (_, g) in zip(weights, pushes, strict=True)]
+            dense.update(np.sum(weighted, axis=0), 1.0, step)
         for name, table in store.sparse.items():
             # The reference lists a pull's distinct keys in sorted order.
             pulled = np.concatenate([np.unique(keys[name]) for keys, _ in pushes])

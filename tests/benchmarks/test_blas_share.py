@@ -1,0 +1,44 @@
+"""How much of a one-core step of `single` on the ctr workload is inside BLAS."""
+
+import time
+from types import SimpleNamespace
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from psbench.bench.defaults import with_known_names
+from psbench.bench.measure import measure
+from psbench.bench.runner import make_plan
+from psbench.config import Settings
+from psbench.strategies import STRATEGIES
+from psbench.strategies.loop import run_job, train
+from psbench.tables.backend import Backend
+
+
+def test_share_of_a_step_inside_blas(benchmark, cluster, capsys):
+    plan = make_plan(cluster, with_known_names(Settings(device="cpu")))
+    entrant, size = plan.entrant("single", STRATEGIES["single"]), plan.settings.batch_size
+    blas_times_s = []
+
+    def timed_matmul(left, right, out):
+        started = time.perf_counter()
+        np.matmul(left, right, out=out)
+        blas_times_s.append(time.perf_counter() - started)
+        return out
+
+    timed = Backend(plan.backend.kernels)
+    timed.xp = SimpleNamespace(**vars(np) | {"matmul": timed_matmul})
+    model = plan.model(timed)
+
+    def one_training():
+        batches = (plan.dataset.samples(i, i + size) for i in range(0, plan.settings.samples, size))
+        run_job(entrant.kind, plan.job(entrant, model, 0), lambda s: train(s, model, batches))
+
+    warm_up = measure(plan, entrant, model, [8 * size], repeat=0)
+    assert warm_up.curve[-1].auc > warm_up.curve[0].auc
+    blas_times_s.clear()
+    with threadpool_limits(1):
+        benchmark.pedantic(one_training, rounds=5)
+    benchmark.extra_info["blas_share"] = share = sum(blas_times_s) / benchmark.stats["total"]
+    with capsys.disabled():
+        print(f"\nsingle on one core: {share:.0%} of a step inside BLAS")
