@@ -12,9 +12,15 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from psbench_kernels import Array
+
 _LINUX = sys.platform == "linux"
 _LIBC = ctypes.CDLL(None)
-_MADV_POPULATE_READ = 22  # from Linux 5.14
+_MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25  # from Linux 5.14 and 6.1; older ones refuse them
+_MREMAP_TO = 3  # MAYMOVE | FIXED
+_HUGE_BYTES = 2**21
 
 
 def allowed_cores(process: int = 0) -> list[int]:
@@ -66,12 +72,39 @@ def reserve(size_bytes: int) -> mmap.mmap:
     return region
 
 
-def populate(address: int, size_bytes: int) -> None:
-    """Map shared pages in one call, which is far cheaper than a fault for each. Only a hint."""
-    if _LINUX:
-        start = address - address % mmap.PAGESIZE
-        length = ctypes.c_size_t(address + size_bytes - start)
-        _LIBC.madvise(ctypes.c_void_p(start), length, _MADV_POPULATE_READ)
+def aligned_alias(shared: Array) -> Array:
+    """The same shared bytes, mapped again where huge pages can back them, if the system will."""
+    if not _LINUX:
+        return shared
+    address = shared.ctypes.data
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, offset, *_ = line.split()
+        start, stop = (int(bound, 16) for bound in span.split("-"))
+        if start <= address < stop:
+            break
+    region = np.frombuffer(mmap.mmap(-1, stop - start + _HUGE_BYTES, mmap.MAP_PRIVATE), np.uint8)
+    # A huge page needs the address to agree with the offset in the file.
+    shift = (int(offset, 16) - region.ctypes.data) % _HUGE_BYTES
+    arguments = map(
+        ctypes.c_size_t, (start, 0, stop - start, _MREMAP_TO, region.ctypes.data + shift)
+    )
+    if _LIBC.mremap(*arguments) == -1:
+        return shared
+    return region[shift + address - start :][: len(shared)]
+
+
+def populate(shared: Array, start_bytes: int, stop_bytes: int) -> None:
+    """Back part of a shared array now, with huge pages if possible. Faults would cost far more."""
+    first = shared.ctypes.data
+    start, stop = first + start_bytes, first + min(stop_bytes, shared.nbytes - _HUGE_BYTES)
+    for page in range(start + -start % _HUGE_BYTES, stop, _HUGE_BYTES) if _LINUX else ():
+        _advise(page, mmap.PAGESIZE, _MADV_POPULATE_READ)  # a collapse needs something to start on
+        if _advise(page, _HUGE_BYTES, _MADV_COLLAPSE):
+            _advise(page, _HUGE_BYTES, _MADV_POPULATE_READ)
+
+
+def _advise(address: int, size_bytes: int, advice: int) -> int:
+    return _LIBC.madvise(ctypes.c_size_t(address), ctypes.c_size_t(size_bytes), advice)
 
 
 def reset_peak_memory() -> None:

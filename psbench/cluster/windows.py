@@ -13,7 +13,8 @@ from psbench.errors import CannotRunError
 from psbench_kernels import Array
 
 _ALIGNMENT = 64
-_SPARE_BYTES = 4 * 2**20  # MPI's own message queues take their pages from the same place
+_AHEAD_BYTES = 2 * 2**20
+_SPARE_BYTES = 8 * 2**20  # for pages taken ahead, and for MPI's own message queues
 
 
 class Windows:
@@ -49,7 +50,9 @@ class Windows:
         row_bytes = reserved.strides[0]
         used_bytes = self._free_at_start - machine.free_shared_bytes()
         self._require(max(used_bytes + (stop - start) * row_bytes, stop * row_bytes))
-        machine.populate(reserved[start:].ctypes.data, (stop - start) * row_bytes)
+        # The first rank runs ahead, or all would queue for the same new page.
+        ahead_bytes = _AHEAD_BYTES if self._group.rank == 0 else 0
+        machine.populate(reserved, start * row_bytes, stop * row_bytes + ahead_bytes)
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
         self._group.waiter.until(ready, what)
@@ -72,4 +75,9 @@ class Windows:
         own_bytes = size_bytes if self._group.rank == 0 else 0
         self._windows.append(MPI.Win.Allocate_shared(own_bytes, comm=self._group.comm))
         memory, _ = self._windows[-1].Shared_query(0)
-        return np.ndarray(shape, dtype, np.asarray(memory), offset=-memory.address % _ALIGNMENT)
+        return np.ndarray(
+            shape,
+            dtype,
+            machine.aligned_alias(np.asarray(memory)),
+            offset=-memory.address % _ALIGNMENT,
+        )
