@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from psbench.errors import InputError
 
@@ -90,23 +90,28 @@ def choose(what: str, name: str, known: Iterable[str]) -> str:
     raise InputError(f"unknown {what} {name!r}. {hint}")
 
 
-def read_config(path: Path) -> dict[str, str]:
-    """The settings in a TOML file, each as its flag would give it."""
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file. Each value is read as its flag would read it."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from error
     if (schema := table.pop("schema", SCHEMA)) != SCHEMA:
         raise InputError(f"{path} has schema {schema!r}; this psbench reads {SCHEMA}. Upgrade it.")
-    names = [entry.name for entry in fields(Settings)]
-    settings: dict[str, str] = {}
+    kinds = {entry.name: (*get_args(entry.type), entry.type)[0] for entry in fields(Settings)}
+    settings = {}
     for key, value in table.items():
         if isinstance(value, dict):
             raise InputError(f"{path} has a section [{key}]. Put settings at the top level.")
-        name = choose(f"setting in {path}:", key.replace("-", "_"), names)
+        name = choose(f"setting in {path}:", key.replace("-", "_"), kinds)
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
-        settings[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        try:
+            settings[name] = kinds[name](text)
+        except ValueError:
+            needed = "a whole number" if kinds[name] is int else "a number"
+            raise InputError(f"{path} sets {key} to {text}, but it must be {needed}.") from None
     return settings
 
 

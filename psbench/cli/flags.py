@@ -16,12 +16,7 @@ _CONFIG = typer.Option(metavar="FILE.toml", help="Settings from a file; flags ov
 def with_settings(command: Callable[[Settings], None]) -> Callable[..., None]:
     def parsed(context: typer.Context, config: Path | None, **values: Any) -> None:
         given = {name: value for name, value in values.items() if _was_given(context, name)}
-        options: dict[str | None, Any] = {option.name: option for option in context.command.params}
-        stored = {
-            name: options[name].type.convert(text, options[name], context)
-            for name, text in (read_config(config) if config else {}).items()
-        }
-        command(Settings(**overlay(stored, given)))
+        command(Settings(**overlay(read_config(config) if config else {}, given)))
 
     def parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
         kind = inspect.Parameter.KEYWORD_ONLY

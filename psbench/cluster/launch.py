@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -42,7 +43,10 @@ def library_name() -> str:
 def start_mpi() -> "MPI.Intracomm":
     """All ranks, once it is certain that they know of each other."""
     try:
-        from mpi4py import MPI
+        with warnings.catch_warnings():
+            # Every rank would warn of a foreign launcher; below, one explains it.
+            warnings.filterwarnings("ignore", "suspicious MPI execution environment")
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise InputError(
             f"no MPI library could be loaded ({str(error).splitlines()[0]}). Load your cluster's "

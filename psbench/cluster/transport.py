@@ -9,7 +9,6 @@ from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench_kernels import Array
 
-ANYONE = MPI.ANY_SOURCE
 _PIECE_BYTES = 2**30  # Open MPI refuses counts from 2**31
 _DATA_TAG, _HEADER_TAG = 1, 2
 
@@ -27,6 +26,25 @@ class Transfers:
         self.requests.clear()
         self.peers.clear()
         return True
+
+
+class Listener:
+    """Awaits a header from each of several ranks.
+
+    A receive from any source would be simpler, but MPICH can lose such a message when some
+    senders share the node and others do not.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._comm = group.comm
+        self._requests = [MPI.Request() for _ in range(group.size)]
+
+    def listen(self, header: Array, peer: int) -> None:
+        self._requests[peer] = self._comm.Irecv(header, peer, _HEADER_TAG)
+
+    def heard(self) -> list[int]:
+        """The ranks whose header has come since the last call."""
+        return MPI.Request.Testsome(self._requests) or []
 
 
 class Transport:

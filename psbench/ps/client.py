@@ -31,7 +31,7 @@ class Client:
         self._tables, self._backend = tables, backend
         self._transport, self._meter = transport, meter
         self._servers = range(workers, transport.size)
-        self._headers = [Header(tables) for _ in self._servers]
+        self._headers = [Header(len(tables)) for _ in self._servers]
         self._replies = np.zeros((len(self._servers), 1), np.int64)
         self._dense = {t.name: backend.xp.empty(t.width, t.dtype) for t in tables if not t.sparse}
         self._values = {t.name: Buffer(backend, t.dtype) for t in tables if t.sparse}
@@ -102,7 +102,6 @@ class Client:
         server, header = self._servers[shard], self._headers[shard]
         names = [spec.name for spec in self._tables]
         header.write(
-            transport.rank,
             flags,
             samples,
             [len(grads[name]) if name in grads else ABSENT for name in names],

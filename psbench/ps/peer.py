@@ -3,7 +3,7 @@
 import numpy as np
 
 from psbench.cluster.transport import Transfers, Transport
-from psbench.ps.wire import ABSENT, Flag
+from psbench.ps.wire import ABSENT, Flag, Header
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.store import Reader, Store
 from psbench_kernels import Array
@@ -16,6 +16,7 @@ class Peer:
         self._grads = {name: Buffer(backend, t.spec.dtype) for name, t in store.tables.items()}
         self._keys = {name: Buffer(backend, np.uint64) for name in store.sparse}
         self._copies = {name: Buffer(backend, t.spec.dtype) for name, t in store.dense.items()}
+        self.header = Header(len(store.tables))
         self._reply = np.zeros(1, np.int64)
         self.transfers = Transfers()
 
@@ -25,9 +26,10 @@ class Peer:
         self.grads: dict[str, Array] = {}
         self._wanted: dict[str, Array | None] = {}  # keys, or None for dense weights
 
-    def begin(self, flags: Flag, samples: int, pushed: list[int], pulled: list[int]) -> None:
-        """Start receiving the arrays that a header announced."""
-        self.flags, self.samples, self.grads, self._wanted = flags, samples, {}, {}
+    def begin(self) -> None:
+        """Start receiving the arrays that the header announces."""
+        self.flags, self.samples, pushed, pulled = self.header.read()
+        self.grads, self._wanted = {}, {}
         for (name, table), count in zip(self._store.tables.items(), pushed, strict=True):
             if count != ABSENT:
                 shape = (count, table.spec.width) if table.spec.sparse else (count,)

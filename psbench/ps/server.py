@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
-from psbench.cluster.transport import ANYONE, Transfers, Transport
+from psbench.cluster.transport import Listener, Transfers, Transport
 from psbench.ps.averaging import Averager
 from psbench.ps.peer import Peer
-from psbench.ps.wire import Flag, Header
+from psbench.ps.wire import Flag
 from psbench.tables.backend import Backend
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import even_slices
@@ -52,8 +52,7 @@ class Server:
         self._synchronous, self._bound = synchronous, bound
         self._averager = Averager(self._store, backend)
         self._peers = [Peer(rank, self._store, backend, self._transport) for rank in range(workers)]
-        self._header, self._next_header = Header(tables), Transfers()
-        self._listening = False
+        self._listener = Listener(members)
         self._stops = 0
         self._arriving: list[Peer] = []  # their arrays are on the way
         self._unapplied: list[Peer] = []
@@ -68,7 +67,9 @@ class Server:
         for table in self._store.dense.values():
             self._transport.receive(table.weights, 0, first_weights)
         self._transport.wait(first_weights, "the first worker's weights")
-        while self._stops < len(self._peers) or self._arriving:
+        for peer in self._peers:
+            self._listener.listen(peer.header.array, peer.rank)
+        while self._stops < len(self._peers):
             self._handle(self._waiter.until(self._arrival, self._awaited))
             self._meter.enter(None)
         for peer in self._peers:
@@ -79,14 +80,8 @@ class Server:
 
     def _arrival(self) -> Peer | None:
         """A worker whose request has come whole."""
-        if not self._listening and self._stops < len(self._peers):
-            self._transport.receive(self._header.array, ANYONE, self._next_header, header=True)
-            self._listening = True
-        if self._listening and self._next_header.done():
-            self._listening = False
-            rank, flags, samples, pushed, pulled = self._header.read()
-            self._stops += Flag.STOP in flags
-            self._peers[rank].begin(flags, samples, pushed, pulled)
+        for rank in self._listener.heard():
+            self._peers[rank].begin()
             self._arriving.append(self._peers[rank])
         for peer in self._arriving:
             if peer.transfers.done():
@@ -100,6 +95,10 @@ class Server:
 
     def _handle(self, peer: Peer) -> None:
         self._unanswered.append(peer)
+        if Flag.STOP in peer.flags:
+            self._stops += 1
+        else:
+            self._listener.listen(peer.header.array, peer.rank)
         if Flag.STEP in peer.flags:
             peer.clock += 1
             self._unapplied.append(peer)

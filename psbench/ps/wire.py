@@ -8,12 +8,9 @@ numbers the server has kept.
 Ranks are numbered within the team: workers first, then servers.
 """
 
-from collections.abc import Sequence
 from enum import IntFlag
 
 import numpy as np
-
-from psbench.tables.spec import TableSpec
 
 ABSENT = -1
 
@@ -29,14 +26,12 @@ class Flag(IntFlag):
 class Header:
     """`pushed` and `pulled` hold each table's number of rows (weights if dense), or ABSENT."""
 
-    def __init__(self, tables: Sequence[TableSpec]) -> None:
-        self.array = np.zeros(3 + 2 * len(tables), np.int64)
+    def __init__(self, tables: int) -> None:
+        self.array = np.zeros(2 + 2 * tables, np.int64)
 
-    def write(
-        self, worker: int, flags: int, samples: int, pushed: list[int], pulled: list[int]
-    ) -> None:
-        self.array[:] = [worker, flags, samples, *pushed, *pulled]
+    def write(self, flags: int, samples: int, pushed: list[int], pulled: list[int]) -> None:
+        self.array[:] = [flags, samples, *pushed, *pulled]
 
-    def read(self) -> tuple[int, Flag, int, list[int], list[int]]:
-        worker, flags, samples, *counts = self.array.tolist()
-        return worker, Flag(flags), samples, counts[: len(counts) // 2], counts[len(counts) // 2 :]
+    def read(self) -> tuple[Flag, int, list[int], list[int]]:
+        flags, samples, *counts = self.array.tolist()
+        return Flag(flags), samples, counts[: len(counts) // 2], counts[len(counts) // 2 :]

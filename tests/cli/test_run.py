@@ -134,7 +134,7 @@ def test_bad_input_is_one_message_before_training(tmp_path, flags, expected):
     ("text", "expected"),
     [
         ("bach_size = 4", "Did you mean batch_size?"),
-        ("batch-size = 4.5", "--batch-size"),
+        ("batch-size = 4.5", "batch-size to 4.5, but it must be a whole number"),
         ("[run]\nlr = 1", "top level"),
         ("schema = 2", "Upgrade"),
     ],
