@@ -98,7 +98,9 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from error
     if (schema := table.pop("schema", SCHEMA)) != SCHEMA:
         raise InputError(f"{path} has schema {schema!r}; this psbench reads {SCHEMA}. Upgrade it.")
-    kinds = {entry.name: (*get_args(entry.type), entry.type)[0] for entry in fields(Settings)}
+    kinds: dict[str, Any] = {
+        entry.name: (*get_args(entry.type), entry.type)[0] for entry in fields(Settings)
+    }
     settings = {}
     for key, value in table.items():
         if isinstance(value, dict):

@@ -17,7 +17,8 @@ from psbench.errors import CannotRunError
 from psbench.models.base import Model
 from psbench.record import Point
 from psbench.strategies.base import Strategy
-from psbench.strategies.loop import predict, run_job, train, turns
+from psbench.strategies.loop import predict, train, turns
+from psbench.strategies.session import run_job
 from psbench.tables.keys import even_slices
 from psbench_kernels import Array
 

@@ -31,7 +31,7 @@ class Transfers:
 class Listener:
     """Awaits a header from each of several ranks.
 
-    A receive from any source would be simpler, but MPICH can lose such a message when some
+    A receive from any source would be simpler, but MPICH 5.0 can hang on one when some
     senders share the node and others do not.
     """
 

@@ -7,6 +7,7 @@ import numpy as np
 from psbench.ps.peer import Peer
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import Merger, slices
+from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
 
 
@@ -17,15 +18,15 @@ class Averager:
         self._numbers = Buffer(backend, np.int64)
         self._first_row = backend.xp.zeros(1, np.int32)
 
-    def apply(self, peers: Sequence[Peer], step: int) -> None:
-        samples = sum(peer.samples for peer in peers)
+    def apply(self, peers: Sequence[Peer]) -> None:
+        step = self._store.next_step(sum(peer.samples for peer in peers), peers[0].lr_scale)
         for name in self._store.tables:
             pushers = [peer for peer in peers if peer.samples and name in peer.grads]
             if pushers:
                 apply = self._apply_sparse if name in self._mergers else self._apply_dense
-                apply(name, pushers, samples, step)
+                apply(name, pushers, step)
 
-    def _apply_dense(self, name: str, pushers: list[Peer], samples: int, step: int) -> None:
+    def _apply_dense(self, name: str, pushers: list[Peer], step: Step) -> None:
         # Summing into the first push spares a pass over the weights.
         first, *others = pushers
         total = first.grads[name]
@@ -34,11 +35,11 @@ class Averager:
             self._kernels.merge(
                 grads, self._first_row, None, None, peer.samples / first.samples, out
             )
-        self._store.dense[name].update(total, first.samples / samples, step)
+        self._store.dense[name].update(total, first.samples / step.samples, step)
 
-    def _apply_sparse(self, name: str, pushers: list[Peer], samples: int, step: int) -> None:
+    def _apply_sparse(self, name: str, pushers: list[Peer], step: Step) -> None:
         grads = [peer.grads[name] for peer in pushers]
-        weights = [peer.samples / samples for peer in pushers]
+        weights = [peer.samples / step.samples for peer in pushers]
         if len(pushers) == 1:
             pushers[0].readers[name].update(grads[0], weights[0], step)
             return

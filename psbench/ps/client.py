@@ -17,6 +17,7 @@ from psbench_kernels import Array
 class Push(NamedTuple):
     grads: Mapping[str, Array]
     samples: int
+    lr_scale: float
 
 
 class Client:
@@ -80,7 +81,7 @@ class Client:
             self._request(
                 shard,
                 flags | Flag.STEP if push else flags,
-                push.samples if push else 0,
+                push or Push({}, 0, 1.0),
                 {name: parts[shard] for name, parts in pushed.items()},
                 {name: array[self._parts[name][shard]] for name, array in asked.items()},
                 {name: array[self._parts[name][shard]] for name, array in answers.items()},
@@ -93,7 +94,7 @@ class Client:
         self,
         shard: int,
         flags: Flag,
-        samples: int,
+        push: Push,
         grads: dict[str, Array],
         keys: dict[str, Array],
         answers: dict[str, Array],
@@ -103,7 +104,8 @@ class Client:
         names = [spec.name for spec in self._tables]
         header.write(
             flags,
-            samples,
+            push.samples,
+            push.lr_scale,
             [len(grads[name]) if name in grads else ABSENT for name in names],
             [len(answers[name]) if name in answers else ABSENT for name in names],
         )

@@ -22,13 +22,13 @@ class Peer:
 
         self.clock = 0  # steps since the last flush
         self.version = 0  # the server's updates when this worker last pulled
-        self.flags, self.samples = Flag(0), 0
+        self.flags, self.samples, self.lr_scale = Flag(0), 0, 1.0
         self.grads: dict[str, Array] = {}
         self._wanted: dict[str, Array | None] = {}  # keys, or None for dense weights
 
     def begin(self) -> None:
         """Start receiving the arrays that the header announces."""
-        self.flags, self.samples, pushed, pulled = self.header.read()
+        self.flags, self.samples, self.lr_scale, pushed, pulled = self.header.read()
         self.grads, self._wanted = {}, {}
         for (name, table), count in zip(self._store.tables.items(), pushed, strict=True):
             if count != ABSENT:

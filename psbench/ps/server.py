@@ -12,8 +12,8 @@ from psbench.tables.backend import Backend
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import even_slices
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Contents, TableSpec
-from psbench.tables.store import Store
+from psbench.tables.spec import TableSpec
+from psbench.tables.store import Holding, Store
 
 
 class Server:
@@ -60,13 +60,15 @@ class Server:
         self._training = list(self._peers)  # those that have not flushed
         self._updates = 0
         self._next_turn = workers  # each worker's first turn is its own rank
-
-    def serve(self) -> None:
-        """Returns once every worker has stopped."""
+        self.holding = Holding(self._store, dict.fromkeys(self._store.tables, (shard, shards)))
         first_weights = Transfers()
         for table in self._store.dense.values():
             self._transport.receive(table.weights, 0, first_weights)
         self._transport.wait(first_weights, "the first worker's weights")
+
+    def serve(self) -> None:
+        """Returns once every worker has paused."""
+        self._stops = 0
         for peer in self._peers:
             self._listener.listen(peer.header.array, peer.rank)
         while self._stops < len(self._peers):
@@ -74,9 +76,6 @@ class Server:
             self._meter.enter(None)
         for peer in self._peers:
             self._transport.wait(peer.transfers, "a worker to take its last reply")
-
-    def contents(self) -> dict[str, Contents]:
-        return self._store.contents()
 
     def _arrival(self) -> Peer | None:
         """A worker whose request has come whole."""
@@ -125,7 +124,7 @@ class Server:
         peers, self._unapplied = sorted(self._unapplied, key=lambda peer: peer.rank), []
         self._meter.applied(len(peers), staleness=self._updates - peers[0].version)
         self._updates += 1
-        self._averager.apply(peers, self._updates)
+        self._averager.apply(peers)
 
     def _answer(self, peer: Peer) -> None:
         self._meter.enter("pull" if peer.flags & (Flag.TRAIN | Flag.STEP) else None)

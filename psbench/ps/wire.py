@@ -20,18 +20,21 @@ class Flag(IntFlag):
     TRAIN = 2  # the pull is for training: make missing rows
     TURN = 4  # hand out the next batch number
     FLUSH = 8  # reply once every worker has flushed
-    STOP = 16  # this is the worker's last request
+    STOP = 16  # the worker asks nothing more until the server serves again
 
 
 class Header:
     """`pushed` and `pulled` hold each table's number of rows (weights if dense), or ABSENT."""
 
     def __init__(self, tables: int) -> None:
-        self.array = np.zeros(2 + 2 * tables, np.int64)
+        self.array = np.zeros(3 + 2 * tables, np.float64)  # it holds whole numbers exactly
 
-    def write(self, flags: int, samples: int, pushed: list[int], pulled: list[int]) -> None:
-        self.array[:] = [flags, samples, *pushed, *pulled]
+    def write(
+        self, flags: int, samples: int, lr_scale: float, pushed: list[int], pulled: list[int]
+    ) -> None:
+        self.array[:] = [lr_scale, flags, samples, *pushed, *pulled]
 
-    def read(self) -> tuple[Flag, int, list[int], list[int]]:
-        flags, samples, *counts = self.array.tolist()
-        return Flag(flags), samples, counts[: len(counts) // 2], counts[len(counts) // 2 :]
+    def read(self) -> tuple[Flag, int, float, list[int], list[int]]:
+        flags, samples, *counts = map(int, self.array[1:].tolist())
+        tables = len(counts) // 2
+        return Flag(flags), samples, float(self.array[0]), counts[:tables], counts[tables:]

@@ -14,9 +14,10 @@ from psbench.strategies.base import Job, Strategy
 from psbench.strategies.owners import Inbox, deliver
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import Deduplicator, Merger, slices
+from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Contents, Params, Rows
-from psbench.tables.store import Reader, Store
+from psbench.tables.spec import Params, Rows
+from psbench.tables.store import Holding, Reader, Store
 from psbench_kernels import Array
 
 _ABSENT = -1
@@ -51,7 +52,7 @@ class ReplicatedRows:
         counts = self._transport.swap_counts(np.full((workers, 1), len(keys))).ravel().tolist()
         return self._swap([keys] * workers, [grads] * workers, counts)
 
-    def apply(self, keys: Array, grads: Array, step: int) -> None:
+    def apply(self, keys: Array, grads: Array, step: Step) -> None:
         self._reader.locate(keys)
         self._reader.update(grads, 1.0, step)
 
@@ -74,6 +75,7 @@ class Allreduce(Strategy):
             self._store.set_dense(job.initial)
         for table in self._store.dense.values():
             self._transport.broadcast(table.weights)
+        self.holding = Holding(self._store)
         self._rows = {
             name: ReplicatedRows(table, job.backend, self._transport)
             for name, table in self._store.sparse.items()
@@ -81,7 +83,6 @@ class Allreduce(Strategy):
         self._zeros = {
             name: Buffer(job.backend, t.spec.dtype) for name, t in self._store.dense.items()
         }
-        self._updates = 0
 
     def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
         rows = {name: self._rows[name].pull(wanted, train) for name, wanted in keys.items()}
@@ -94,9 +95,6 @@ class Allreduce(Strategy):
         super().flush()
         while self._step({}, _ABSENT):  # join the steps of workers that still have data
             pass
-
-    def contents(self) -> dict[str, Contents]:
-        return self._store.contents()
 
     def _step(self, grads: Mapping[str, Array], samples: int) -> bool:
         """Returns whether any worker had a step to make."""
@@ -111,8 +109,8 @@ class Allreduce(Strategy):
         pushes = sum(count != _ABSENT for count in everyones_samples)
         if not pushes:
             return False
-        self._updates += 1
         sizes = [max(count, 0) for count in everyones_samples]
+        step = self._store.next_step(sum(sizes), self.lr_scale)
         for name, counts in zip(self._store.tables, everyones_counts, strict=True):
             if max(counts) == _ABSENT:
                 continue
@@ -122,13 +120,13 @@ class Allreduce(Strategy):
                 counts = [max(count, 0) for count in counts]
                 merged = self._rows[name].reduce(grads.get(name), counts, weights)
                 self.meter.switch("update")
-                self._rows[name].apply(*merged, self._updates)
+                self._rows[name].apply(*merged, step)
             else:
-                self._step_dense(name, grads.get(name), sizes)
+                self._step_dense(name, grads.get(name), sizes, step)
         self.meter.applied(pushes)
         return True
 
-    def _step_dense(self, name: str, grads: Array | None, sizes: list[int]) -> None:
+    def _step_dense(self, name: str, grads: Array | None, sizes: list[int], step: Step) -> None:
         table = self._store.dense[name]
         if grads is None:
             grads = self._zeros[name].zeros(len(table.weights))
@@ -136,4 +134,4 @@ class Allreduce(Strategy):
             grads *= sizes[self.workers.rank] / max(sizes)
         self._transport.allreduce(grads)
         self.meter.switch("update")
-        table.update(grads, max(sizes) / sum(sizes), self._updates)
+        table.update(grads, max(sizes) / sum(sizes), step)

@@ -12,7 +12,8 @@ from psbench.cluster.topology import Cluster, Team
 from psbench.config import Settings
 from psbench.ps.server import Server
 from psbench.tables.backend import Backend
-from psbench.tables.spec import Contents, Params, TableSpec
+from psbench.tables.spec import Params, TableSpec
+from psbench.tables.store import Holding
 from psbench_kernels import Array
 
 
@@ -59,6 +60,8 @@ class Strategy(ABC):
         assert job.team.workers is not None
         self.workers: Group = job.team.workers
         self.backend, self.meter = job.backend, job.meter
+        self.holding: Holding | None = None  # the tables or shards that this worker holds
+        self.lr_scale = 1.0  # a schedule sets it before a step ends
         self._grads: dict[str, Array] = {}
         self._samples = 0
         self._turns = 0
@@ -97,9 +100,9 @@ class Strategy(ABC):
         """Collective. Returns once every push is applied; workers may have made unequally many."""
         self._turns = 0
 
-    def contents(self) -> dict[str, Contents]:
-        """The tables or shards that this worker holds."""
-        return {}
+    def pause(self) -> None:
+        """Collective. Flushes, and lets the servers' `serve` return. A later pull resumes."""
+        self.flush()
 
     def close(self) -> None:  # noqa: B027 (most have nothing to release)
-        """Collective. Releases the servers and any shared memory."""
+        """Collective. Releases any shared memory."""

@@ -12,14 +12,15 @@ from psbench.config import Settings
 from psbench.errors import CannotRunError
 from psbench.strategies.base import Job, Strategy
 from psbench.tables.dense import DenseTable
+from psbench.tables.optimizers import Step
 from psbench.tables.shared import SharedSparseTable
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Contents, Params, TableSpec
-from psbench.tables.store import Store
+from psbench.tables.spec import Params, TableSpec
+from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
 from psbench_kernels.cpu import atomics
 
-_TURNS, _UPDATES = 0, 1
+_TURNS, _APPLIED, _UPDATES = 0, 1, 2
 
 
 class Hogwild(Strategy):
@@ -40,11 +41,13 @@ class Hogwild(Strategy):
         super().__init__(job)
         self._memory = Windows(self.workers)
         try:
-            self._counters = self._memory.zeros((2,), np.int64)
-            self._store = Store([self._table(spec) for spec in job.tables], job.backend)
+            self._counters = self._memory.zeros((3,), np.int64)
+            tables = [self._table(spec) for spec in job.tables]
         except CannotRunError:
             self._memory.free()
             raise
+        self._store = Store(tables, job.backend, updates=self._counters[_UPDATES:])
+        self.holding = Holding(self._store, shared=True)
         if self.workers.rank == 0:
             self._store.set_dense(job.initial)
         self.workers.barrier()
@@ -66,19 +69,17 @@ class Hogwild(Strategy):
     def commit(self, grads: Mapping[str, Array], samples: int) -> None:
         self.meter.switch("update")
         updates = atomics.add(self._counters, _UPDATES, 1)
-        self._store.update(grads if samples else {}, updates + 1)
+        self._store.update(grads if samples else {}, Step(updates + 1, samples, self.lr_scale))
+        atomics.add(self._counters, _APPLIED, 1)
         self.meter.applied(1, staleness=updates - self._version)
 
     def flush(self) -> None:
         self.meter.switch("wait")
         self._meet(None)
 
-    def contents(self) -> dict[str, Contents]:
-        return self._store.contents()
-
     def close(self) -> None:
         # Every worker holds the one table, so each reports what all of them applied to it.
-        self.meter.tally.updates = self.meter.tally.pushes_applied = int(self._counters[_UPDATES])
+        self.meter.tally.updates = self.meter.tally.pushes_applied = int(self._counters[_APPLIED])
         self._memory.free()
 
     def _table(self, spec: TableSpec) -> DenseTable | SparseTable:

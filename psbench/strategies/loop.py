@@ -1,18 +1,13 @@
-"""The one training loop, and the frame in which workers and servers run a job."""
+"""The one training loop."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.errors import CannotRunError
 from psbench.models.base import Model
-from psbench.strategies.base import Job, Strategy
-from psbench.tables.spec import Contents
+from psbench.strategies.base import Strategy
 from psbench_kernels import Array
-
-Outcome = TypeVar("Outcome")
 
 
 def train(strategy: Strategy, model: Model, batches: Iterable[Batch]) -> None:
@@ -57,26 +52,3 @@ def predict(strategy: Strategy, model: Model, rows: Batch, batch_size: int) -> A
         logits[start : start + len(batch)] = strategy.backend.to_host(model.logits(params, batch))
     strategy.flush()
     return logits
-
-
-def run_job(
-    kind: type[Strategy], job: Job, work: Callable[[Strategy], Outcome], keep: bool = False
-) -> tuple[Outcome | None, dict[str, Contents]]:
-    """Play this rank's role: workers call `work`, while servers serve them.
-
-    Returns what `work` returned and, if `keep`, the tables that this rank ended with.
-    """
-    if job.team.members is None:
-        return None, {}
-    if job.team.workers is None:
-        server = kind.server(job)
-        server.serve()
-        return None, server.contents() if keep else {}
-    strategy = kind(job)
-    try:
-        outcome = work(strategy), strategy.contents() if keep else {}
-    except CannotRunError:  # raised on all workers alike, so they can still close together
-        strategy.close()
-        raise
-    strategy.close()
-    return outcome

@@ -68,13 +68,14 @@ class ParameterServer(Strategy):
     def commit(self, grads: Mapping[str, Array], samples: int) -> None:
         if self._unsent:  # a step without a pull
             self._client.exchange(Flag(0), self._unsent, {}, dense=False)
-        self._unsent, self._dense_is_stale = Push(grads, samples), True
+        self._unsent, self._dense_is_stale = Push(grads, samples, self.lr_scale), True
 
     def flush(self) -> None:
         super().flush()
         self._flush(Flag.FLUSH)
 
-    def close(self) -> None:
+    def pause(self) -> None:
+        super().flush()
         self._flush(Flag.FLUSH | Flag.STOP)
 
     def _flush(self, flags: Flag) -> None:

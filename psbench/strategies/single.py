@@ -6,8 +6,8 @@ from psbench.cluster.roles import Roles
 from psbench.cluster.topology import Cluster
 from psbench.config import Settings
 from psbench.strategies.base import Job, Strategy
-from psbench.tables.spec import Contents, Params
-from psbench.tables.store import Store
+from psbench.tables.spec import Params
+from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
 
 
@@ -23,16 +23,12 @@ class Single(Strategy):
         super().__init__(job)
         self._store = Store.private(job.tables, job.backend)
         self._store.set_dense(job.initial)
-        self._updates = 0
+        self.holding = Holding(self._store)
 
     def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
         return self._store.pull(keys, create=train)
 
     def commit(self, grads: Mapping[str, Array], samples: int) -> None:
         self.meter.switch("update")
-        self._updates += 1
-        self._store.update(grads if samples else {}, self._updates)
+        self._store.update(grads if samples else {}, self._store.next_step(samples, self.lr_scale))
         self.meter.applied(1)
-
-    def contents(self) -> dict[str, Contents]:
-        return self._store.contents()

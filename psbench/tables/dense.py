@@ -3,6 +3,7 @@
 import numpy as np
 
 from psbench.tables.backend import Backend
+from psbench.tables.optimizers import Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 
@@ -25,7 +26,7 @@ class DenseTable:
         self._row, self._number = memory, backend.xp.zeros(1, np.int64)
         self.weights: Array = self._row[0, :size]
 
-    def update(self, grads: Array, scale: float, step: int) -> None:
+    def update(self, grads: Array, scale: float, step: Step) -> None:
         grads = grads.reshape(1, len(grads))
         self._optimizer.apply(self._backend.kernels, self._row, self._number, grads, scale, step)
 

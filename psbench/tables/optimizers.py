@@ -5,8 +5,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import NamedTuple
 
 from psbench_kernels import Array
+
+
+class Step(NamedTuple):
+    """One update of a model's tables."""
+
+    number: int  # from 1
+    samples: int = 1  # that its gradients are the mean of
+    lr_scale: float = 1.0  # a schedule's factor on the learning rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,11 +44,12 @@ class Optimizer:
         numbers: Array,
         grads: Array,
         scale: float,
-        step: int,
+        step: Step,
     ) -> None:
-        """Update the numbered rows with `scale * grads`. `step` counts from 1."""
+        """Update the numbered rows with `scale * grads`."""
+        scheduled = self if step.lr_scale == 1 else replace(self, lr=self.lr * step.lr_scale)
         kernel = getattr(kernels, self.name.replace("-", "_"))
-        kernel(rows, numbers, grads, scale, *RULES[self.name].terms(self, step))
+        kernel(rows, numbers, grads, scale, *RULES[self.name].terms(scheduled, step.number))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from psbench.tables.backend import Backend
+from psbench.tables.optimizers import Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.hashing import FIRST_ROW
@@ -45,9 +46,14 @@ class SparseTable:
         )
 
     def read(self, numbers: Array, out: Array) -> None:
+        """Copy as many leading columns as `out` has: the weights, or their state too."""
         self._backend.kernels.gather(self._rows, numbers, out)
 
-    def update(self, numbers: Array, grads: Array, scale: float, step: int) -> None:
+    def write(self, numbers: Array, rows: Array) -> None:
+        """Replace whole rows: weights and state."""
+        self._rows[numbers] = rows
+
+    def update(self, numbers: Array, grads: Array, scale: float, step: Step) -> None:
         self.spec.optimizer.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
 
     def contents(self) -> Contents:

@@ -1,12 +1,14 @@
 """The tables that one process holds, read and updated in place."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import Deduplicator
+from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import Contents, Params, Rows, TableSpec
 from psbench_kernels import Array
@@ -33,12 +35,19 @@ class Reader:
         self._table.read(self.numbers, values)
         return values
 
-    def update(self, grads: Array, scale: float, step: int) -> None:
+    def update(self, grads: Array, scale: float, step: Step) -> None:
         self._table.update(self.numbers, grads, scale, step)
 
 
 class Store:
-    def __init__(self, tables: Iterable[DenseTable | SparseTable], backend: Backend) -> None:
+    def __init__(
+        self,
+        tables: Iterable[DenseTable | SparseTable],
+        backend: Backend,
+        updates: Array | None = None,
+    ) -> None:
+        """`updates[0]` (int64, on the host) counts the steps applied; processes may share it."""
+        self.updates = np.zeros(1, np.int64) if updates is None else updates
         self.tables = {table.spec.name: table for table in tables}
         self.dense = {name: t for name, t in self.tables.items() if isinstance(t, DenseTable)}
         self.sparse = {name: t for name, t in self.tables.items() if isinstance(t, SparseTable)}
@@ -65,7 +74,11 @@ class Store:
             rows[name] = Rows(self._readers[name].read(distinct, create), inverse)
         return Params(self.dense_weights(), rows)
 
-    def update(self, grads: Mapping[str, Array], step: int) -> None:
+    def next_step(self, samples: int, lr_scale: float) -> Step:
+        self.updates[0] += 1
+        return Step(int(self.updates[0]), samples, lr_scale)
+
+    def update(self, grads: Mapping[str, Array], step: Step) -> None:
         """Apply gradients to dense tables, and to the rows of the last pull."""
         for name, grad in grads.items():
             target = self.dense[name] if name in self.dense else self._readers[name]
@@ -73,3 +86,15 @@ class Store:
 
     def contents(self) -> dict[str, Contents]:
         return {name: table.contents() for name, table in self.tables.items()}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A rank's part of the model. Between flushes it may be out of date."""
+
+    store: Store
+    # The tables that are split: which shard this is, and of how many. Sparse keys are dealt by
+    # `split_by_shard`, dense weights by `even_slices`. Other tables are whole here.
+    shards: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    # Whether the node's ranks all see this one store, so that only one of them may change it.
+    shared: bool = False

@@ -11,7 +11,8 @@ from psbench.bench.measure import measure
 from psbench.bench.runner import make_plan
 from psbench.config import Settings
 from psbench.strategies import STRATEGIES
-from psbench.strategies.loop import run_job, train
+from psbench.strategies.loop import train
+from psbench.strategies.session import run_job
 from psbench.tables.backend import Backend
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from psbench.data.generated import WORKLOADS, HiddenModel
 from psbench.tables.keys import Merger
-from psbench.tables.optimizers import Optimizer
+from psbench.tables.optimizers import Optimizer, Step
 from psbench.tables.spec import TableSpec
 
 WIDTH, BATCHES, ROUNDS = 16, 64, 300
@@ -28,7 +28,7 @@ def test_sparse_update_beside_numpy(benchmark, backend, capsys):
 
     def ours(keys):
         touched, sums = merger.merge(keys.view(np.uint64), [grads], [1.0])
-        adagrad.apply(backend.kernels, rows, touched.view(np.int64), sums, 1.0, 1)
+        adagrad.apply(backend.kernels, rows, touched.view(np.int64), sums, 1.0, Step(1))
 
     def numpy_first():
         """The rival takes each batch just before we do, so that noise meets both alike."""

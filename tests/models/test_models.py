@@ -7,6 +7,7 @@ import pytest
 from helpers import random_rows
 from psbench.models import MODELS
 from psbench.tables.backend import reference_backend
+from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
 
 LAYOUTS = {
@@ -65,7 +66,7 @@ def test_a_steady_step_allocates_no_arrays(backend, name):
     model, store = prepared(name, batch, backend, "float32")
 
     def step():
-        store.update(model.gradients(store.pull(model.keys(batch), create=True), batch)[1], 1)
+        store.update(model.gradients(store.pull(model.keys(batch), create=True), batch)[1], Step(1))
 
     step()
     tracemalloc.start()

@@ -12,7 +12,8 @@ from psbench.bench.measure import measure
 from psbench.models import MODELS
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Job
-from psbench.strategies.loop import run_job, turns
+from psbench.strategies.loop import turns
+from psbench.strategies.session import run_job
 from psbench.tables.optimizers import RULES
 from psbench.tables.spec import TableSpec
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from psbench.tables.optimizers import RULES, Optimizer
+from psbench.tables.optimizers import RULES, Optimizer, Step
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Store
 
@@ -24,7 +24,7 @@ def test_a_table_behaves_like_a_dict(backend, steps):
     store, counts = sparse_store(backend), {}
     for step, keys in enumerate(steps, start=1):
         assert read(store, keys)[:, 0].tolist() == [counts.get(key, 0) for key in keys]
-        store.update({"rows": -np.ones((len(set(keys)), 3), np.float32)}, step)
+        store.update({"rows": -np.ones((len(set(keys)), 3), np.float32)}, Step(step))
         counts |= {key: counts.get(key, 0) + 1 for key in keys}
     contents = store.contents()["rows"]
     assert dict(zip(contents.keys.tolist(), contents.weights[:, 2], strict=True)) == counts
@@ -84,7 +84,7 @@ def test_optimizers_follow_their_published_equations(backend, name):
     read(store, [4])
     for step, grad in enumerate(grads, start=1):
         read(store, [3])
-        store.update({"rows": grad[None], "dense": grad}, step)
+        store.update({"rows": grad[None], "dense": grad}, Step(step))
     np.testing.assert_allclose(read(store, [3])[0], textbook(name, np.zeros(11), grads, 0.1))
     dense_rule = name.removeprefix("rowwise-")
     np.testing.assert_allclose(
@@ -99,5 +99,5 @@ def test_no_rate_or_no_gradient_keeps_the_initial_weights(backend, name, lr, gra
     store = sparse_store(backend, init_scale=1, optimizer=Optimizer(name=name, lr=lr))
     start = read(store, [1])
     for step in (1, 2):
-        store.update({"rows": np.full((1, 3), grad, np.float32)}, step)
+        store.update({"rows": np.full((1, 3), grad, np.float32)}, Step(step))
     np.testing.assert_allclose(read(store, [1]), start, rtol=1e-5)

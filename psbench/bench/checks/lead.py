@@ -12,7 +12,7 @@ import numpy as np
 from psbench.bench.checks.holdings import Mismatch
 from psbench.bench.plan import Entrant, Plan
 from psbench.strategies.base import Job, Strategy
-from psbench.strategies.loop import run_job
+from psbench.strategies.session import run_job
 from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
 

@@ -11,7 +11,7 @@ import numpy as np
 from psbench.bench.checks.holdings import Mismatch, assemble, require_same_keys
 from psbench.bench.plan import Entrant, Plan
 from psbench.strategies.base import Job, Strategy
-from psbench.strategies.loop import run_job
+from psbench.strategies.session import run_job
 from psbench.tables.backend import reference_backend
 from psbench.tables.spec import Contents, TableSpec
 from psbench.tables.store import Store

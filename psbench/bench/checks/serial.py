@@ -21,7 +21,8 @@ from psbench.config import Settings
 from psbench.data.batch import Batch
 from psbench.models.base import Model
 from psbench.strategies.base import Job, Strategy
-from psbench.strategies.loop import run_job, train
+from psbench.strategies.loop import train
+from psbench.strategies.session import run_job
 from psbench.tables.backend import reference_backend
 from psbench.tables.keys import Merger, slices
 from psbench.tables.spec import Contents
@@ -92,14 +93,15 @@ def _serial(job: Job, model: Model, steps: Sequence[Sequence[Batch]]) -> tuple[T
     untrained, store = Store.private(job.tables, backend), Store.private(job.tables, backend)
     untrained.set_dense(job.initial)
     store.set_dense(job.initial)
-    for step, batches in enumerate(steps, start=1):
+    for batches in steps:
+        step = store.next_step(sum(map(len, batches)), lr_scale=1.0)
         pushes = []
         for batch in batches:
             keys = model.keys(batch)
             untrained.pull(keys, create=True)
             _, grads = model.gradients(store.pull(keys, create=True), batch)
             pushes.append((keys, {name: grad.copy() for name, grad in grads.items()}))
-        weights = [len(batch) / sum(map(len, batches)) for batch in batches]
+        weights = [len(batch) / step.samples for batch in batches]
         for name, dense in store.dense.items():
             weighted = [w * g[name] for w, (_, g) in zip(weights, pushes, strict=True)]
             dense.update(np.sum(weighted, axis=0), 1.0, step)
