@@ -4,7 +4,7 @@ import difflib
 import math
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
@@ -64,20 +64,60 @@ class Settings:
     out: str | None = setting(None, "The record's file. Default: results/psbench-TIME.json.")
 
     def __post_init__(self) -> None:
-        for entry in fields(self):
-            value, least, most = (
-                getattr(self, entry.name),
-                *map(entry.metadata.get, ("least", "most")),
-            )
-            if None not in (value, least) and not (least <= value <= most and value != math.inf):
-                limit = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-                raise InputError(f"{flag(entry.name)} is {value}, but must be a number {limit}.")
+        _require_in_range(self)
         for first, second in _EXCLUSIVE:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise InputError(f"{flag(first)} and {flag(second)} conflict: give only one.")
         for name in _NEED_DATA:
             if getattr(self, name) is not None and self.data is None:
                 raise InputError(f"{flag(name)} describes a file: give --data too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Settings):
+    strategy: str | None = setting(None, "The strategy to train under.")
+    checkpoint: str | None = setting(None, "The folder to save the model in.")
+    resume: bool = setting(False, "Go on from the checkpoint, with its settings unless given.")
+    save_every: int | None = setting(
+        None, "Samples between checkpoints. Default: save only at the end.", least=1, most=2**53
+    )
+    lr_schedule: str = setting("constant", "constant, linear or cosine.")
+    warmup_samples: int = setting(0, "Samples over which the rate first rises from 0.", least=0)
+
+
+# The settings that only a comparison of strategies has a use for.
+COMPARING = ("strategies", "validation_rows", "target_auc", "repeats", "out")
+
+
+def _as_in_run(name: str) -> Any:
+    entry = Settings.__dataclass_fields__[name]
+    return field(default=entry.default, metadata=entry.metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferSettings:
+    checkpoint: str | None = setting(None, "The folder that train wrote.")
+    data: str | None = setting(None, "The rows to predict, with or without the label column.")
+    out: str | None = setting(None, "The CSV file to write.")
+    strategy: str | None = setting(None, "Default: the checkpoint's, where that can run.")
+    servers: int | None = _as_in_run("servers")
+    server_nodes: int | None = _as_in_run("server_nodes")
+    device: str = _as_in_run("device")
+    timeout: float = _as_in_run("timeout")
+
+    def __post_init__(self) -> None:
+        _require_in_range(self)
+
+
+def _require_in_range(settings: Settings | InferSettings) -> None:
+    for entry in fields(settings):
+        value, least, most = (
+            getattr(settings, entry.name),
+            *map(entry.metadata.get, ("least", "most")),
+        )
+        if None not in (value, least) and not (least <= value <= most and value != math.inf):
+            limit = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise InputError(f"{flag(entry.name)} is {value}, but must be a number {limit}.")
 
 
 def choose(what: str, name: str, known: Iterable[str]) -> str:
@@ -90,7 +130,7 @@ def choose(what: str, name: str, known: Iterable[str]) -> str:
     raise InputError(f"unknown {what} {name!r}. {hint}")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, known: Iterable[Field[Any]] = fields(Settings)) -> dict[str, Any]:
     """The settings in a TOML file. Each value is read as its flag would read it."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -98,9 +138,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from error
     if (schema := table.pop("schema", SCHEMA)) != SCHEMA:
         raise InputError(f"{path} has schema {schema!r}; this psbench reads {SCHEMA}. Upgrade it.")
-    kinds: dict[str, Any] = {
-        entry.name: (*get_args(entry.type), entry.type)[0] for entry in fields(Settings)
-    }
+    kinds: dict[str, Any] = {entry.name: (*get_args(entry.type), entry.type)[0] for entry in known}
     settings = {}
     for key, value in table.items():
         if isinstance(value, dict):
@@ -108,6 +146,11 @@ def read_config(path: Path) -> dict[str, Any]:
         name = choose(f"setting in {path}:", key.replace("-", "_"), kinds)
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
+        if kinds[name] is bool:
+            if not isinstance(value, bool):
+                raise InputError(f"{path} sets {key} to {value!r}, but it must be true or false.")
+            settings[name] = value
+            continue
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         try:
             settings[name] = kinds[name](text)

@@ -13,5 +13,9 @@ class InputError(PsbenchError):
     exit_code = 2
 
 
+class DivergedError(PsbenchError):
+    """Training has produced values that are not finite."""
+
+
 class CannotRunError(PsbenchError):
     """One strategy cannot run here. It is skipped, and the others still run."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import TypeVar
 
 from psbench.config import Settings, choose
 from psbench.data.generated import WORKLOADS
@@ -9,6 +10,8 @@ from psbench.errors import InputError
 from psbench.models import MODELS
 from psbench.strategies import STRATEGIES
 from psbench.tables.optimizers import RULES
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
 
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 32
 _STEPS_PER_EPOCH = 16  # at least, for a synchronous strategy on a small file
@@ -18,7 +21,7 @@ _SYNCHRONOUS_STEPS_TO_LEARN = 48
 _MOST_GENERATED_SAMPLES = 8  # times a workload's default; past that, epochs repeat
 
 
-def with_known_names(settings: Settings) -> Settings:
+def with_known_names(settings: AnySettings) -> AnySettings:
     """Every name checked and spelled as its registry has it. This needs no data."""
     names = [name for name in settings.strategies.split(",") if name.strip()] or [""]
     names = [choose("strategy", name, [*STRATEGIES, "all"]) for name in names]

@@ -1,6 +1,7 @@
 """One rank of each machine prepares the data, and all of them map it."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from psbench.errors import InputError
 
 
 def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
+    return share_dataset(cluster, settings.data, lambda to: _write(to, settings, cluster.size))
+
+
+def share_dataset(cluster: Cluster, source: object, write: Callable[[Path], None]) -> Dataset:
+    """Collective. `write` fills a folder with the data set that comes from `source`."""
     everyone, leader = cluster.everyone, cluster.host[0]
     with ExitStack() as cleanup:
 
@@ -21,7 +27,7 @@ def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
                 return None
             try:
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="psbench-data-"))
-                _write(Path(folder), settings, cluster.size)
+                write(Path(folder))
             except OSError as error:
                 raise InputError(
                     f"cannot prepare the data in {tempfile.gettempdir()}: {error}. Set TMPDIR to a "
@@ -33,7 +39,7 @@ def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
         # This also keeps the folder until all have mapped it.
         sizes = everyone.allgather([len(dataset.train), len(dataset.train.keys), len(dataset.test)])
     if any(size != sizes[0] for size in sizes):
-        raise InputError(f"{settings.data} differs between machines. Give each the same file.")
+        raise InputError(f"{source} differs between machines. Give each the same file.")
     return dataset
 
 

@@ -98,8 +98,8 @@ def measure(
 def _evaluate(strategy: Strategy, model: Model, plan: Plan, samples: int, seconds: float) -> Point:
     """Only the first worker's point has the scores."""
     test, validation = plan.dataset.test, plan.dataset.validation
-    test_logits = _logits(strategy, model, test)
-    validation_logits = _logits(strategy, model, validation)
+    test_logits = gathered_logits(strategy, model, test)
+    validation_logits = gathered_logits(strategy, model, validation)
     first = strategy.workers.rank == 0
     return Point(
         samples=samples,
@@ -110,7 +110,7 @@ def _evaluate(strategy: Strategy, model: Model, plan: Plan, samples: int, second
     )
 
 
-def _logits(strategy: Strategy, model: Model, rows: Batch) -> Array:
+def gathered_logits(strategy: Strategy, model: Model, rows: Batch) -> Array:
     """The workers share the rows; the first gets all logits, and the others none."""
     parts = []
     if len(rows):

@@ -21,6 +21,7 @@ from psbench.bench.results import Standing, result, target_auc
 from psbench.cluster.launch import library_name
 from psbench.cluster.topology import Cluster
 from psbench.config import Settings
+from psbench.data.dataset import Dataset
 from psbench.errors import CannotRunError, InputError
 from psbench.record import ClusterFacts, DataFacts, Record
 from psbench.strategies import STRATEGIES
@@ -75,11 +76,11 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
     return save(complete=True)
 
 
-def make_plan(cluster: Cluster, settings: Settings) -> Plan:
+def make_plan(cluster: Cluster, settings: Settings, dataset: Dataset | None = None) -> Plan:
     """Collective. `settings` must have known names."""
     if settings.device == "cuda":
         raise InputError("this release has no GPU path. Use --device cpu.")
-    dataset = load_dataset(cluster, settings)
+    dataset = dataset or load_dataset(cluster, settings)
     settings = defaults.sized_for(settings, len(dataset.train), cluster.size)
     settings = replace(settings, device="cpu", validation_rows=len(dataset.validation))
     return Plan(cluster=cluster, settings=settings, dataset=dataset, backend=cpu_backend())

@@ -1,16 +1,24 @@
 """The command line: flags in, exit codes out."""
 
 import sys
+from dataclasses import fields
 
 import typer
 
 from psbench.cli.data import data
-from psbench.cli.flags import with_settings
+from psbench.cli.flags import with_flags, with_settings
 from psbench.cli.run import run
+from psbench.cli.train import infer, train
 from psbench.cluster.launch import launch, wait_for_first_rank
+from psbench.config import COMPARING, InferSettings, TrainSettings
 from psbench.errors import PsbenchError
 
-COMMANDS = {"run": with_settings(run), "data": data}
+COMMANDS = {
+    "run": with_settings(run),
+    "train": with_flags(train, [s for s in fields(TrainSettings) if s.name not in COMPARING]),
+    "infer": with_flags(infer, fields(InferSettings)),
+    "data": data,
+}
 
 app = typer.Typer(
     help="Parameter server, allreduce or Hogwild? Start with: mpirun -n 8 python -m psbench. "
@@ -35,7 +43,8 @@ def main() -> None:
     except PsbenchError as error:
         message, exit_code = str(error), error.exit_code
     except typer.TyperException as error:
-        message, exit_code = f"{error.format_message()} See psbench run --help.", 2
+        name = arguments[0] if arguments[0] in COMMANDS else "run"
+        message, exit_code = f"{error.format_message()} See psbench {name} --help.", 2
     if first_rank:
         print(f"psbench: {message}", file=sys.stderr, flush=True)
     if arguments[0] != "data":

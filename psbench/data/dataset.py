@@ -1,12 +1,13 @@
 """The rows of a run, split by purpose."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from psbench.data.batch import Batch
+from psbench.data.encoding import Encoding
 from psbench.data.store import map_rows
 
 
@@ -17,11 +18,14 @@ class Dataset:
     test: Batch
     notes: list[str] = field(default_factory=list)
     best_auc: float | None = None
+    encoding: Encoding | None = None  # of a file
+    crc32: int | None = None  # of a file's training rows
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
         """`folder` holds the rows `train` and `test`, and what `describe` wrote."""
         facts = json.loads((folder / "facts.json").read_text())
+        facts["encoding"] = facts["encoding"] and Encoding(**facts["encoding"])
         rows = map_rows(folder / "train")
         cut = len(rows) - facts.pop("validation_rows")
         train, validation = rows.slice(0, cut), rows.slice(cut, len(rows))
@@ -36,6 +40,14 @@ class Dataset:
         return self.train.take(np.arange(start, stop) % rows)
 
 
-def describe(folder: Path, validation_rows: int, notes: list[str], best_auc: float | None) -> None:
+def describe(
+    folder: Path,
+    validation_rows: int,
+    notes: list[str],
+    best_auc: float | None,
+    encoding: Encoding | None = None,
+    crc32: int | None = None,
+) -> None:
     facts = {"validation_rows": validation_rows, "notes": notes, "best_auc": best_auc}
+    facts |= {"encoding": encoding and asdict(encoding), "crc32": crc32}
     (folder / "facts.json").write_text(json.dumps(facts))

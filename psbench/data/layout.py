@@ -19,7 +19,7 @@ SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
 CRITEO_NAMES = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 
 _HEAD_LINES = 1000
-_MOST_TITLE_ROWS = 20
+MOST_TITLE_ROWS = 20
 _READABLE = "psbench reads CSV and TSV text, plain or gzipped: save the table as one of those"
 _OTHER_FORMATS = {
     "a Parquet file": rb"PAR1",
@@ -43,6 +43,7 @@ class Layout:
     skipped_rows: int  # title, empty and header rows
     head: list[list[str]]  # the first rows' trimmed fields, column by column
     notes: list[str]
+    keeps_empty_rows: bool = False  # those with separators: each is owed a prediction
 
     def describe(self, column: int) -> str:
         name = self.names[column]
@@ -52,7 +53,7 @@ class Layout:
         """Where the first such row is, and its fields. Slow: for messages only."""
         with open_text(self.path) as file:
             reader = csv.reader(file, delimiter=self.separator, skipinitialspace=True)
-            for row in _trimmed(islice(reader, self.skipped_rows, None)):
+            for row in trimmed(islice(reader, self.skipped_rows, None)):
                 padded = row + [""] * (len(self.names) - len(row))
                 if any(row) and wanted(padded):
                     return f"{self.path}, line {reader.line_num}", padded
@@ -91,9 +92,9 @@ def is_gzip(path: Path) -> bool:
 
 
 def read_layout(path: Path, format: str | None, label: str | None) -> Layout:
-    lines = _read_head(path, format)
-    separator = _separator(lines, {"tsv": "\t", "csv": ";,|"}.get(format or "", "\t;,|"))
-    rows = list(_trimmed(csv.reader(lines, delimiter=separator, skipinitialspace=True)))
+    lines = read_head(path, format)
+    separator = find_separator(lines, {"tsv": "\t", "csv": ";,|"}.get(format or "", "\t;,|"))
+    rows = list(trimmed(csv.reader(lines, delimiter=separator, skipinitialspace=True)))
     if not any(any(row[1:]) for row in rows):
         raise InputError(
             f"{path} has only one column{f' as {format}' if format else ''}. A table needs a label "
@@ -108,7 +109,7 @@ def read_layout(path: Path, format: str | None, label: str | None) -> Layout:
         raise InputError(f"{path} has a header but no rows.")
     most_fields = max(multimode(map(len, body)))
     if header:
-        names = _names(path, rows[start], body, notes)
+        names = header_names(path, rows[start], body, notes)
         most_fields = max(most_fields, len(rows[start]))
         criteo = {name.lower() for name in CRITEO_NAMES[1:]} <= {name.lower() for name in names}
     else:
@@ -119,7 +120,7 @@ def read_layout(path: Path, format: str | None, label: str | None) -> Layout:
             f"{path} is not in Criteo's layout (a label, I1 to I13, C1 to C26). Drop --format."
         )
 
-    decimal_mark = _decimal_mark(body, notes) if separator == ";" else "."
+    decimal_mark = find_decimal_mark(body, notes) if separator == ";" else "."
     return Layout(
         path=path,
         format=format or ("criteo" if criteo else "tsv" if separator == "\t" else "csv"),
@@ -129,12 +130,12 @@ def read_layout(path: Path, format: str | None, label: str | None) -> Layout:
         names=names,
         most_fields=max(most_fields, len(names)),
         skipped_rows=start + header,
-        head=_columns(body, len(names)),
+        head=by_column(body, len(names)),
         notes=notes,
     )
 
 
-def _read_head(path: Path, format: str | None) -> list[str]:
+def read_head(path: Path, format: str | None) -> list[str]:
     if not path.exists():
         raise InputError(f"There is no file {path}.")
     if not path.is_file():
@@ -154,7 +155,7 @@ def _read_head(path: Path, format: str | None) -> list[str]:
     return lines
 
 
-def _separator(lines: list[str], choices: str) -> str:
+def find_separator(lines: list[str], choices: str) -> str:
     """The one that splits the most lines, and then splits them most evenly."""
 
     def score(separator: str) -> tuple[int, int]:
@@ -165,7 +166,7 @@ def _separator(lines: list[str], choices: str) -> str:
     return max(choices, key=score)
 
 
-def _decimal_mark(body: list[list[str]], notes: list[str]) -> str:
+def find_decimal_mark(body: list[list[str]], notes: list[str]) -> str:
     """Semicolons often go with decimal commas. 1,5 proves that; 1,234 may be a thousand."""
     fields = [field for row in body for field in row if re.fullmatch(r"-?\d+[.,]\d+", field)]
     proofs = [field for field in fields if not re.fullmatch(r"-?[1-9]\d?\d?[.,]\d{3}", field)]
@@ -180,7 +181,7 @@ def _decimal_mark(body: list[list[str]], notes: list[str]) -> str:
 def _find_start(rows: list[list[str]], given: tuple[str, ...]) -> tuple[int, bool]:
     """The table's first row, below any titles, and whether it is a header."""
     label_names = {*LABEL_NAMES, *(name for name in given if not name.isdigit())}
-    top = [(at, row) for at, row in enumerate(rows[:_MOST_TITLE_ROWS]) if any(row)]
+    top = [(at, row) for at, row in enumerate(rows[:MOST_TITLE_ROWS]) if any(row)]
     for at, row in top:
         if _names_a_label(row, rows[at + 1 :], label_names):
             return at, True
@@ -207,13 +208,15 @@ def _is_header(row: list[str], below: list[list[str]]) -> bool:
     if any(map(is_value, set(row) - set(LABEL_NAMES))):
         numbered = [field for field in row if field]  # as pandas names columns that have no names
         return len(numbered) > 3 and numbered == list(map(str, range(len(numbered))))
-    columns = zip(row, _columns(below, len(row)), strict=True)
+    columns = zip(row, by_column(below, len(row)), strict=True)
     named = [(name, set(column)) for name, column in columns if name.lower() not in MISSING]
     above_numbers = any(all(map(is_number, values - {""})) and any(values) for _, values in named)
     return above_numbers or not any(name in values for name, values in named)
 
 
-def _names(path: Path, header: list[str], body: list[list[str]], notes: list[str]) -> list[str]:
+def header_names(
+    path: Path, header: list[str], body: list[list[str]], notes: list[str]
+) -> list[str]:
     width = max(multimode(map(len, body)))
     if width != len(header) + 1 or not any(row[-1] for row in body if len(row) == width):
         return header
@@ -235,7 +238,7 @@ def _is_criteo(path: Path, body: list[list[str]], format: str | None) -> bool:
         return False
     # Each column goes by its usual field, so that a stray value is reported as one.
     letters = ""
-    for column in _columns(body, width):
+    for column in by_column(body, width):
         fields = [field.lower() for field in column if field.lower() not in MISSING]
         ids = sum(bool(re.fullmatch("[0-9a-f]{8}", field)) for field in fields)
         letters += " " if not fields else "C" if 2 * ids > len(fields) else "I"
@@ -248,9 +251,9 @@ def _is_criteo(path: Path, body: list[list[str]], format: str | None) -> bool:
     return forced or bool(re.fullmatch("I[I ]{13}[C ]{14,25}C", letters.rstrip()))
 
 
-def _trimmed(rows: Iterable[list[str]]) -> Iterator[list[str]]:
+def trimmed(rows: Iterable[list[str]]) -> Iterator[list[str]]:
     return ([field.strip() for field in row] for row in rows)
 
 
-def _columns(rows: list[list[str]], width: int) -> list[list[str]]:
+def by_column(rows: list[list[str]], width: int) -> list[list[str]]:
     return [[row[at] if at < len(row) else "" for row in rows] for at in range(width)]

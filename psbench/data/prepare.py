@@ -1,6 +1,7 @@
 """From a user's files to rows that are ready to train on, in bounded memory."""
 
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +11,10 @@ import numpy as np
 from psbench.config import Settings
 from psbench.data.batch import Batch
 from psbench.data.dataset import describe
+from psbench.data.encoding import Encoding
+from psbench.data.keys import KEY_VERSION
 from psbench.data.store import map_rows, write_rows
-from psbench.data.table import open_table
+from psbench.data.table import Table, open_table
 from psbench.errors import InputError
 from psbench_kernels import Array
 
@@ -68,8 +71,25 @@ def prepare(folder: Path, settings: Settings, validation_rows: Callable[[int], i
     scaling = Scaling.fit(train.dense)
     write_rows(folder / "train", map(scaling.apply, _chunks(train, order)))
     write_rows(folder / "test", map(scaling.apply, _chunks(test, np.arange(len(test)))))
+    crc32 = 0
+    for values in (train.labels, train.dense, train.keys):
+        crc32 = zlib.crc32(values.ravel().data, crc32)
     shutil.rmtree(folder / "raw")
-    describe(folder, set_aside, notes, None)
+    describe(folder, set_aside, notes, None, _encoding(table, scaling), crc32)
+
+
+def _encoding(table: Table, scaling: Scaling) -> Encoding:
+    return Encoding(
+        names=[column.name for column in table.columns],
+        roles=[column.role for column in table.columns],
+        header=table.layout.header,
+        separator=table.layout.separator,
+        decimal_mark=table.layout.decimal_mark,
+        classes=list(table.classes),
+        key_version=KEY_VERSION,
+        mean=scaling.mean.tolist(),
+        deviation=scaling.deviation.tolist(),
+    )
 
 
 def _chunks(rows: Batch, order: Array) -> Iterator[Batch]:

@@ -29,14 +29,19 @@ class Profile:
     labels: dict[str, int]  # rows by the label's text
     kinds: dict[int, dict[str, int]]  # for each column asked about, rows by kind of field
 
+    @property
+    def notes(self) -> list[str]:
+        count = "1 row is" if self.short_rows == 1 else f"{self.short_rows} rows are"
+        return [f"{count} short: read as ending in empty fields"] if self.short_rows else []
 
-def profile(layout: Layout, label: int, columns: list[int]) -> Profile:
+
+def profile(layout: Layout, label: int | None, columns: list[int]) -> Profile:
     """Count rows, labels and kinds of field, and refuse rows that do not fit the table."""
     patterns = kind_patterns(layout.decimal_mark)
     histograms = "".join(f", histogram({_kind(column, patterns)})" for column in columns)
     select = (
         "SELECT count(*), count_if(short), bool_or(long), bool_or(multiline), "
-        f"histogram(f{label}){histograms} FROM rows"
+        f"histogram({_label(label)}){histograms} FROM rows"
     )
     with _query(layout, select) as result:
         [(rows, short_rows, long, multiline, labels, *kinds)] = result.fetchall()
@@ -70,7 +75,7 @@ def numbers_the_rows(layout: Layout, column: int) -> bool:
 
 
 def read_batches(
-    layout: Layout, label: int, positives: list[str], dense: list[int], slots: list[int]
+    layout: Layout, label: int | None, positives: list[str], dense: list[int], slots: list[int]
 ) -> Iterator[Batch]:
     # A row's categories leave DuckDB as one string, which NumPy splits and hashes.
     text = "replace(f{}, ',', '.')" if layout.decimal_mark == "," else "f{}"
@@ -78,7 +83,7 @@ def read_batches(
     numbers = ", ".join(number.format(column) for column in dense)
     texts = "".join(f", f{column}, chr(0)" for column in slots)
     select = (
-        f"SELECT list_contains($positives, f{label}), [{numbers}]::DOUBLE[], "
+        f"SELECT list_contains($positives, {_label(label)}), [{numbers}]::DOUBLE[], "
         f"encode(concat(''{texts})) FROM rows"
     )
     with _query(layout, select, positives=positives) as result:
@@ -112,6 +117,10 @@ def _to_float32(layout: Layout, columns: list[int], values: Array) -> Array:
     return values.astype(np.float32)
 
 
+def _label(column: int | None) -> str:
+    return "''" if column is None else f"f{column}"
+
+
 def _kind(column: int, patterns: dict[str, str]) -> str:
     """`fields.kind_of` in SQL."""
     cases = " ".join(
@@ -132,6 +141,7 @@ def _query(layout: Layout, select: str, **parameters: Any) -> Iterator[duckdb.Du
     raw = [f"raw{at}" for at in range(layout.most_fields + 1)]  # A spare one shows long rows.
     untabbed = "{}" if layout.separator == "\t" else "replace({}, chr(9), ' ')"
     fields = [f"coalesce(trim({untabbed.format(raw[at])}), '') AS f{at}" for at in range(width)]
+    kept = f"raw{min(1, width - 1)} IS NOT NULL" if layout.keeps_empty_rows else "false"
     # Not strict, to take mixed line ends. Only padding is NULL, as no field equals `nullstr`.
     rows = f"""
         SELECT {", ".join(fields)},
@@ -147,7 +157,7 @@ def _query(layout: Layout, select: str, **parameters: Any) -> Iterator[duckdb.Du
                 parallel = $parallel
             )
         )
-        WHERE regexp_matches(line, '[^\\s\\pZ]')
+        WHERE regexp_matches(line, '[^\\s\\pZ]') OR {kept}
     """
     with (
         layout.path.open("rb") as file,

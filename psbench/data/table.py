@@ -69,9 +69,7 @@ def open_table(
         elif set(kinds) - {"number", "missing"}:
             refuse_non_number(layout, at, fixed=True)
     _require_a_feature(layout, roles)
-    if profile.short_rows:
-        count = "1 row is" if profile.short_rows == 1 else f"{profile.short_rows} rows are"
-        notes.append(f"{count} short: read as ending in empty fields")
+    notes += profile.notes
 
     examples = [next(filter(None, fields), "") for fields in layout.head]
     return Table(

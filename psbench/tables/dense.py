@@ -1,5 +1,7 @@
 """A flat buffer of dense weights, or one shard of it."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from psbench.tables.backend import Backend
@@ -29,6 +31,23 @@ class DenseTable:
     def update(self, grads: Array, scale: float, step: Step) -> None:
         grads = grads.reshape(1, len(grads))
         self._optimizer.apply(self._backend.kernels, self._row, self._number, grads, scale, step)
+
+    @property
+    def columns(self) -> int:
+        """How many values a weight has with its state."""
+        return self._optimizer.row_width(1)
+
+    def export(self, most: int) -> Iterator[Array]:
+        """Runs of at most so many weights with their state, `[columns, run]`, on the host."""
+        planes = self._row.reshape(self.columns, len(self.weights))
+        for start in range(0, len(self.weights), most):
+            yield self._backend.to_host(planes[:, start : start + most].copy())
+
+    def restore(self, start: int, run: Array) -> None:
+        """Replace weights and state with such a run, from this shard's weight `start`."""
+        planes = self._row.reshape(self.columns, len(self.weights))
+        run = self._backend.to_device(np.ascontiguousarray(run))
+        planes[:, start : start + run.shape[1]] = run
 
     def contents(self) -> Contents:
         shape = (self._optimizer.row_width(1), len(self.weights))

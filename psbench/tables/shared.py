@@ -52,6 +52,14 @@ class SharedSparseTable(SparseTable):
         with self._admitted(len(keys) if count is None else int(count[0])):
             super().find_or_insert(keys, numbers, count)
 
+    def export(self, most: int) -> Iterator[tuple[Array, Array]]:
+        with self._admitted(0):
+            yield from super().export(most)
+
+    def reserve(self, rows: int) -> None:
+        with self._admitted(rows):
+            pass
+
     def contents(self) -> Contents:
         with self._admitted(0):
             return super().contents()

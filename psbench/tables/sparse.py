@@ -1,5 +1,7 @@
 """A table with a row for each 64-bit key that it has seen."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from psbench.tables.backend import Backend
@@ -55,6 +57,32 @@ class SparseTable:
 
     def update(self, numbers: Array, grads: Array, scale: float, step: Step) -> None:
         self.spec.optimizer.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
+
+    @property
+    def columns(self) -> int:
+        """How many values a whole row has."""
+        return self._rows.shape[1]
+
+    def export(self, most: int) -> Iterator[tuple[Array, Array]]:
+        """All keys and their whole rows on the host, at most so many at a time."""
+        backend = self._backend
+        for start in range(0, len(self._index), most):
+            keys, states = backend.to_host(self._index[start : start + most]).T
+            used = np.flatnonzero(states >= FIRST_ROW)
+            if len(used):
+                rows = backend.xp.empty((len(used), self.columns), self.spec.dtype)
+                self.read(backend.to_device((states[used] - FIRST_ROW).view(np.int64)), rows)
+                yield keys[used], backend.to_host(rows)
+
+    def reserve(self, rows: int) -> None:
+        """Make room at once. Exported keys come in hash order, and would jam a small index."""
+        self._make_room(rows)
+
+    def restore(self, keys: Array, rows: Array) -> None:
+        """Give these distinct keys these whole rows, both from the host."""
+        numbers = self._backend.xp.empty(len(keys), np.int64)
+        self.find_or_insert(self._backend.to_device(keys), numbers)
+        self.write(numbers, self._backend.to_device(rows))
 
     def contents(self) -> Contents:
         index = self._backend.to_host(self._index)

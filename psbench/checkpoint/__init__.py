@@ -1,0 +1,1 @@
+"""The checkpoint format: a manifest, and tables in pieces. It knows nothing of ranks."""

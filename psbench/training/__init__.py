@@ -1,0 +1,1 @@
+"""Training one model to keep, and predicting with it."""

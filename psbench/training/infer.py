@@ -1,0 +1,133 @@
+"""Predicting a file's rows with a checkpoint, under any strategy."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from psbench.bench.loading import share_dataset
+from psbench.bench.plan import Entrant, Plan
+from psbench.bench.runner import Progress, make_plan
+from psbench.cluster.topology import Cluster
+from psbench.config import InferSettings, choose
+from psbench.data.batch import Batch
+from psbench.data.encoding import Encoding
+from psbench.data.store import release_pages
+from psbench.errors import DivergedError, InputError, PsbenchError
+from psbench.files import replacing
+from psbench.models.base import Model
+from psbench.strategies import STRATEGIES
+from psbench.strategies.base import Strategy
+from psbench.strategies.loop import predict
+from psbench.tables.keys import even_slices
+from psbench.training import resuming
+from psbench.training.frame import enter, in_session
+from psbench_kernels import Array
+
+_BATCH_ROWS = 1024
+_BATCHES_A_ROUND = 64  # of each worker; a round's predictions are written before the next begins
+_RUNS_ANYWHERE = "allreduce"
+
+
+def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
+    """Collective. Writes the predictions, and returns how many."""
+    if not (asked.checkpoint and asked.data and asked.out):
+        raise InputError("infer needs --checkpoint DIR, --data PATH and --out FILE.csv.")
+    folder, data, out = Path(asked.checkpoint), Path(asked.data), Path(asked.out)
+    named = asked.strategy and choose("strategy", asked.strategy, STRATEGIES)
+    manifest = resuming.read_manifest(cluster, folder)
+    saved = manifest.training
+    if saved.encoding is None:
+        raise InputError(
+            f"the checkpoint in {folder} was trained on a generated workload, whose keys no file "
+            "has. Train with --data."
+        )
+    cluster.everyone.together(lambda: _require_writable(out, data) if cluster.rank == 0 else None)
+    given: dict[str, Any] = {name: value for name, value in vars(asked).items() if value}
+    given["device"] = choose("device", asked.device, ["auto", "cpu", "cuda"])
+    settings = resuming.inherit(saved, given, cluster.size)
+
+    progress("preparing the data", 0)
+    dataset = share_dataset(cluster, data, partial(_prepare, data, saved.encoding))
+    for note in dataset.notes:
+        progress(f"note: {note}", 0)
+    plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
+    entrant = enter(plan, named) if named else _as_trained(plan, saved.settings["strategy"])
+    model = plan.model()
+
+    def work(strategy: Strategy) -> None:
+        # How BLAS rounds may depend on its threads, and so on the number of ranks.
+        with threadpool_limits(1):
+            rounds = _rounds(strategy, model, dataset.train)
+            if strategy.workers.rank == 0:
+                _write(out, rounds, len(dataset.train), progress)
+            else:
+                for _ in rounds:
+                    pass
+
+    progress(f"loading the checkpoint under {entrant.name}", 0)
+    in_session(plan, entrant, model, folder, manifest, lambda session: session.run(work))
+    return len(dataset.train)
+
+
+def _prepare(data: Path, encoding: Encoding, folder: Path) -> None:
+    from psbench.data.unseen import prepare_unseen  # only this rank pays for importing DuckDB
+
+    prepare_unseen(folder, data, encoding)
+
+
+def _as_trained(plan: Plan, name: str) -> Entrant:
+    try:
+        return enter(plan, name)
+    except InputError:
+        return enter(plan, _RUNS_ANYWHERE)
+
+
+def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[list[Array]]:
+    """Collective. The first worker gets all logits, in order.
+
+    Batches start at the same rows for any number of workers, so that they round alike.
+    """
+    workers = strategy.workers
+    round_rows = workers.size * _BATCHES_A_ROUND * _BATCH_ROWS
+    for start in range(0, len(rows), round_rows):
+        part = rows.slice(start, min(start + round_rows, len(rows)))
+        batches = even_slices(-(-len(part) // _BATCH_ROWS), workers.size)[workers.rank]
+        own = part.slice(batches.start * _BATCH_ROWS, min(batches.stop * _BATCH_ROWS, len(part)))
+        yield workers.gather(predict(strategy, model, own, _BATCH_ROWS))
+        release_pages()
+
+
+def _write(out: Path, rounds: Iterator[list[Array]], rows: int, progress: Progress) -> None:
+    done = 0
+    try:
+        with replacing(out) as file:
+            file.write("row,probability\n")
+            for logits in map(np.concatenate, rounds):
+                if not (finite := np.isfinite(logits)).all():
+                    raise DivergedError(
+                        f"the model's output for row {done + finite.argmin() + 1} is not finite."
+                    )
+                chances = np.exp(-np.logaddexp(0, -logits.astype(np.float64))).tolist()
+                file.writelines(f"{row},{p:.9g}\n" for row, p in enumerate(chances, done + 1))
+                done += len(logits)
+                progress(f"{done:,} of {rows:,} rows", done / rows)
+    except OSError as error:
+        raise PsbenchError(f"cannot write {out}: {error.strerror}.") from error
+
+
+def _require_writable(out: Path, data: Path) -> None:
+    try:
+        if out.exists() and data.exists() and out.samefile(data):
+            raise InputError(f"--out {out} is the file to predict. Give another --out.")
+        if out.suffix.lower() != ".csv" or (out.exists() and not out.is_file()):
+            raise InputError(f"--out {out} must name a .csv file.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}. Give another --out.") from error

@@ -1,0 +1,74 @@
+"""What a run takes from a checkpoint, and what it may not change."""
+
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from psbench.checkpoint.manifest import Manifest, Training
+from psbench.cluster.topology import Cluster
+from psbench.config import COMPARING, Settings, TrainSettings, flag, overlay
+from psbench.data.dataset import Dataset
+from psbench.data.keys import KEY_VERSION
+from psbench.errors import InputError
+
+# The weights mean nothing under another value of one of these.
+_FIXED = ("workload", "model", "width", "optimizer", "sparse_optimizer", "seed")
+# These suit one number of ranks.
+_PLACEMENT = ("servers", "server_nodes")
+_NOT_SAVED = ("checkpoint", "resume", "timeout", *COMPARING)
+
+
+def read_manifest(cluster: Cluster, folder: Path) -> Manifest:
+    """Collective."""
+    manifest = cluster.everyone.together(lambda: Manifest.read(folder))
+    if len(set(cluster.everyone.allgather(manifest.generation))) > 1:
+        raise InputError(f"the ranks see different checkpoints in {folder}. Is one being saved?")
+    encoding = manifest.training.encoding
+    if encoding and encoding.key_version != KEY_VERSION:
+        raise InputError(
+            f"the checkpoint in {folder} has keys of hash version {encoding.key_version}, and this "
+            f"psbench makes version {KEY_VERSION}. Use the release that wrote it."
+        )
+    return manifest
+
+
+def saved_settings(asked: TrainSettings, resolved: Settings) -> dict[str, Any]:
+    """Enough to continue the same run from any working folder."""
+    kept = replace(resolved, device=asked.device)
+    if asked.epochs:  # how many rows are generated depends on which of the two was given
+        kept = replace(kept, epochs=asked.epochs, samples=None)
+    settings = {name: value for name, value in asdict(kept).items() if name not in _NOT_SAVED}
+    for name in ("data", "test_data"):
+        settings[name] = settings[name] and str(Path(settings[name]).absolute())
+    return settings
+
+
+def inherit(saved: Training, given: dict[str, Any], ranks: int) -> TrainSettings:
+    """The settings given, and the checkpoint's for the rest."""
+    known = {entry.name for entry in fields(TrainSettings)}
+    if ranks != saved.ranks:
+        known.difference_update(_PLACEMENT)
+    stored = {name: value for name, value in saved.settings.items() if name in known}
+    return TrainSettings(**overlay(stored, given))
+
+
+def require_same_model(folder: Path, saved: Training, settings: TrainSettings) -> None:
+    for name in _FIXED:
+        if name in saved.settings and saved.settings[name] != getattr(settings, name):
+            was, now = (
+                f"no {flag(name)}" if value is None else f"{flag(name)} {value}"
+                for value in (saved.settings[name], getattr(settings, name))
+            )
+            raise InputError(
+                f"the checkpoint in {folder} was trained with {was}, and cannot go on with {now}. "
+                "Leave that setting to the checkpoint, or train into another folder."
+            )
+
+
+def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
+    """A position in the stream of rows means nothing in another stream."""
+    if saved.data_crc32 != dataset.crc32:
+        raise InputError(
+            f"the training rows differ from those of the checkpoint in {folder}, which came from "
+            f"{saved.settings['data']}. Give the same data, or train into another folder."
+        )
