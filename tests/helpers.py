@@ -1,17 +1,23 @@
 """Small data, plans and launches that several test files use."""
 
+import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from psbench.config import Settings
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
 from psbench.errors import CannotRunError
+
+# Never write this again: later releases must open it. 3 ranks trained it, 2 of them servers.
+VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
 
 
 def random_rows(rows, seed=0, slots=3, features=2, ragged=True, ids=40):
@@ -73,3 +79,25 @@ def write_table(path, rows, seed=0):
     lines = [f"{int(y)},{x:.3f},city{c}" for y, x, c in zip(labels, sizes, cities, strict=True)]
     path.write_text("\n".join(["label,size,city", *lines]) + "\n")
     return path
+
+
+def quiet(doing, done):
+    """A report of progress that goes nowhere."""
+
+
+def probabilities(path):
+    return np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2)[:, -1]
+
+
+def saved_tables(folder):
+    """A checkpoint's tables as docs/training.md says to read them: step, keys and whole rows."""
+    manifest, tables = json.loads((folder / "manifest.json").read_text()), {}
+    for name, table in manifest["tables"].items():
+        pieces = [load_file(folder / manifest["generation"] / p["file"]) for p in table["pieces"]]
+        if table["shape"]["sparse"]:
+            keys, rows = (np.concatenate([p[part] for p in pieces]) for part in ("keys", "rows"))
+        else:
+            rows = np.concatenate([piece["planes"].T for piece in pieces])
+            keys = np.arange(len(rows))
+        tables[name] = table["step"], np.sort(keys), rows[np.argsort(keys)]
+    return tables

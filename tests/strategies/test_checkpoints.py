@@ -1,0 +1,132 @@
+"""Checkpoints under every registered strategy, on however many ranks this runs."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import (
+    VERSION_1,
+    entrant_or_skip,
+    probabilities,
+    quiet,
+    random_rows,
+    saved_tables,
+    small_plan,
+)
+from psbench.checkpoint.manifest import Manifest, Training
+from psbench.config import InferSettings
+from psbench.errors import InputError
+from psbench.strategies import STRATEGIES, loop
+from psbench.training.frame import in_session
+from psbench.training.infer import infer
+from psbench.training.saving import save
+from psbench.training.train import train
+from psbench_kernels.hashing import mix, shard_of
+
+pytestmark = pytest.mark.mpi
+TRAINING = Training(samples=0, ranks=1, settings={}, encoding=None, data_crc32=None)
+
+
+@pytest.fixture
+def folder(cluster, tmp_path):
+    """One that all ranks share."""
+    return Path(cluster.everyone.broadcast(str(tmp_path)))
+
+
+def assert_holds_its_share(holding, saved):
+    for name, held in holding.store.contents().items():
+        step, keys, rows = saved[name]
+        shard, shards = holding.shards.get(name, (0, 1))
+        if name in holding.store.sparse:
+            own = shard_of(mix(keys), np.uint64(shards)) == shard
+        else:
+            own = slice(len(keys) * shard // shards, len(keys) * (shard + 1) // shards)
+        np.testing.assert_array_equal(held.keys, keys[own])
+        np.testing.assert_array_equal(np.hstack([held.weights, held.state]), rows[own])
+        assert 0 < holding.store.updates[0] <= step
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_what_one_strategy_saves_every_other_loads(cluster, backend, folder, name):
+    rows = random_rows(300, ids=500)
+
+    def plan_with(servers):
+        servers = max(1, min(servers, cluster.size - 1))
+        return small_plan(cluster, backend, rows, model="fm", optimizer="adam", servers=servers)
+
+    plan = plan_with(servers=3)
+    entrant, model = entrant_or_skip(plan, STRATEGIES[name]), plan.model()
+
+    def learn(strategy):
+        bounds = loop.turns(strategy, 0, len(rows), entrant.global_batch)
+        loop.train(strategy, model, (rows.slice(*batch) for batch in bounds))
+
+    def check(session):
+        # Rows that were never trained on: predicting must not create them.
+        session.run(lambda strategy: loop.predict(strategy, model, random_rows(50, ids=900), 16))
+        if session.holding:
+            assert_holds_its_share(session.holding, saved_tables(folder))
+
+    def learn_and_save(session):
+        session.run(learn)
+        save(entrant.team.members, session.holding, folder, TRAINING, piece_bytes=2000)
+        check(session)
+
+    in_session(plan, entrant, model, folder, None, learn_and_save)
+    np.testing.assert_array_equal(saved_tables(folder)["rows"][1], np.unique(rows.keys))
+    plan = plan_with(servers=2)
+    for other in STRATEGIES:
+        try:
+            reader = entrant_or_skip(plan, STRATEGIES[other])
+        except pytest.skip.Exception:
+            continue
+        in_session(plan, reader, model, folder, Manifest.read(folder), check)
+
+
+@pytest.mark.parametrize("name", [name for name, kind in STRATEGIES.items() if kind.synchronous])
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(cluster, backend, folder, name):
+    entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
+    given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "optimizer": "adam"}
+    given |= {"global_batch": 23, "epochs": 3, "lr_schedule": "cosine", "warmup_samples": 50}
+    whole, broken = folder / "whole", folder / "broken"
+    train(cluster, given | {"checkpoint": whole}, quiet)
+
+    def interrupt(doing, done):
+        if done > 0.55:
+            raise InputError("interrupted")
+
+    with pytest.raises(InputError, match="interrupted"):
+        train(cluster, given | {"checkpoint": broken, "save_every": 40}, interrupt)
+    assert cluster.everyone.broadcast(Manifest.read(broken).training.samples) == 138
+    train(cluster, {"checkpoint": broken, "resume": True}, quiet)
+    np.testing.assert_equal(saved_tables(broken), saved_tables(whole))
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_version_1_checkpoint_predicts_as_it_always_did(cluster, backend, folder, name):
+    entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
+    data, out = folder / "rows.csv", folder / "out.csv"
+    if cluster.rank == 0:  # enough rows for several workers
+        header, rows = (VERSION_1 / "clicks.csv").read_text().split("\n", 1)
+        data.write_text(f"{header}\n{rows * 25}")
+    asked = InferSettings(checkpoint=VERSION_1 / "model", data=data, out=out, strategy=name)
+    assert infer(cluster, asked, quiet) == 2500
+    expected = np.tile(probabilities(VERSION_1 / "predictions.csv"), 25)
+    np.testing.assert_allclose(probabilities(out), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_damaged_piece_is_refused_on_every_rank(cluster, backend, folder, name):
+    rows = random_rows(10, slots=1, features=1)
+    plan = small_plan(cluster, backend, rows, model="fm", width=2, optimizer="adam")
+    entrant, manifest = entrant_or_skip(plan, STRATEGIES[name]), Manifest.read(VERSION_1 / "model")
+    piece = folder / manifest.generation / manifest.tables["rows"].pieces[-1].file
+    if cluster.rank == 0:
+        shutil.copytree(VERSION_1 / "model", folder, dirs_exist_ok=True)
+        content = piece.read_bytes()
+        piece.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    cluster.everyone.barrier()
+    with pytest.raises(InputError, match=f"{piece.name} is damaged"):
+        in_session(plan, entrant, plan.model(), folder, manifest, pytest.fail)

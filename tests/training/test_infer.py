@@ -1,0 +1,110 @@
+"""Which files infer reads, and that no column or row is ever shifted."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from helpers import VERSION_1, probabilities, quiet
+from psbench.config import InferSettings
+from psbench.errors import InputError
+from psbench.training.infer import infer
+from psbench.training.train import train
+
+ROWS = [line.split(",") for line in (VERSION_1 / "clicks.csv").read_text().splitlines()[1:]]
+EXPECTED = probabilities(VERSION_1 / "predictions.csv")
+
+
+@pytest.fixture
+def predict(cluster, tmp_path):
+    def predicted(lines, checkpoint=VERSION_1 / "model", out="out.csv"):
+        data = tmp_path / "rows.csv"
+        data.write_text("\n".join(lines) + "\n")
+        infer(cluster, InferSettings(checkpoint=checkpoint, data=data, out=tmp_path / out), quiet)
+        return probabilities(tmp_path / out)
+
+    return predicted
+
+
+@pytest.fixture
+def fit(cluster, tmp_path):
+    def fitted(lines):
+        (tmp_path / "train.txt").write_text("\n".join(lines) + "\n")
+        given = {"strategy": "single", "data": str(tmp_path / "train.txt"), "epochs": 3}
+        return train(cluster, given | {"checkpoint": tmp_path / "model"}, quiet)
+
+    return fitted
+
+
+@pytest.mark.parametrize(
+    ("top", "row"),
+    [
+        (["size,city"], "{1},{2}"),
+        (["label,size,city"], "0,{1},{2}"),
+        (["label,size,city"], "?,{1},{2}"),
+        (["Exported today", "", "City\tnote\tSize"], "{2}\thello\t{1}"),
+        ([], "{0},{1},{2}"),
+        ([], "{1},{2}"),
+        ([], "{1},{2},"),
+    ],
+)
+def test_any_form_of_the_same_rows_gets_the_same_predictions(predict, top, row):
+    lines = top + [row.format(*fields) for fields in ROWS]
+    np.testing.assert_allclose(predict(lines), EXPECTED, rtol=1e-5)
+
+
+def test_a_row_is_scaled_as_in_training_and_an_empty_one_keeps_its_place(predict):
+    empty, known, unknown = predict(["size,city", ",", "", ",".join(ROWS[7][1:]), "0,nowhere"])
+    assert known == pytest.approx(EXPECTED[7], rel=1e-5)
+    assert empty == pytest.approx(unknown)
+
+
+def test_criteo_without_its_label_shifts_no_column(fit, predict, tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [
+        [*map(str, rng.integers(0, 9, 13)), *(f"{i:07x}a" for i in rng.integers(0, 5, 26))]
+        for _ in range(300)
+    ]
+    labels = [int(row[13] < "0000002a") for row in rows]
+    rows[0][0] = rows[1][-1] = ""
+    labelled = ["\t".join([str(label), *row]) for label, row in zip(labels, rows, strict=True)]
+    score = fit(labelled)
+    chances = predict(map("\t".join, rows), tmp_path / "model")
+    np.testing.assert_array_equal(chances, predict(labelled, tmp_path / "model"))
+    assert roc_auc_score(labels[240:], chances[240:]) == pytest.approx(score.auc)
+
+
+def test_one_feature_without_a_label_is_one_column(fit, predict, tmp_path):
+    fit(["label,city", *(f"{label},{city}" for label, _, city in ROWS)])
+    odd, _, even = predict(["city", "city1", '""', "city2"], tmp_path / "model")
+    assert odd > even
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["label,size,town", "1,2,a"], "lacks columns .* 'city'"),
+        (["a,b,c", "1,2,a"], "lacks columns"),
+        (["1,2,a,b"], "has 4 columns, but the model was trained on 3"),
+        (["size,city", "2,a", "big,a"], "line 3: column 1 .* holds 'big'"),
+        (["size,city"], "no rows"),
+    ],
+)
+def test_rows_that_do_not_fit_are_refused_and_the_old_output_stays(
+    predict, tmp_path, lines, message
+):
+    (tmp_path / "out.csv").write_text("old")
+    with pytest.raises(InputError, match=message):
+        predict(lines)
+    assert (tmp_path / "out.csv").read_text() == "old"
+
+
+def test_it_never_writes_over_its_input(predict, tmp_path):
+    (tmp_path / "link.csv").symlink_to("rows.csv")
+    for out in ("rows.csv", "link.csv"):
+        with pytest.raises(InputError, match="is the file to predict"):
+            predict(["size,city", "1,a"], out=out)
+
+
+def test_a_folder_without_a_checkpoint_is_refused(predict, tmp_path):
+    with pytest.raises(InputError, match="there is no checkpoint in"):
+        predict(["size,city", "1,a"], tmp_path)
