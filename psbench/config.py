@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -58,7 +59,19 @@ class Settings:
     servers: int | None = setting(None, "Server ranks. Default: a quarter of the ranks.", least=1)
     server_nodes: int | None = setting(None, "Give servers the last N nodes.", least=1)
     staleness: int = setting(3, "Steps by which a ps-ssp worker may lead the slowest.", least=0)
+    ranks_per_trainer: int = setting(1, "Workers of a node that servers see as one.", least=1)
+    merge_steps: int | None = setting(None, "downpour: steps summed into a dense push.", least=1)
+    pull_every: int = setting(1, "downpour: dense pushes between dense pulls.", least=1)
+    pull_tables: str | None = setting(None, "downpour: the tables that are pulled. Default: all.")
+    push_tables: str | None = setting(None, "downpour: the tables that are pushed. Default: all.")
+    geo_steps: int | None = setting(None, "geo: local steps between exchanges.", least=1)
+    pass_steps: int | None = setting(None, "heter: steps in a pass.", least=1)
+    compress: str | None = setting(None, "fp16, bf16, or topk:R to send the largest share R.")
     device: str = setting("auto", "auto, cpu or cuda.")
+    server_device: str = setting("auto", "auto, cpu or cuda. auto: a server's GPU, if it has one.")
+    share_gpus: str = setting("off", "on: ranks take turns on GPUs where there are too few.")
+    cuda_aware: str = setting("auto", "Hand GPU memory straight to MPI: auto, on or off.")
+    collectives: str = setting("auto", "Between GPUs: auto, nccl or mpi.")
     repeats: int = setting(3, "Measurements of each strategy.", least=1)
     timeout: float = setting(300.0, "Seconds to wait for a rank before giving up.", least=1)
     out: str | None = setting(None, "The record's file. Default: results/psbench-TIME.json.")
@@ -88,6 +101,29 @@ def choose(what: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(spelled, known, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
     raise InputError(f"unknown {what} {name!r}. {hint}")
+
+
+def listed(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",") if name.strip()]
+
+
+def compression(text: str | None) -> tuple[str | None, float | None]:
+    """The method, and for top-k the share that is sent."""
+    if text is None:
+        return None, None
+    method, colon, share = text.partition(":")
+    method = choose("compression", method, ["fp16", "bf16", "topk"])
+    if method != "topk" and not colon:
+        return method, None
+    if (
+        method != "topk"
+        or not re.fullmatch(r"\d*\.?\d+(e-\d+)?", share)
+        or not 0 < float(share) <= 1
+    ):
+        raise InputError(
+            f"--compress {text} must be fp16, bf16, or topk:R with R above 0 and up to 1."
+        )
+    return method, float(share)
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -43,7 +43,10 @@ class Result:
     strategy: str
     workers: int = 0
     servers: int = 0
+    device: str | None = None  # the workers'
+    compress: str | None = None
     crosses_nodes: bool = False
+    uses_collectives: bool = False
     skipped: str | None = None
     diverged: bool = False
     lr: float | None = None
@@ -81,6 +84,9 @@ class ClusterFacts:
     oversubscribed: bool
     processor: str
     device: str
+    gpu: str | None = None
+    gpus: int = 0
+    collectives: str = "mpi"
     mpi: str
     cuda_aware: bool
     versions: dict[str, str]

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,16 +29,54 @@ def random_rows(rows, seed=0, slots=3, features=2, ragged=True, ids=40):
     )
 
 
-def small_plan(cluster, backend, rows=None, **settings):
+def small_plan(cluster, backend, rows=None, devices=None, **settings):
     from psbench.bench.defaults import with_known_names
     from psbench.bench.plan import Plan
+    from psbench.cluster.devices import Devices
 
     train = rows or random_rows(600)
     dataset = Dataset(train=train, validation=train.slice(0, 0), test=random_rows(200, seed=1))
-    named = with_known_names(Settings(**{"batch_size": 16, "samples": 600, "width": 4} | settings))
+    small = {"batch_size": 16, "samples": 600, "width": 4, "geo_steps": 2, "merge_steps": 2}
+    named = with_known_names(Settings(**small | {"device": "cpu"} | settings))
     return Plan(
-        cluster=cluster, settings=replace(named, device="cpu"), dataset=dataset, backend=backend
+        cluster=cluster,
+        settings=named,
+        dataset=dataset,
+        backend=backend,
+        devices=devices or Devices(),
     )
+
+
+def bare_job(cluster, backend, name, tables, initial=None, **settings):
+    """A job with these tables, and no model."""
+    from psbench.strategies import STRATEGIES
+
+    plan = small_plan(cluster, backend, **settings)
+    return entrant_or_skip(plan, STRATEGIES[name]).job(tables, initial or {}, plan.settings)
+
+
+def assert_passes(plan, name):
+    from psbench.bench.checks import check
+    from psbench.strategies import STRATEGIES
+
+    verdict = check(plan, entrant_or_skip(plan, STRATEGIES[name]))
+    assert verdict.passed, verdict.detail
+
+
+def measured(plan, name):
+    """A sound measurement of all the plan's samples, in two legs."""
+    from psbench.bench.checks import audit
+    from psbench.bench.measure import measure
+    from psbench.strategies import STRATEGIES
+
+    entrant, samples = entrant_or_skip(plan, STRATEGIES[name]), plan.settings.samples
+    measurement = measure(plan, entrant, plan.model(entrant.backend), [samples // 2, samples], 0)
+    assert audit(measurement, samples) is None
+    return measurement
+
+
+def sent_bytes(measurement):
+    return sum(tally.sent_bytes for tally in measurement.workers + measurement.servers)
 
 
 def entrant_or_skip(plan, kind):

@@ -14,7 +14,12 @@ _FEW_TEST_ROWS = 200  # of the rarer class
 
 
 def caveats(plan: Plan, results: list[Result]) -> list[str]:
-    return _of_the_cluster(plan, results) + _of_the_data(plan) + _of_the_results(results)
+    return (
+        _of_the_cluster(plan, results)
+        + _of_the_gpus(plan)
+        + _of_the_data(plan)
+        + _of_the_results(results)
+    )
 
 
 def _of_the_cluster(plan: Plan, results: list[Result]) -> list[str]:
@@ -33,6 +38,22 @@ def _of_the_cluster(plan: Plan, results: list[Result]) -> list[str]:
             "use mpirun --bind-to none or srun --cpu-bind=none."
         )
     return found
+
+
+def _of_the_gpus(plan: Plan) -> list[str]:
+    devices, ranks = plan.devices, len(plan.devices.gpu_of)
+    weaknesses = {
+        "The GPU is simulated, so these speeds mean nothing.": devices.kind == "cuda-sim",
+        f"{ranks} ranks take turns on {devices.gpus} GPU(s), which says little about scaling. Give "
+        "each worker a GPU.": ranks > devices.gpus,
+        "GPU buffers were staged through the host. Use a CUDA-aware MPI.": ranks > 1
+        and not devices.direct,
+        "Gradients were compressed on the host, which understates compression on GPUs.": ranks > 0
+        and plan.settings.compress is not None,
+        "The data did not fit on the GPU, so each batch was copied there on the clock. "
+        "Use fewer rows.": ranks > 0 and plan.dataset.resident is None,
+    }
+    return [weakness for weakness, applies in weaknesses.items() if applies]
 
 
 def _of_the_data(plan: Plan) -> list[str]:

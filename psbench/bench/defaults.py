@@ -2,25 +2,43 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
-from psbench.config import Settings, choose
+from psbench.config import Settings, choose, compression, flag, listed
 from psbench.data.generated import WORKLOADS
 from psbench.errors import InputError
 from psbench.models import MODELS
 from psbench.strategies import STRATEGIES
+from psbench.strategies.downpour import USUAL_MERGE_STEPS
+from psbench.strategies.geo import USUAL_GEO_STEPS
+from psbench.strategies.heter import USUAL_PASS_STEPS
 from psbench.tables.optimizers import RULES
 
+_CHOICES = {
+    "device": ("auto", "cpu", "cuda"),
+    "server_device": ("auto", "cpu", "cuda"),
+    "share_gpus": ("on", "off"),
+    "cuda_aware": ("auto", "on", "off"),
+    "collectives": ("auto", "nccl", "mpi"),
+}
+_USUAL_INTERVALS = {
+    "merge_steps": USUAL_MERGE_STEPS,
+    "geo_steps": USUAL_GEO_STEPS,
+    "pass_steps": USUAL_PASS_STEPS,
+}
+_INTERVALS_A_RUN = 12  # at least, so that a short run is like a long one
+_GPU_FACTOR = 16  # on batches, and on samples
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 32
 _STEPS_PER_EPOCH = 16  # at least, for a synchronous strategy on a small file
 _BATCHES_TO_TIME = 2304
 _SAMPLES_TO_TIME = 393_216
 _SYNCHRONOUS_STEPS_TO_LEARN = 48
-_MOST_GENERATED_SAMPLES = 8  # times a workload's default; past that, epochs repeat
+_MOST_GENERATED_SAMPLES = 16  # times a workload's default; past that, epochs repeat
 
 
 def with_known_names(settings: Settings) -> Settings:
     """Every name checked and spelled as its registry has it. This needs no data."""
-    names = [name for name in settings.strategies.split(",") if name.strip()] or [""]
+    names = listed(settings.strategies) or [""]
     names = [choose("strategy", name, [*STRATEGIES, "all"]) for name in names]
     workload = None
     if settings.data is None:
@@ -35,8 +53,12 @@ def with_known_names(settings: Settings) -> Settings:
         sparse_optimizer=choose(
             "optimizer", settings.sparse_optimizer or settings.optimizer, RULES
         ),
-        device=choose("device", settings.device, ["auto", "cpu", "cuda"]),
     )
+    chosen: dict[str, Any] = {
+        name: choose(flag(name), getattr(settings, name), known) for name, known in _CHOICES.items()
+    }
+    settings = replace(settings, **chosen)
+    compression(settings.compress)
     if (settings.l1 or settings.l2) and "ftrl" not in (
         settings.optimizer,
         settings.sparse_optimizer,
@@ -49,7 +71,9 @@ def generated_rows(settings: Settings, ranks: int) -> int:
     """Enough for one epoch of the run, within a bound on memory."""
     assert settings.workload is not None
     usual = WORKLOADS[settings.workload].samples
-    return min(settings.samples or usual * math.ceil(ranks / 8), _MOST_GENERATED_SAMPLES * usual)
+    return min(
+        settings.samples or _default_samples(settings, 0, ranks), _MOST_GENERATED_SAMPLES * usual
+    )
 
 
 def validation_rows(settings: Settings, rows: int, ranks: int) -> int:
@@ -67,7 +91,12 @@ def sized_for(settings: Settings, rows: int, ranks: int) -> Settings:
     else:
         samples = settings.samples or _default_samples(settings, rows, ranks)
     batch_size = None if settings.global_batch else _batch_size(settings, rows, ranks)
-    return replace(settings, batch_size=batch_size, samples=samples, epochs=None)
+    steps = samples // (ranks * (batch_size or settings.global_batch or 1))
+    intervals: dict[str, Any] = {
+        name: getattr(settings, name) or max(1, min(usual, steps // _INTERVALS_A_RUN))
+        for name, usual in _USUAL_INTERVALS.items()
+    }
+    return replace(settings, batch_size=batch_size, samples=samples, epochs=None, **intervals)
 
 
 def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]:
@@ -82,20 +111,26 @@ def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]
     return dense, sparse if settings.sparse_lr is None else settings.sparse_lr
 
 
+def _scale(settings: Settings) -> int:
+    return _GPU_FACTOR if settings.device == "cuda" else 1
+
+
 def _batch_size(settings: Settings, rows: int, ranks: int) -> int:
     if settings.batch_size:
         return settings.batch_size
     if settings.global_batch:
         return max(1, settings.global_batch // ranks)
     if settings.workload:
-        return WORKLOADS[settings.workload].batch_size
-    fitting = max(_SMALLEST_BATCH, min(rows // (ranks * _STEPS_PER_EPOCH), _LARGEST_BATCH))
+        return WORKLOADS[settings.workload].batch_size * _scale(settings)
+    fitting = max(
+        _SMALLEST_BATCH, min(rows // (ranks * _STEPS_PER_EPOCH), _LARGEST_BATCH * _scale(settings))
+    )
     return 1 << (fitting.bit_length() - 1)
 
 
 def _default_samples(settings: Settings, rows: int, ranks: int) -> int:
     if settings.workload:
-        return WORKLOADS[settings.workload].samples * math.ceil(ranks / 8)
+        return WORKLOADS[settings.workload].samples * math.ceil(ranks / 8) * _scale(settings)
     batch_size = _batch_size(settings, rows, ranks)
     to_time = min(_BATCHES_TO_TIME * batch_size, _SAMPLES_TO_TIME)
     return max(rows, to_time, _SYNCHRONOUS_STEPS_TO_LEARN * ranks * batch_size)

@@ -18,7 +18,7 @@ from psbench.models.base import Model
 from psbench.record import Point
 from psbench.strategies.base import Strategy
 from psbench.strategies.loop import predict, train, turns
-from psbench.strategies.session import run_job
+from psbench.strategies.session import Session
 from psbench.tables.keys import even_slices
 from psbench_kernels import Array
 
@@ -32,6 +32,7 @@ class Measurement:
     workers: list[Tally]
     servers: list[Tally]
     peak_rss_bytes: list[int]  # by rank
+    diverged: bool
 
     @property
     def seconds(self) -> float:
@@ -61,7 +62,9 @@ def measure(
             release_pages()
             strategy.workers.barrier()
             started = time.perf_counter()
-            train(strategy, model, (plan.dataset.samples(*batch) for batch in bounds))
+            train(
+                strategy, model, (plan.dataset.samples(*batch, entrant.backend) for batch in bounds)
+            )
             strategy.workers.barrier()
             # The longest view: from the first worker that started to the last that finished.
             elapsed_s = max(strategy.workers.allgather(time.perf_counter() - started))
@@ -69,20 +72,28 @@ def measure(
         return curve
 
     machine.reset_peak_memory()
-    curve, shortage = None, None
+    curve, finite, shortage = None, True, None
     try:
         # Overflow is reported once, as divergence, and not by NumPy on every rank.
-        with threadpool_limits(entrant.team.threads), np.errstate(all="ignore"):
-            curve, _ = run_job(entrant.kind, job, work)
+        with (
+            threadpool_limits(entrant.team.threads),
+            np.errstate(all="ignore"),
+            Session(entrant.kind, job) as session,
+        ):
+            curve = session.run(work)
+            finite = session.holding is None or session.holding.store.is_finite()
     except CannotRunError as error:
         shortage = str(error)
     own = [
         [vars(point) for point in curve or []],
         asdict(job.meter.tally),
         machine.peak_memory_bytes(),
+        finite,
         shortage,
     ]
-    curves, tallies, peaks, shortages = zip(*plan.cluster.everyone.allgather(own), strict=True)
+    curves, tallies, peaks, finites, shortages = zip(
+        *plan.cluster.everyone.allgather(own), strict=True
+    )
     if any(shortages):
         raise CannotRunError(next(filter(None, shortages)))
     roles = entrant.team.roles
@@ -92,6 +103,8 @@ def measure(
         workers=[Tally(**tallies[rank]) for rank in roles.workers],
         servers=[Tally(**tallies[rank]) for rank in roles.servers],
         peak_rss_bytes=list(peaks),
+        diverged=not all(finites)
+        or any(point["log_loss"] is None for point in curves[roles.workers[0]]),
     )
 
 

@@ -1,17 +1,23 @@
 """What a run will measure: the same data, model and samples under each strategy."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from psbench.bench import defaults
+from psbench.cluster.devices import Devices
 from psbench.cluster.topology import Cluster, Team
 from psbench.config import Settings
 from psbench.data.dataset import Dataset
+from psbench.errors import CannotRunError
 from psbench.models import MODELS
 from psbench.models.base import Model
 from psbench.strategies.base import Job, Strategy
-from psbench.tables.backend import Backend
+from psbench.strategies.trainers import in_trainer_groups
+from psbench.tables.backend import Backend, cpu_backend
 from psbench.tables.optimizers import Optimizer
+from psbench.tables.spec import TableSpec
+from psbench_kernels import Array
 
 # Where accuracy is measured, in 16ths of the run: densest early, where it changes fastest.
 _MARKS = (1, 2, 3, 4, 6, 8, 10, 13, 16)
@@ -22,12 +28,22 @@ class Entrant:
     name: str
     kind: type[Strategy]
     team: Team
+    batch_size: int  # per worker, at most
     global_batch: int
+    backend: Backend  # this rank's, in its role
+    devices: Devices
 
-    @property
-    def batch_size(self) -> int:
-        workers = len(self.team.roles.workers) if self.kind.synchronous else 1
-        return math.ceil(self.global_batch / workers)
+    def job(
+        self, tables: Sequence[TableSpec], initial: Mapping[str, Array], settings: Settings
+    ) -> Job:
+        return Job(
+            team=self.team,
+            tables=tables,
+            initial=initial,
+            backend=self.backend,
+            devices=self.devices,
+            settings=settings,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,15 +51,41 @@ class Plan:
     cluster: Cluster
     settings: Settings  # resolved
     dataset: Dataset
-    backend: Backend
+    backend: Backend  # this rank's GPU, if it has one
+    devices: Devices = field(default_factory=Devices)
 
     def entrant(self, name: str, kind: type[Strategy]) -> Entrant:
         """Collective. Raises CannotRunError where the strategy does not suit the cluster."""
-        roles = kind.roles(self.cluster, self.settings)
-        workers = len(roles.workers) if kind.synchronous else 1
-        global_batch = self.settings.global_batch or workers * (self.settings.batch_size or 0)
+        settings, rank = self.settings, self.cluster.rank
+        roles = kind.roles(self.cluster, settings)
+        devices = self.devices if kind.runs_on_gpus else Devices()
+        if devices.gpu_of:  # ranks without a GPU serve, or sleep
+            roles = replace(roles, workers=tuple(r for r in roles.workers if r in devices.gpu_of))
+        if settings.server_device == "cuda" and not devices.gpu_of.keys() >= set(roles.servers):
+            raise CannotRunError(
+                "a server has no GPU. Use --server-device auto, or --share-gpus on"
+            )
+        if roles.servers and settings.ranks_per_trainer > 1:
+            kind, roles = (
+                in_trainer_groups(kind),
+                replace(roles, ranks_per_trainer=settings.ranks_per_trainer),
+            )
+        team = self.cluster.team(roles)
+        sharers = min(roles.ranks_per_trainer, max(map(len, team.worker_nodes)))
+        if kind.synchronous:
+            sharers = len(roles.workers)
+        global_batch = settings.global_batch or sharers * (settings.batch_size or 0)
+        on_cpu = not kind.runs_on_gpus or (
+            rank in roles.servers and settings.server_device == "cpu"
+        )
         return Entrant(
-            name=name, kind=kind, team=self.cluster.team(roles), global_batch=global_batch
+            name=name,
+            kind=kind,
+            team=team,
+            batch_size=math.ceil(global_batch / sharers),
+            global_batch=global_batch,
+            backend=cpu_backend() if on_cpu else self.backend,
+            devices=devices,
         )
 
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
@@ -64,15 +106,13 @@ class Plan:
                 strict=True,
             )
         )
-        return Job(
-            team=entrant.team,
+        return entrant.job(
             tables=[
                 replace(t, optimizer=sparse if t.sparse else dense, seed=seed) for t in model.tables
             ],
             initial=model.initial_weights(seed)
             if self.cluster.rank == entrant.team.roles.workers[0]
             else {},
-            backend=self.backend,
             settings=settings,
         )
 

@@ -11,6 +11,7 @@ from psbench.bench.plan import Entrant
 from psbench.cluster.meter import PHASES
 from psbench.config import Settings
 from psbench.record import Check, Point, Repeat, Result
+from psbench.strategies.base import Strategy
 
 _TARGET_SHARE = 0.9  # of the baseline's gain in AUC
 _LEAST_GAIN = 0.01  # below this, nothing was learned
@@ -21,6 +22,8 @@ class Standing:
     """All that is known of one strategy so far."""
 
     name: str
+    kind: type[Strategy]
+    compress: str | None = None
     entrant: Entrant | None = None
     skipped: str | None = None
     check: Check | None = None
@@ -37,7 +40,9 @@ def target_auc(standings: list[Standing], settings: Settings) -> float | None:
         end = _median([_chosen(curve).auc for curve in curves])
         if standing.entrant and standing.check and standing.check.passed and end is not None:
             start = max(0.5, *(curve[0].auc or 0 for curve in curves))
-            if end - start >= _LEAST_GAIN:
+            if end - start >= _LEAST_GAIN and not any(
+                run.diverged for run in standing.measurements
+            ):
                 serial = standing.entrant.kind.synchronous
                 baselines.append(
                     (serial and len(standing.entrant.team.roles.workers) == 1, serial, end, start)
@@ -50,7 +55,12 @@ def target_auc(standings: list[Standing], settings: Settings) -> float | None:
 
 def result(standing: Standing, settings: Settings, target: float | None) -> Result:
     entrant, runs = standing.entrant, standing.measurements
-    entry = Result(strategy=standing.name, skipped=standing.skipped, check=standing.check)
+    entry = Result(
+        strategy=standing.name,
+        compress=standing.compress,
+        skipped=standing.skipped,
+        check=standing.check,
+    )
     if entrant is None:
         return entry
     roles = entrant.team.roles
@@ -59,6 +69,8 @@ def result(standing: Standing, settings: Settings, target: float | None) -> Resu
         entry,
         workers=len(roles.workers),
         servers=len(roles.servers),
+        device=entrant.devices.kind,
+        uses_collectives=entrant.kind.uses_collectives,
         crosses_nodes=entrant.kind.crosses_nodes,
         lr=lr,
         sparse_lr=sparse_lr,
@@ -72,7 +84,7 @@ def result(standing: Standing, settings: Settings, target: float | None) -> Resu
     times = [math.inf if r.time_to_target_s is None else r.time_to_target_s for r in repeats]
     return replace(
         entry,
-        diverged=any(point.log_loss is None for run in runs for point in run.curve),
+        diverged=any(run.diverged for run in runs),
         updates=max(tally.updates for tally in tallies),
         samples=runs[0].samples,
         samples_per_s=median(repeat.samples_per_s for repeat in repeats),

@@ -15,16 +15,17 @@ from psbench.bench import defaults
 from psbench.bench.caveats import caveats
 from psbench.bench.checks import audit, check
 from psbench.bench.loading import load_dataset
-from psbench.bench.measure import measure
+from psbench.bench.measure import Measurement, measure
 from psbench.bench.plan import Plan
 from psbench.bench.results import Standing, result, target_auc
+from psbench.cluster.devices import choose_devices
 from psbench.cluster.launch import library_name
 from psbench.cluster.topology import Cluster
-from psbench.config import Settings
+from psbench.config import Settings, compression, listed
 from psbench.errors import CannotRunError, InputError
+from psbench.models.base import Model
 from psbench.record import ClusterFacts, DataFacts, Record
 from psbench.strategies import STRATEGIES
-from psbench.tables.backend import cpu_backend
 
 _WARM_UP_STEPS = 4
 
@@ -42,17 +43,29 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
     cluster.everyone.together(lambda: _require_writable(out) if cluster.rank == 0 else None)
     progress("preparing the data", 0)
     plan = make_plan(cluster, replace(settings, out=str(out)))
-    settings, model = plan.settings, plan.model()
+    settings, standings = plan.settings, _standings(plan.settings)
+    plans = {
+        standing.compress: replace(plan, settings=replace(settings, compress=standing.compress))
+        for standing in standings
+    }
+    models: dict[str, Model] = {}  # by device, since a model keeps buffers there
 
-    standings = [Standing(name=name) for name in settings.strategies.split(",")]
+    def measured(
+        standing: Standing, marks: list[int], repeat: int, warm_up: bool = False
+    ) -> Measurement:
+        own, entrant = plans[standing.compress], standing.entrant
+        assert entrant is not None
+        model = models.setdefault(entrant.backend.name, own.model(entrant.backend))
+        return measure(own.for_warm_up() if warm_up else own, entrant, model, marks, repeat)
+
     steps = len(standings) * (settings.repeats + 1)
     for done, standing in enumerate(standings):
         progress(f"{standing.name}: compiling, checking, warming up", done / steps)
         with _skipping(standing):
-            standing.entrant = entrant = plan.entrant(standing.name, STRATEGIES[standing.name])
+            standing.entrant = entrant = plan.entrant(standing.name, standing.kind)
             standing.check = check(plan, entrant)
             batches = _WARM_UP_STEPS * len(entrant.team.roles.workers)
-            measure(plan.for_warm_up(), entrant, model, [batches * entrant.batch_size], repeat=0)
+            measured(standing, [batches * entrant.batch_size], repeat=0, warm_up=True)
 
     def save(complete: bool) -> Record:
         record = _record(plan, standings, started, complete)
@@ -67,7 +80,7 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
             if standing.entrant and not standing.skipped:
                 progress(f"{standing.name}: round {repeat + 1} of {settings.repeats}", done / steps)
                 with _skipping(standing):
-                    measurement = measure(plan, standing.entrant, model, marks, repeat)
+                    measurement = measured(standing, marks, repeat)
                     standing.measurements.append(measurement)
                     standing.check = audit(measurement, marks[-1]) or standing.check
                 if cluster.rank == 0:
@@ -77,12 +90,34 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
 
 def make_plan(cluster: Cluster, settings: Settings) -> Plan:
     """Collective. `settings` must have known names."""
-    if settings.device == "cuda":
-        raise InputError("this release has no GPU path. Use --device cpu.")
-    dataset = load_dataset(cluster, settings)
+    devices = choose_devices(cluster, settings)
+    settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
+    dataset, backend = load_dataset(cluster, settings), devices.backend(cluster.rank)
     settings = defaults.sized_for(settings, len(dataset.train), cluster.size)
-    settings = replace(settings, device="cpu", validation_rows=len(dataset.validation))
-    return Plan(cluster=cluster, settings=settings, dataset=dataset, backend=cpu_backend())
+    settings = replace(settings, validation_rows=len(dataset.validation))
+    if dataset.train.size_bytes <= devices.room_for_data_bytes(cluster.rank):
+        dataset = replace(dataset, resident=dataset.train.on(backend))
+    plan = Plan(
+        cluster=cluster, settings=settings, dataset=dataset, backend=backend, devices=devices
+    )
+    tables = [table.name for table in plan.model().tables]
+    for name in listed(f"{settings.pull_tables or ''},{settings.push_tables or ''}"):
+        if name not in tables:
+            raise InputError(f"the model has no table {name!r}. Its tables: {', '.join(tables)}.")
+    return plan
+
+
+def _standings(settings: Settings) -> list[Standing]:
+    """With compression, a strategy that sends gradients is entered both without it and with it."""
+    standings = []
+    for name in listed(settings.strategies):
+        standings.append(Standing(name=name, kind=STRATEGIES[name]))
+        if settings.compress and STRATEGIES[name].sends_gradients:
+            label = f"{name}+{compression(settings.compress)[0]}"
+            standings.append(
+                Standing(name=label, kind=STRATEGIES[name], compress=settings.compress)
+            )
+    return standings
 
 
 @contextmanager
@@ -106,6 +141,7 @@ def _require_writable(out: Path) -> None:
 
 def _record(plan: Plan, standings: list[Standing], started: datetime, complete: bool) -> Record:
     cluster, settings, dataset = plan.cluster, plan.settings, plan.dataset
+    devices = plan.devices
     target = target_auc(standings, settings)
     results = [result(standing, settings, target) for standing in standings]
     packages = ("psbench", "numpy", "numba", "mpi4py")
@@ -120,9 +156,12 @@ def _record(plan: Plan, standings: list[Standing], started: datetime, complete: 
             cores=cluster.cores,
             oversubscribed=cluster.oversubscribed,
             processor=machine.processor_name(),
-            device=plan.backend.name,
+            device=devices.kind,
+            gpu=devices.model,
+            gpus=devices.gpus,
+            collectives="nccl" if devices.nccl else "mpi",
             mpi=library_name(),
-            cuda_aware=False,
+            cuda_aware=devices.direct,
             versions={"python": platform.python_version()} | {p: version(p) for p in packages},
         ),
         data=DataFacts(

@@ -5,12 +5,13 @@ import sys
 import typer
 
 from psbench.cli.data import data
+from psbench.cli.doctor import doctor
 from psbench.cli.flags import with_settings
 from psbench.cli.run import run
 from psbench.cluster.launch import launch, wait_for_first_rank
 from psbench.errors import PsbenchError
 
-COMMANDS = {"run": with_settings(run), "data": data}
+COMMANDS = {"run": with_settings(run), "data": data, "doctor": with_settings(doctor)}
 
 app = typer.Typer(
     help="Parameter server, allreduce or Hogwild? Start with: mpirun -n 8 python -m psbench. "

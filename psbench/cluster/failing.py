@@ -1,6 +1,7 @@
 """A failure on any rank is one message, and then every rank ends."""
 
 import os
+import signal
 import sys
 import time
 import traceback
@@ -12,6 +13,7 @@ from mpi4py import MPI
 
 from psbench.errors import InputError, PsbenchError
 
+_INTERRUPTED = 130
 _ELECTION_S = 0.5
 _SPEAKER_S = 10.0  # how long a silent rank gives the speaker before it speaks after all
 
@@ -20,21 +22,30 @@ _SPEAKER_S = 10.0  # how long a silent rank gives the speaker before it speaks a
 def ending_all_ranks(world: MPI.Intracomm) -> Iterator[None]:
     """Bad input passes through, since `Group.together` has raised it on every rank."""
     notices = world.Dup()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except InputError:
         raise
+    except KeyboardInterrupt:
+        for interruption in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(interruption, signal.SIG_IGN)
+        # Launchers signal every rank, and kill soon after: there is no time for an election.
+        time.sleep(_SPEAKER_S / 5 if world.rank else 0)
+        _end(world, "interrupted. Whatever had finished is saved.", _INTERRUPTED)
     except Exception as error:
         if not _is_speaker(notices):
             time.sleep(_SPEAKER_S)
-        print(
-            f"\npsbench: rank {world.rank} failed: {_explained(error)}", file=sys.stderr, flush=True
-        )
-        if world.size == 1:
-            raise SystemExit(1) from error
-        time.sleep(0.2)  # the launcher forwards the message before it kills
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # MPI would add its own
-        world.Abort(1)
+        _end(world, f"rank {world.rank} failed: {_explained(error)}", 1)
+
+
+def _end(world: MPI.Intracomm, message: str, exit_code: int) -> None:
+    print(f"\npsbench: {message}", file=sys.stderr, flush=True)
+    if world.size == 1:
+        raise SystemExit(exit_code)
+    time.sleep(0.2)  # the launcher forwards the message before it kills
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # MPI would add its own
+    world.Abort(exit_code)
 
 
 def _is_speaker(notices: MPI.Intracomm) -> bool:

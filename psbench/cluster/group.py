@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,13 +61,17 @@ class Group:
         return [np.load(io.BytesIO(part.data), allow_pickle=False) for part in parts]
 
     def together(self, action: Callable[[], Value]) -> Value:
-        """Run `action` on each rank. Bad input on any of them is raised on all."""
+        """Run `action` on each rank. Bad input on any of them is raised on all.
+
+        It may take any time: a rank that reads a large file cannot answer a roll call.
+        """
+        patient = Group(self.comm, replace(self.waiter, timeout_s=math.inf))
         try:
             value = action()
         except InputError as error:
-            problems = self.allgather(str(error))
+            problems = patient.allgather(str(error))
         else:
-            problems = self.allgather(None)
+            problems = patient.allgather(None)
         if any(problems):
             raise InputError(next(filter(None, problems)))
         return value

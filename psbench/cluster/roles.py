@@ -11,6 +11,7 @@ from psbench.errors import CannotRunError
 class Roles:
     workers: tuple[int, ...]
     servers: tuple[int, ...] = ()
+    ranks_per_trainer: int = 1
 
 
 def all_workers(nodes: Sequence[Sequence[int]]) -> Roles:

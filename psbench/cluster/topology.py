@@ -2,14 +2,15 @@
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpi4py import MPI
 
 from psbench import machine
 from psbench.cluster.group import Group
 from psbench.cluster.roles import Roles
-from psbench.cluster.waiting import IDLE, Waiter
+from psbench.cluster.rollcall import RollCall
+from psbench.cluster.waiting import Waiter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +30,18 @@ class Team:
     members: Group | None  # the workers, then the servers
     workers: Group | None
     threads: int
+    worker_nodes: list[list[int]]  # workers by node, numbered as in `workers`
+    # With several ranks a trainer: this worker's trainer, and the team of trainers' first workers.
+    trainer: Group | None = None
+    leaders: "Team | None" = None
 
 
 class Cluster:
     def __init__(self, comm: MPI.Intracomm, timeout_s: float) -> None:
-        self.everyone = Group(comm.Dup(), IDLE)
+        self.everyone = Group(
+            comm.Dup(), Waiter(roll_call=RollCall(comm), timeout_s=timeout_s, idle=True)
+        )
         self.rank, self.size = comm.rank, comm.size
-        self._timeout_s = timeout_s
         self._teams: dict[Roles, Team] = {}
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
         own = Place(
@@ -76,14 +82,34 @@ class Cluster:
             cores = self.cores_of(busy)
             # All or none spin: blocking and non-blocking collectives do not match each other.
             spin = all(self.everyone.allgather(len(busy) <= cores))
-            waiter = Waiter(spin=spin, timeout_s=self._timeout_s)
+            waiter = replace(self.everyone.waiter, spin=spin, idle=False)
             # Servers run no BLAS, so workers share the cores that they leave.
             servers = sum(rank in roles.servers for rank in busy)
             share = (cores - servers) // max(1, len(busy) - servers)
-            self._teams[roles] = Team(
-                roles=roles,
-                members=self.everyone.subgroup(members, waiter),
-                workers=self.everyone.subgroup(roles.workers, waiter),
-                threads=max(1, min(share, self.cores_of([self.rank]))),
-            )
+            team = self._team(roles, waiter, threads=max(1, min(share, self.cores_of([self.rank]))))
+            if (size := roles.ranks_per_trainer) > 1:
+                nodes = [[roles.workers[place] for place in node] for node in team.worker_nodes]
+                trainers = sorted(
+                    node[i : i + size] for node in nodes for i in range(0, len(node), size)
+                )
+                own = next((trainer for trainer in trainers if self.rank in trainer), [])
+                leaders = Roles(tuple(trainer[0] for trainer in trainers), roles.servers)
+                team = replace(
+                    team,
+                    trainer=self.everyone.subgroup(own, waiter),
+                    leaders=self._team(leaders, waiter, team.threads),
+                )
+            self._teams[roles] = team
         return self._teams[roles]
+
+    def _team(self, roles: Roles, waiter: Waiter, threads: int) -> Team:
+        nodes = (
+            [roles.workers.index(r) for r in node if r in roles.workers] for node in self.nodes
+        )
+        return Team(
+            roles=roles,
+            members=self.everyone.subgroup(roles.workers + roles.servers, waiter),
+            workers=self.everyone.subgroup(roles.workers, waiter),
+            threads=threads,
+            worker_nodes=[node for node in nodes if node],
+        )

@@ -9,36 +9,48 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from psbench.cluster.rollcall import RollCall
 from psbench.errors import PsbenchError
 
 Found = TypeVar("Found")
 
 _TESTS_BETWEEN_NAPS = 8  # each test also moves a piece of a long message
 _NAP_SHARE = 1 / 8  # of the time waited so far, so that naps add little to any wait
+_LONGEST_NAP_S, _LONGEST_IDLE_NAP_S = 0.0005, 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class Waiter:
-    spin: bool
+    roll_call: RollCall
     timeout_s: float
-    longest_nap_s: float = 0.0005
+    spin: bool = False
+    # Whether the rank has no part in what is going on, and waits for as long as all answer.
+    idle: bool = False
 
-    def until(self, ready: Callable[[], Found | None], what: str | Callable[[], str]) -> Found:
+    def until(self, ready: Callable[[], Found | None], what: str) -> Found:
         """The first true result of `ready`. `what` names the awaited thing, should it stall."""
         started = time.perf_counter()
+        deadline = started + self.timeout_s
         while True:
             for _ in range(_TESTS_BETWEEN_NAPS):
                 if found := ready():
                     return found
-            waited_s = time.perf_counter() - started
-            if waited_s > self.timeout_s:
-                raise PsbenchError(
-                    f"waited {waited_s:.0f} s for {what() if callable(what) else what}. If that "
-                    "is only slow, raise --timeout."
-                )
+            self.roll_call.answer()
+            now = time.perf_counter()
+            if now > deadline:
+                silent = self.roll_call.silent_ranks()
+                if found := ready():
+                    return found
+                if silent or not self.idle:
+                    raise PsbenchError(_stall(now - started, what, silent))
+                deadline = now + self.timeout_s
             if not self.spin:
-                time.sleep(min(waited_s * _NAP_SHARE, self.longest_nap_s))
+                longest_s = _LONGEST_IDLE_NAP_S if self.idle else _LONGEST_NAP_S
+                time.sleep(min((now - started) * _NAP_SHARE, longest_s))
 
 
-# For ranks that have no part in what is going on, however long that takes.
-IDLE = Waiter(spin=False, timeout_s=float("inf"), longest_nap_s=0.02)
+def _stall(waited_s: float, what: str, silent: list[int]) -> str:
+    who = (
+        f"rank {', '.join(map(str, silent))} stopped answering" if silent else "every rank answers"
+    )
+    return f"waited {waited_s:.0f} s for {what}, and {who}. If that is only slow, raise --timeout."

@@ -1,9 +1,11 @@
 """Rows of training data: a step's batch, or a whole data set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from psbench.tables.backend import Backend
 from psbench_kernels import Array
 
 
@@ -21,6 +23,7 @@ class Batch:
     slots: int
     offsets: Array | None = None  # int64 [rows * slots + 1]
     values: Array | None = None  # float32 [occurrences]; a key's value is 1 without them
+    host_offsets: Array | None = None  # with rows on a GPU, lets `slice` cut without asking it
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -28,10 +31,11 @@ class Batch:
     def slice(self, start: int, stop: int) -> "Batch":
         """Rows `start` to `stop`, as views."""
         first, last = start * self.slots, stop * self.slots
-        offsets = None
+        offsets = host_offsets = None
         if self.offsets is not None:
-            offsets = self.offsets[first : last + 1]
-            first, last = offsets[0] - self.offsets[0], offsets[-1] - self.offsets[0]
+            known = self.offsets if self.host_offsets is None else self.host_offsets
+            offsets, host_offsets = self.offsets[first : last + 1], known[first : last + 1]
+            first, last = int(known[first] - known[0]), int(known[last] - known[0])
         return Batch(
             labels=self.labels[start:stop],
             dense=self.dense[start:stop],
@@ -39,10 +43,28 @@ class Batch:
             slots=self.slots,
             offsets=offsets,
             values=None if self.values is None else self.values[first:last],
+            host_offsets=None if self.host_offsets is None else host_offsets,
         )
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays().values())
+
+    def on(self, backend: Backend) -> "Batch":
+        """These rows, which are on the host, where the backend needs them."""
+        if backend.on_host:
+            return self
+        arrays: dict[str, Any] = {name: backend.to_device(a) for name, a in self._arrays().items()}
+        return replace(self, host_offsets=self.offsets, **arrays)
+
+    def _arrays(self) -> dict[str, Array]:
+        arrays = {
+            name: getattr(self, name) for name in ("labels", "dense", "keys", "offsets", "values")
+        }
+        return {name: array for name, array in arrays.items() if array is not None}
+
     def take(self, rows: Array) -> "Batch":
-        """A copy of these rows, in this order."""
+        """A copy of these rows, in this order. It works on the host."""
         positions = (rows[:, None] * self.slots + np.arange(self.slots)).ravel()
         offsets = None
         if self.offsets is not None:

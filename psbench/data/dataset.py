@@ -8,6 +8,7 @@ import numpy as np
 
 from psbench.data.batch import Batch
 from psbench.data.store import map_rows
+from psbench.tables.backend import Backend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,7 @@ class Dataset:
     test: Batch
     notes: list[str] = field(default_factory=list)
     best_auc: float | None = None
+    resident: Batch | None = None  # the training rows again, in a GPU's memory
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
@@ -27,13 +29,15 @@ class Dataset:
         train, validation = rows.slice(0, cut), rows.slice(cut, len(rows))
         return cls(train=train, validation=validation, test=map_rows(folder / "test"), **facts)
 
-    def samples(self, start: int, stop: int) -> Batch:
+    def samples(self, start: int, stop: int, backend: Backend) -> Batch:
         """Part of the endless stream that goes through the training rows, epoch after epoch."""
         rows = len(self.train)
         first = start % rows
-        if first + stop - start <= rows:
-            return self.train.slice(first, first + stop - start)
-        return self.train.take(np.arange(start, stop) % rows)
+        if first + stop - start > rows:
+            return self.train.take(np.arange(start, stop) % rows).on(backend)
+        if self.resident is not None and not backend.on_host:
+            return self.resident.slice(first, first + stop - start)
+        return self.train.slice(first, first + stop - start).on(backend)
 
 
 def describe(folder: Path, validation_rows: int, notes: list[str], best_auc: float | None) -> None:

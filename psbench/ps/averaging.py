@@ -19,9 +19,11 @@ class Averager:
         self._first_row = backend.xp.zeros(1, np.int32)
 
     def apply(self, peers: Sequence[Peer]) -> None:
-        step = self._store.next_step(sum(peer.samples for peer in peers), peers[0].lr_scale)
+        step = self._store.next_step(
+            sum(peer.request.samples for peer in peers), peers[0].request.lr_scale
+        )
         for name in self._store.tables:
-            pushers = [peer for peer in peers if peer.samples and name in peer.grads]
+            pushers = [peer for peer in peers if peer.request.samples and name in peer.grads]
             if pushers:
                 apply = self._apply_sparse if name in self._mergers else self._apply_dense
                 apply(name, pushers, step)
@@ -33,13 +35,18 @@ class Averager:
         for peer in others:
             grads, out = peer.grads[name].reshape(1, 1, len(total)), total.reshape(1, len(total))
             self._kernels.merge(
-                grads, self._first_row, None, None, peer.samples / first.samples, out
+                grads,
+                self._first_row,
+                None,
+                None,
+                peer.request.samples / first.request.samples,
+                out,
             )
-        self._store.dense[name].update(total, first.samples / step.samples, step)
+        self._store.dense[name].update(total, first.request.samples / step.samples, step)
 
     def _apply_sparse(self, name: str, pushers: list[Peer], step: Step) -> None:
         grads = [peer.grads[name] for peer in pushers]
-        weights = [peer.samples / step.samples for peer in pushers]
+        weights = [peer.request.samples / step.samples for peer in pushers]
         if len(pushers) == 1:
             pushers[0].readers[name].update(grads[0], weights[0], step)
             return
@@ -48,5 +55,7 @@ class Averager:
         numbers = self._numbers.empty(places[-1].stop)
         for peer, place in zip(pushers, places, strict=True):
             numbers[place] = peer.readers[name].numbers
-        distinct, sums = self._mergers[name].merge(numbers.view(np.uint64), grads, weights)
+        distinct, sums = self._mergers[name].merge(
+            numbers.view(np.uint64), grads, weights, padded=True
+        )
         self._store.sparse[name].update(distinct.view(np.int64), sums, 1.0, step)

@@ -1,9 +1,9 @@
 """The server's loop. Its three kinds differ in when a push is applied and a reply released."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from psbench.cluster.codecs import Codec
 from psbench.cluster.group import Group
-from psbench.cluster.meter import Meter
 from psbench.cluster.transport import Listener, Transfers, Transport
 from psbench.ps.averaging import Averager
 from psbench.ps.peer import Peer
@@ -14,6 +14,7 @@ from psbench.tables.keys import even_slices
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Holding, Store
+from psbench_kernels import Array
 
 
 class Server:
@@ -28,14 +29,15 @@ class Server:
         tables: Sequence[TableSpec],
         backend: Backend,
         members: Group,
-        workers: int,
-        meter: Meter,
+        transport: Transport,
+        codecs: Mapping[str, Codec],
         *,
+        workers: int,
         synchronous: bool,
         bound: float,
     ) -> None:
         shard, shards = members.rank - workers, members.size - workers
-        self._store = Store(
+        self.store = Store(
             [
                 SparseTable(spec, backend)
                 if spec.sparse
@@ -44,64 +46,67 @@ class Server:
             ],
             backend,
         )
-        self._transport, self._waiter, self._meter = (
-            Transport(members, meter),
-            members.waiter,
-            meter,
-        )
+        self._transport, self._waiter, self._meter = (transport, members.waiter, transport.meter)
+        self.backend = backend
         self._synchronous, self._bound = synchronous, bound
-        self._averager = Averager(self._store, backend)
-        self._peers = [Peer(rank, self._store, backend, self._transport) for rank in range(workers)]
+        self._averager = Averager(self.store, backend)
+        self.peers = [
+            Peer(rank, self.store, backend, self._transport, codecs) for rank in range(workers)
+        ]
         self._listener = Listener(members)
         self._stops = 0
         self._arriving: list[Peer] = []  # their arrays are on the way
         self._unapplied: list[Peer] = []
         self._unanswered: list[Peer] = []
-        self._training = list(self._peers)  # those that have not flushed
+        self._training = list(self.peers)  # those that have not flushed
         self._updates = 0
         self._next_turn = workers  # each worker's first turn is its own rank
-        self.holding = Holding(self._store, dict.fromkeys(self._store.tables, (shard, shards)))
+        self.holding = Holding(self.store, dict.fromkeys(self.store.tables, (shard, shards)))
         first_weights = Transfers()
-        for table in self._store.dense.values():
+        for table in self.store.dense.values():
             self._transport.receive(table.weights, 0, first_weights)
         self._transport.wait(first_weights, "the first worker's weights")
 
     def serve(self) -> None:
         """Returns once every worker has paused."""
         self._stops = 0
-        for peer in self._peers:
-            self._listener.listen(peer.header.array, peer.rank)
-        while self._stops < len(self._peers):
-            self._handle(self._waiter.until(self._arrival, self._awaited))
+        for peer in self.peers:
+            self._listener.listen(peer.header, peer.rank)
+        while self._stops < len(self.peers):
+            self._handle(self._waiter.until(self._arrival, "a worker's request"))
             self._meter.enter(None)
-        for peer in self._peers:
+        for peer in self.peers:
             self._transport.wait(peer.transfers, "a worker to take its last reply")
+
+    def update(self, peers: Sequence[Peer]) -> None:
+        """Make one update from these workers' pushes."""
+        self._averager.apply(peers)
+
+    def changed_for(self, peer: Peer) -> dict[str, Array]:
+        """Keys whose rows the worker should get without having asked for them."""
+        return {}
 
     def _arrival(self) -> Peer | None:
         """A worker whose request has come whole."""
         for rank in self._listener.heard():
-            self._peers[rank].begin()
-            self._arriving.append(self._peers[rank])
+            self.peers[rank].begin()
+            self._arriving.append(self.peers[rank])
         for peer in self._arriving:
-            if peer.transfers.done():
+            if self._transport.done(peer.transfers):
                 self._arriving.remove(peer)
                 return peer
         return None
 
-    def _awaited(self) -> str:
-        silent = [peer.rank for peer in self._peers if peer not in self._unanswered]
-        return f"a request from worker {', '.join(map(str, silent))}"
-
     def _handle(self, peer: Peer) -> None:
         self._unanswered.append(peer)
-        if Flag.STOP in peer.flags:
+        if Flag.STOP in peer.request.flags:
             self._stops += 1
         else:
-            self._listener.listen(peer.header.array, peer.rank)
-        if Flag.STEP in peer.flags:
+            self._listener.listen(peer.header, peer.rank)
+        if Flag.STEP in peer.request.flags:
             peer.clock += 1
             self._unapplied.append(peer)
-        if Flag.FLUSH in peer.flags:
+        if Flag.FLUSH in peer.request.flags:
             self._training.remove(peer)
         if self._unapplied and (
             not self._synchronous or set(self._training) <= set(self._unapplied)
@@ -109,11 +114,15 @@ class Server:
             self._apply()
         if self._training:
             limit = min(other.clock for other in self._training) + self._bound
-            ready = [p for p in self._unanswered if p.clock <= limit and Flag.FLUSH not in p.flags]
+            ready = [
+                p
+                for p in self._unanswered
+                if p.clock <= limit and Flag.FLUSH not in p.request.flags
+            ]
         else:
             ready = list(self._unanswered)
-            self._training, self._next_turn = list(self._peers), len(self._peers)
-            for other in self._peers:
+            self._training, self._next_turn = list(self.peers), len(self.peers)
+            for other in self.peers:
                 other.clock = 0
         for other in ready:
             self._answer(other)
@@ -122,14 +131,20 @@ class Server:
         self._meter.enter("update")
         # In rank order, so that rounding does not depend on who came first.
         peers, self._unapplied = sorted(self._unapplied, key=lambda peer: peer.rank), []
-        self._meter.applied(len(peers), staleness=self._updates - peers[0].version)
+        self._meter.applied(
+            sum(peer.request.steps for peer in peers), staleness=self._updates - peers[0].version
+        )
         self._updates += 1
-        self._averager.apply(peers)
+        self.update(peers)
 
     def _answer(self, peer: Peer) -> None:
-        self._meter.enter("pull" if peer.flags & (Flag.TRAIN | Flag.STEP) else None)
+        self._meter.enter("pull" if peer.request.flags & (Flag.TRAIN | Flag.STEP) else None)
         self._unanswered.remove(peer)
         peer.version = self._updates
         # A synchronous update needs this worker's next push, so it cannot overtake the reply.
-        peer.reply(self._next_turn, weights_may_change=not self._synchronous)
-        self._next_turn += Flag.TURN in peer.flags
+        peer.reply(
+            self._next_turn,
+            weights_may_change=not self._synchronous,
+            changed=self.changed_for(peer),
+        )
+        self._next_turn += Flag.TURN in peer.request.flags

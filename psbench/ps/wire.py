@@ -2,15 +2,18 @@
 
 A request is a header followed by arrays, which travel straight from where they lie: first this
 step's gradients, then the keys of the next, each in table order. The reply is a header, then the
-weights in table order. Gradients need no keys: they belong to the rows of the last pull, whose
-numbers the server has kept.
+weights: sparse tables before dense ones, each by name. Gradients need no keys: they belong to the
+rows of the last pull, whose numbers the server has kept.
 
 Ranks are numbered within the team: workers first, then servers.
 """
 
 from enum import IntFlag
+from typing import NamedTuple
 
 import numpy as np
+
+from psbench_kernels import Array
 
 ABSENT = -1
 
@@ -21,20 +24,41 @@ class Flag(IntFlag):
     TURN = 4  # hand out the next batch number
     FLUSH = 8  # reply once every worker has flushed
     STOP = 16  # the worker asks nothing more until the server serves again
+    TRADE = 32  # the keys are the push's own; reply with the rows that changed, and their keys
 
 
-class Header:
-    """`pushed` and `pulled` hold each table's number of rows (weights if dense), or ABSENT."""
+class Request(NamedTuple):
+    """A request's header. It travels as float64, which holds whole numbers exactly."""
 
-    def __init__(self, tables: int) -> None:
-        self.array = np.zeros(3 + 2 * tables, np.float64)  # it holds whole numbers exactly
+    flags: Flag
+    samples: int
+    steps: int
+    lr_scale: float
+    # For each table, its number of rows (of weights, if dense), or ABSENT.
+    pushed: list[int]
+    pulled: list[int]
 
-    def write(
-        self, flags: int, samples: int, lr_scale: float, pushed: list[int], pulled: list[int]
-    ) -> None:
-        self.array[:] = [lr_scale, flags, samples, *pushed, *pulled]
+    @staticmethod
+    def blank(tables: int) -> Array:
+        return np.zeros(4 + 2 * tables, np.float64)
 
-    def read(self) -> tuple[Flag, int, float, list[int], list[int]]:
-        flags, samples, *counts = map(int, self.array[1:].tolist())
+    def write(self, header: Array) -> None:
+        header[:] = [
+            self.lr_scale,
+            self.flags,
+            self.samples,
+            self.steps,
+            *self.pushed,
+            *self.pulled,
+        ]
+
+    @classmethod
+    def read(cls, header: Array) -> "Request":
+        flags, samples, steps, *counts = map(int, header[1:].tolist())
         tables = len(counts) // 2
-        return Flag(flags), samples, float(self.array[0]), counts[:tables], counts[tables:]
+        return cls(Flag(flags), samples, steps, float(header[0]), counts[:tables], counts[tables:])
+
+
+def blank_reply(tables: int) -> Array:
+    """A reply's header: the next turn, then for each table how many changed rows follow."""
+    return np.zeros(1 + tables, np.int64)

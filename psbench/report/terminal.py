@@ -1,5 +1,8 @@
 """A record as a table for the terminal, within 100 columns."""
 
+from collections.abc import Iterator
+from itertools import pairwise
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -30,6 +33,8 @@ def print_record(record: Record) -> None:
     out.print()
     out.print(_table(record))
     out.print()
+    for line in _footnotes(record):
+        out.print(line)
     out.print(_LEGEND, style="dim")
     out.print()
     out.print(f"Verdict: {verdict(record)}", style="bold")
@@ -71,6 +76,16 @@ def _setup(record: Record) -> str:
     return "\n".join(lines + [f"  {', '.join(names)}: {text}" for text, names in schedules.items()])
 
 
+def _footnotes(record: Record) -> Iterator[str]:
+    if record.cluster.gpus and any(result.device == "cpu" for result in record.results):
+        yield "* ran on the CPU"
+    for plain, packed in pairwise(record.results):
+        if packed.compress and plain.bytes_per_sample and packed.bytes_per_sample:
+            cost = f", AUC {packed.auc - plain.auc:+.4f}" if packed.auc and plain.auc else ""
+            change = packed.bytes_per_sample / plain.bytes_per_sample - 1
+            yield f"{packed.compress} on {plain.strategy}: bytes {change:+.0%}{cost}"
+
+
 def _table(record: Record) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     table.add_column("strategy", no_wrap=True)
@@ -80,7 +95,11 @@ def _table(record: Record) -> Table:
         table.add_column(" " + title, justify="right", no_wrap=True)
     single = next((r.samples_per_s for r in record.results if r.strategy == "single"), None)
     for result in record.results:
-        table.add_row(result.strategy, *_cells(result, single, record.target_auc is not None))
+        # A compressed entry stands right under its plain twin.
+        name = " +" + result.strategy.rpartition("+")[2] if result.compress else result.strategy
+        if record.cluster.gpus and result.device == "cpu":
+            name += "*"
+        table.add_row(name, *_cells(result, single, record.target_auc is not None))
     return table
 
 

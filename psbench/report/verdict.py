@@ -38,6 +38,17 @@ def leaders(ranked: list[Result]) -> list[Result]:
 
 
 def verdict(record: Record) -> str:
+    cluster = record.cluster
+    understated = [r for r in ranking(record) if r.uses_collectives and r.workers > 1]
+    if cluster.gpus and cluster.collectives != "nccl" and understated:
+        return (
+            f"{_race(record)} Collective strategies ({_listed(understated)}) are understated: they "
+            "ran on MPI, and NCCL needs a GPU for each rank."
+        )
+    return _race(record)
+
+
+def _race(record: Record) -> str:
     ranked = ranking(record)
     if not ranked:
         return "No winner: no strategy both ran and passed its check without diverging."
@@ -83,7 +94,8 @@ def scope(record: Record) -> str:
         machines += f" posing as {cluster.nodes} nodes"
     verb = "sharing" if cluster.oversubscribed else "on"
     ranks, cores = counted(cluster.ranks, "rank"), counted(cluster.cores, "core")
-    return f"on {machines}, with {ranks} {verb} {cores}"
+    gpus = f" and {counted(cluster.gpus, 'GPU')}" if cluster.gpus else ""
+    return f"on {machines}, with {ranks} {verb} {cores}{gpus}"
 
 
 def next_command(record: Record) -> str:

@@ -2,12 +2,17 @@
 
 from psbench.strategies.allreduce import Allreduce
 from psbench.strategies.base import Strategy
+from psbench.strategies.downpour import Downpour
+from psbench.strategies.geo import Geo
+from psbench.strategies.heter import Heter
 from psbench.strategies.hogwild import Hogwild
+from psbench.strategies.hybrid import Hybrid
 from psbench.strategies.parameter_server import (
     AsynchronousServer,
     BoundedServer,
     SynchronousServer,
 )
+from psbench.strategies.sharded import Sharded
 from psbench.strategies.single import Single
 
 STRATEGIES: dict[str, type[Strategy]] = {
@@ -17,4 +22,9 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "ps-sync": SynchronousServer,
     "ps-ssp": BoundedServer,
     "ps-async": AsynchronousServer,
+    "downpour": Downpour,
+    "geo": Geo,
+    "sharded": Sharded,
+    "hybrid": Hybrid,
+    "heter": Heter,
 }

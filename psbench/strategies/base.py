@@ -3,16 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
+from psbench.cluster.codecs import CODECS, Codec
+from psbench.cluster.devices import Devices
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench.cluster.roles import Roles, all_workers
 from psbench.cluster.topology import Cluster, Team
-from psbench.config import Settings
+from psbench.cluster.transport import Transport
+from psbench.config import Settings, compression
 from psbench.ps.server import Server
+from psbench.strategies.topk import TopK
 from psbench.tables.backend import Backend
-from psbench.tables.spec import Params, TableSpec
+from psbench.tables.spec import Contents, Params, Push, TableSpec
 from psbench.tables.store import Holding
 from psbench_kernels import Array
 
@@ -26,7 +30,25 @@ class Job:
     initial: Mapping[str, Array]  # dense weights on the host; only the first worker's are used
     backend: Backend
     settings: Settings
+    devices: Devices = field(default_factory=Devices)
     meter: Meter = field(default_factory=Meter)
+
+    def transport(self, group: Group | None, collective: bool = False) -> Transport:
+        assert group is not None
+        return self.devices.transport(group, self.meter, self.backend, collective)
+
+    def codecs(self) -> dict[str, Codec]:
+        """For each table's gradients, if they are compressed."""
+        method, _ = compression(self.settings.compress)
+        return {table.name: CODECS[method](table.counts) for table in self.tables} if method else {}
+
+
+class Turn(NamedTuple):
+    """A worker's next batch is this part of this update's samples, counted since the last flush."""
+
+    update: int
+    part: int = 0
+    parts: int = 1
 
 
 class Strategy(ABC):
@@ -40,6 +62,9 @@ class Strategy(ABC):
     # Whether updates of one weight may overwrite each other.
     racy: ClassVar[bool] = False
     crosses_nodes: ClassVar[bool] = True
+    sends_gradients: ClassVar[bool] = True
+    runs_on_gpus: ClassVar[bool] = True
+    uses_collectives: ClassVar[bool] = False
 
     @classmethod
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
@@ -62,18 +87,32 @@ class Strategy(ABC):
         self.backend, self.meter = job.backend, job.meter
         self.holding: Holding | None = None  # the tables or shards that this worker holds
         self.lr_scale = 1.0  # a schedule sets it before a step ends
+        self.pass_steps = 0  # how many steps' keys it wants announced at a time
+        _, share = compression(job.settings.compress)
+        self._top_k = (
+            TopK(job.tables, job.backend, share) if share and self.sends_gradients else None
+        )
+        self._pulled: dict[str, Array] = {}
         self._grads: dict[str, Array] = {}
-        self._samples = 0
-        self._turns = 0
+        self._samples = self._turns = 0
 
-    def next_turn(self) -> int:
-        """The number of this worker's next batch, counted over all workers since the last flush."""
+    def next_turn(self) -> Turn:
         self._turns += 1
-        return (self._turns - 1) * self.workers.size + self.workers.rank
+        return Turn(self._turns - 1, self.workers.rank, self.workers.size)
 
-    @abstractmethod
+    def announce(self, coming: Sequence[Mapping[str, Array]]) -> None:  # noqa: B027 (optional)
+        """The keys of this worker's next steps."""
+
     def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
         """The dense weights and these keys' rows. Unless `train`, a missing row reads as zeros."""
+        self.workers.waiter.roll_call.answer()
+        params = self.fetch(keys, train)
+        self._pulled.update(params.keys)
+        return params
+
+    @abstractmethod
+    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
+        """Carry out a pull."""
 
     def push(self, grads: Mapping[str, Array], samples: int) -> None:
         """Hand over mean gradients, each table at most once a step.
@@ -87,13 +126,16 @@ class Strategy(ABC):
         self._samples = samples
 
     def end_step(self) -> None:
-        grads, samples, self._grads, self._samples = self._grads, self._samples, {}, 0
+        push = Push(self._grads if self._samples else {}, self._samples, self.lr_scale)
+        self._grads, self._samples = {}, 0
         self.meter.tally.pushes_sent += 1
-        self.meter.tally.samples += samples
-        self.commit(grads, samples)
+        self.meter.tally.samples += push.samples
+        if self._top_k:
+            self._top_k.thin(push.grads, self._pulled)
+        self.commit(push)
 
     @abstractmethod
-    def commit(self, grads: Mapping[str, Array], samples: int) -> None:
+    def commit(self, push: Push) -> None:
         """Apply a step's gradients, or send them on their way."""
 
     def flush(self) -> None:
@@ -103,6 +145,10 @@ class Strategy(ABC):
     def pause(self) -> None:
         """Collective. Flushes, and lets the servers' `serve` return. A later pull resumes."""
         self.flush()
+
+    def withheld(self) -> dict[str, Contents]:
+        """Changes to the weights that this worker has made and, even after a flush, not shared."""
+        return {}
 
     def close(self) -> None:  # noqa: B027 (most have nothing to release)
         """Collective. Releases any shared memory."""

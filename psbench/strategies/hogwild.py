@@ -10,12 +10,12 @@ from psbench.cluster.topology import Cluster
 from psbench.cluster.windows import Windows
 from psbench.config import Settings
 from psbench.errors import CannotRunError
-from psbench.strategies.base import Job, Strategy
+from psbench.strategies.base import Job, Strategy, Turn
 from psbench.tables.dense import DenseTable
 from psbench.tables.optimizers import Step
 from psbench.tables.shared import SharedSparseTable
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Params, TableSpec
+from psbench.tables.spec import Params, Push, TableSpec
 from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
 from psbench_kernels.cpu import atomics
@@ -26,7 +26,7 @@ _TURNS, _APPLIED, _UPDATES = 0, 1, 2
 class Hogwild(Strategy):
     synchronous = False
     racy = True
-    crosses_nodes = False
+    crosses_nodes = sends_gradients = runs_on_gpus = False
 
     @classmethod
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
@@ -53,12 +53,12 @@ class Hogwild(Strategy):
         self.workers.barrier()
         self._first_turn = self._turns_seen = self._version = 0
 
-    def next_turn(self) -> int:
+    def next_turn(self) -> Turn:
         turn = atomics.add(self._counters, _TURNS, 1)
         self._turns_seen = turn + 1
-        return turn - self._first_turn
+        return Turn(turn - self._first_turn)
 
-    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
+    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
         self._version = atomics.add(self._counters, _UPDATES, 0)
         try:
             return self._store.pull(keys, create=train)
@@ -66,10 +66,10 @@ class Hogwild(Strategy):
             self._meet(str(error))  # the others come when they run out too, or flush
             raise
 
-    def commit(self, grads: Mapping[str, Array], samples: int) -> None:
+    def commit(self, push: Push) -> None:
         self.meter.switch("update")
         updates = atomics.add(self._counters, _UPDATES, 1)
-        self._store.update(grads if samples else {}, Step(updates + 1, samples, self.lr_scale))
+        self._store.update(push.grads, Step(updates + 1, push.samples, push.lr_scale))
         atomics.add(self._counters, _APPLIED, 1)
         self.meter.applied(1, staleness=updates - self._version)
 

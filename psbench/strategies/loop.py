@@ -1,6 +1,7 @@
 """The one training loop."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from psbench_kernels import Array
 def train(strategy: Strategy, model: Model, batches: Iterable[Batch]) -> None:
     meter = strategy.meter
     meter.enter("pull")
-    for batch in batches:
+    for batch in _announced(strategy, model, batches) if strategy.pass_steps else batches:
         params = strategy.pull(model.keys(batch))
         meter.enter("compute")
         _, grads = model.gradients(params, batch)
@@ -26,6 +27,14 @@ def train(strategy: Strategy, model: Model, batches: Iterable[Batch]) -> None:
     meter.enter(None)
 
 
+def _announced(strategy: Strategy, model: Model, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The same batches, with the strategy told each pass's keys beforehand."""
+    remaining = iter(batches)
+    while coming := list(islice(remaining, strategy.pass_steps)):
+        strategy.announce([model.keys(batch) for batch in coming])
+        yield from coming
+
+
 def turns(
     strategy: Strategy, start: int, stop: int, global_batch: int
 ) -> Iterator[tuple[int, int]]:
@@ -33,9 +42,8 @@ def turns(
 
     Over all workers, they cover each sample exactly once.
     """
-    parts = strategy.workers.size if strategy.synchronous else 1
     while True:
-        update, part = divmod(strategy.next_turn(), parts)
+        update, part, parts = strategy.next_turn()
         first = start + update * global_batch
         if first >= stop:
             return
@@ -47,7 +55,7 @@ def predict(strategy: Strategy, model: Model, rows: Batch, batch_size: int) -> A
     """Collective. The logits of this worker's rows, on the host. It changes no table."""
     logits = np.empty(len(rows), np.float32)
     for start in range(0, len(rows), batch_size):
-        batch = rows.slice(start, min(start + batch_size, len(rows)))
+        batch = rows.slice(start, min(start + batch_size, len(rows))).on(strategy.backend)
         params = strategy.pull(model.keys(batch), train=False)
         logits[start : start + len(batch)] = strategy.backend.to_host(model.logits(params, batch))
     strategy.flush()

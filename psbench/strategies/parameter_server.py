@@ -3,20 +3,22 @@ its gradients and next keys go out, and the weights come back."""
 
 import math
 from collections.abc import Mapping
+from typing import ClassVar
 
 from psbench.cluster.roles import Roles, with_servers
 from psbench.cluster.topology import Cluster
-from psbench.cluster.transport import Transport
 from psbench.config import Settings
-from psbench.ps.client import Client, Push
+from psbench.ps.client import Client
 from psbench.ps.server import Server
 from psbench.ps.wire import Flag
-from psbench.strategies.base import Job, Strategy
-from psbench.tables.spec import Params
+from psbench.strategies.base import Job, Strategy, Turn
+from psbench.tables.spec import Params, Push
 from psbench_kernels import Array
 
 
 class ParameterServer(Strategy):
+    server_class: ClassVar[type[Server]] = Server
+
     @classmethod
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
         return with_servers(cluster.nodes, settings.servers, settings.server_nodes)
@@ -25,62 +27,67 @@ class ParameterServer(Strategy):
     def server(cls, job: Job) -> Server:
         assert job.team.members is not None
         bound = cls.lead_bound(job.settings)
-        return Server(
+        return cls.server_class(
             job.tables,
             job.backend,
             job.team.members,
-            len(job.team.roles.workers),
-            job.meter,
+            job.transport(job.team.members),
+            job.codecs() if cls.sends_gradients else {},
+            workers=len(job.team.roles.workers),
             synchronous=cls.synchronous,
             bound=math.inf if bound is None else bound,
         )
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        assert job.team.members is not None
-        transport = Transport(job.team.members, job.meter)
-        self._client = Client(job.tables, job.backend, transport, self.workers.size, job.meter)
+        codecs = job.codecs() if self.sends_gradients else {}
+        transport = job.transport(job.team.members)
+        self.client = Client(job.tables, job.backend, transport, codecs, self.workers.size)
         if self.workers.rank == 0:
-            self._client.initialise(job.initial)
-        self._unsent: Push | None = None
-        self._dense_is_stale = True
+            self.client.initialise(job.initial)
+        self.unsent: Push | None = None
+        self.stale = set(self.client.dense)  # the dense tables that the next pull must fetch
         self._turn: int | None = self.workers.rank
 
-    def next_turn(self) -> int:
+    def next_turn(self) -> Turn:
         if self.synchronous:
             return super().next_turn()
         # The first server deals out batches, so a slow worker simply gets fewer. Each pull
         # fetches the turn after its own, which therefore costs no message.
         turn, self._turn = self._turn, None
         assert turn is not None, "each turn needs a pull"
-        return turn
+        return Turn(turn)
 
-    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
+    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
         flags = Flag.TRAIN if train else Flag(0)
         if self._turn is None:
             flags |= Flag.TURN
-        params = self._client.exchange(flags, self._unsent, keys, dense=self._dense_is_stale)
-        self._unsent, self._dense_is_stale = None, False
+        params = self.client.exchange(flags, self.unsent, keys, self.stale)
+        self.unsent, self.stale = None, set()
         if self._turn is None:
-            self._turn = self._client.turn
+            self._turn = self.client.turn
         return params
 
-    def commit(self, grads: Mapping[str, Array], samples: int) -> None:
-        if self._unsent:  # a step without a pull
-            self._client.exchange(Flag(0), self._unsent, {}, dense=False)
-        self._unsent, self._dense_is_stale = Push(grads, samples, self.lr_scale), True
+    def commit(self, push: Push) -> None:
+        self.send_unsent()  # after a step without a pull
+        self.unsent, self.stale = push, set(self.client.dense)
+
+    def send_unsent(self) -> None:
+        if self.unsent:
+            self.client.exchange(Flag(0), self.unsent)
+            self.unsent = None
 
     def flush(self) -> None:
-        super().flush()
-        self._flush(Flag.FLUSH)
+        self.finish(Flag.FLUSH)
 
     def pause(self) -> None:
-        super().flush()
-        self._flush(Flag.FLUSH | Flag.STOP)
+        self.finish(Flag.FLUSH | Flag.STOP)
 
-    def _flush(self, flags: Flag) -> None:
-        self._client.exchange(flags, self._unsent, {}, dense=False)
-        self._unsent, self._dense_is_stale, self._turn = None, True, self.workers.rank
+    def finish(self, flags: Flag) -> None:
+        """Send the last request before a flush or a pause."""
+        super().flush()
+        self.client.exchange(flags, self.unsent)
+        self.unsent, self.stale, self._turn = None, set(self.client.dense), self.workers.rank
 
 
 class SynchronousServer(ParameterServer):

@@ -6,14 +6,14 @@ from psbench.cluster.roles import Roles
 from psbench.cluster.topology import Cluster
 from psbench.config import Settings
 from psbench.strategies.base import Job, Strategy
-from psbench.tables.spec import Params
+from psbench.tables.spec import Params, Push
 from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
 
 
 class Single(Strategy):
     synchronous = True
-    crosses_nodes = False
+    crosses_nodes = sends_gradients = False
 
     @classmethod
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
@@ -25,10 +25,10 @@ class Single(Strategy):
         self._store.set_dense(job.initial)
         self.holding = Holding(self._store)
 
-    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
+    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
         return self._store.pull(keys, create=train)
 
-    def commit(self, grads: Mapping[str, Array], samples: int) -> None:
+    def commit(self, push: Push) -> None:
         self.meter.switch("update")
-        self._store.update(grads if samples else {}, self._store.next_step(samples, self.lr_scale))
-        self.meter.applied(1)
+        self._store.update(push.grads, self._store.next_step(push.samples, push.lr_scale))
+        self.meter.applied(push.steps)

@@ -30,6 +30,9 @@ class DenseTable:
         grads = grads.reshape(1, len(grads))
         self._optimizer.apply(self._backend.kernels, self._row, self._number, grads, scale, step)
 
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self._backend.to_host(self._row.sum())))
+
     def contents(self) -> Contents:
         shape = (self._optimizer.row_width(1), len(self.weights))
         rows = self._backend.to_host(self._row).reshape(shape).T.copy()

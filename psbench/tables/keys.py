@@ -33,6 +33,13 @@ class Deduplicator:
         distinct, inverse = self._deduplicate(keys)
         return distinct[: self._backend.to_host(self._count)[0]], inverse
 
+    def padded(self, keys: Array) -> tuple[Array, Array, Array | None]:
+        """As `distinct`, with their count on the device. Past it, keys are -1 if read as int64."""
+        if self._backend.on_host:
+            return *self.distinct(keys), None
+        self._distinct.empty(len(keys)).view(np.int64).fill(-1)
+        return *self._deduplicate(keys), self._count
+
     def by_shard(self, keys: Array, shards: int) -> tuple[Array, Array, list[slice]]:
         """As `distinct`, shard after shard, with each shard's slice."""
         distinct, inverse = self._deduplicate(keys)
@@ -59,10 +66,12 @@ class Merger:
         self._deduplicator, self._sums = Deduplicator(backend), Buffer(backend, spec.dtype)
 
     def merge(
-        self, keys: Array, grads: Sequence[Array], weights: Sequence[float]
+        self, keys: Array, grads: Sequence[Array], weights: Sequence[float], padded: bool = False
     ) -> tuple[Array, Array]:
         """The distinct keys and their weighted sums. `keys` lists all parts' keys end to end."""
-        distinct, inverse = self._deduplicator.distinct(keys)
+        distinct, inverse, *_ = (
+            self._deduplicator.padded if padded else self._deduplicator.distinct
+        )(keys)
         sums = self._sums.zeros(len(distinct), self._width)
         places = slices([len(part) for part in grads])
         for part, place, weight in zip(grads, places, weights, strict=True):

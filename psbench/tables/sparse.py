@@ -56,6 +56,23 @@ class SparseTable:
     def update(self, numbers: Array, grads: Array, scale: float, step: Step) -> None:
         self.spec.optimizer.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
 
+    def add(self, numbers: Array, changes: Array) -> None:
+        """Add to the weights, leaving their state alone."""
+        self._backend.kernels.sgd(self._rows, numbers, changes, 1.0, -1.0)
+
+    def clear(self) -> None:
+        for array in (self._rows[: len(self)], self._index, self._size):
+            array.fill(0)
+        self._size_at_most = 0
+
+    def keys(self) -> Array:
+        """All keys, on the host."""
+        index = self._backend.to_host(self._index)
+        return index[index[:, 1] >= FIRST_ROW, 0]
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self._backend.to_host(self._rows[: len(self)].sum())))
+
     def contents(self) -> Contents:
         index = self._backend.to_host(self._index)
         entries = index[index[:, 1] >= FIRST_ROW]

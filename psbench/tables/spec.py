@@ -1,8 +1,9 @@
 """What a table is, apart from where it lives; and what a pull of tables returns."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,16 @@ class TableSpec:
         digest = hashlib.blake2b(f"{self.seed}:{self.name}".encode(), digest_size=8).digest()
         return np.uint64(int.from_bytes(digest, "little"))
 
+    counts = 0
+
+    @property
+    def row_width(self) -> int:
+        return self.optimizer.row_width(self.width)
+
+    def plain(self, **changes: Any) -> "TableSpec":
+        """A table of the same weights, with no state beside them."""
+        return replace(self, optimizer=TableSpec.optimizer, **changes)
+
 
 class Rows(NamedTuple):
     """The weights of some keys: key `i` has `values[inverse[i]]`."""
@@ -40,6 +51,16 @@ class Params(NamedTuple):
 
     dense: dict[str, Array]
     rows: dict[str, Rows]
+    keys: dict[str, Array]  # of each table's `values`
+
+
+class Push(NamedTuple):
+    """Gradients by table name: means over `samples`."""
+
+    grads: Mapping[str, Array]
+    samples: int
+    lr_scale: float
+    steps: int = 1  # how many workers' steps it stands for
 
 
 class Contents(NamedTuple):

@@ -18,25 +18,32 @@ class Reader:
     """One user's view of a sparse table. It keeps row numbers from a read for the update."""
 
     def __init__(self, table: SparseTable, backend: Backend) -> None:
-        self._table = table
+        self.table = table
         self._numbers, self._values = Buffer(backend, np.int64), Buffer(backend, table.spec.dtype)
         self.numbers = self._numbers.empty(0)
 
-    def locate(self, keys: Array, create: bool = True) -> None:
+    def locate(self, keys: Array, create: bool = True, count: Array | None = None) -> None:
         self.numbers = self._numbers.empty(len(keys))
         if create:
-            self._table.find_or_insert(keys, self.numbers)
+            self.table.find_or_insert(keys, self.numbers, count)
         else:
-            self._table.find(keys, self.numbers)
+            self.table.find(keys, self.numbers)
 
-    def read(self, keys: Array, create: bool) -> Array:
-        self.locate(keys, create)
-        values = self._values.empty(len(keys), self._table.spec.width)
-        self._table.read(self.numbers, values)
+    def read(self, keys: Array, create: bool, count: Array | None = None) -> Array:
+        self.locate(keys, create, count)
+        values = self._values.empty(len(keys), self.table.spec.width)
+        self.table.read(self.numbers, values)
         return values
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
-        self._table.update(self.numbers, grads, scale, step)
+        self.table.update(self.numbers, grads, scale, step)
+
+    def update_keys(self, keys: Array, grads: Array, step: Step) -> None:
+        self.locate(keys)
+        self.update(grads, 1.0, step)
+
+    def add(self, changes: Array) -> None:
+        self.table.add(self.numbers, changes)
 
 
 class Store:
@@ -52,7 +59,7 @@ class Store:
         self.dense = {name: t for name, t in self.tables.items() if isinstance(t, DenseTable)}
         self.sparse = {name: t for name, t in self.tables.items() if isinstance(t, SparseTable)}
         self._backend = backend
-        self._readers = {name: Reader(table, backend) for name, table in self.sparse.items()}
+        self.readers = {name: Reader(table, backend) for name, table in self.sparse.items()}
         self._deduplicators = {name: Deduplicator(backend) for name in self.sparse}
 
     @classmethod
@@ -67,12 +74,19 @@ class Store:
     def dense_weights(self) -> dict[str, Array]:
         return {name: table.weights for name, table in self.dense.items()}
 
-    def pull(self, keys: Mapping[str, Array], create: bool) -> Params:
-        rows = {}
+    def pull(self, keys: Mapping[str, Array], create: bool, exact: bool = False) -> Params:
+        """Unless `exact`, a GPU pads the distinct keys and their rows, and so need not stop."""
+        params = Params(self.dense_weights(), {}, {})
         for name, wanted in keys.items():
-            distinct, inverse = self._deduplicators[name].distinct(wanted)
-            rows[name] = Rows(self._readers[name].read(distinct, create), inverse)
-        return Params(self.dense_weights(), rows)
+            deduplicator, count = self._deduplicators[name], None
+            if create and not exact:
+                params.keys[name], inverse, count = deduplicator.padded(wanted)
+            else:
+                params.keys[name], inverse = deduplicator.distinct(wanted)
+            params.rows[name] = Rows(
+                self.readers[name].read(params.keys[name], create, count), inverse
+            )
+        return params
 
     def next_step(self, samples: int, lr_scale: float) -> Step:
         self.updates[0] += 1
@@ -81,8 +95,11 @@ class Store:
     def update(self, grads: Mapping[str, Array], step: Step) -> None:
         """Apply gradients to dense tables, and to the rows of the last pull."""
         for name, grad in grads.items():
-            target = self.dense[name] if name in self.dense else self._readers[name]
+            target = self.dense[name] if name in self.dense else self.readers[name]
             target.update(grad, 1.0, step)
+
+    def is_finite(self) -> bool:
+        return all(table.is_finite() for table in self.tables.values())
 
     def contents(self) -> dict[str, Contents]:
         return {name: table.contents() for name, table in self.tables.items()}

@@ -38,10 +38,11 @@ def faulty(kind, fault):
     class Faulty(kind):
         steps = 0
 
-        def commit(self, grads, samples):
+        def commit(self, push):
             self.steps += 1
             last = self.workers.rank == self.workers.size - 1
-            super().commit(*fault(self.steps, last, grads, samples))
+            grads, samples = fault(self.steps, last, push.grads, push.samples)
+            super().commit(push._replace(grads=grads, samples=samples))
 
     return Faulty
 
@@ -56,7 +57,7 @@ def test_a_fault_fails_the_check(cluster, backend, name, fault):
 
 
 @pytest.mark.mpi(min_size=3)
-@pytest.mark.parametrize("name", ["allreduce", "ps-sync"])
+@pytest.mark.parametrize("name", ["allreduce", "ps-sync", "sharded", "hybrid", "heter"])
 def test_ignoring_batch_sizes_fails_the_check(cluster, backend, name):
     plan = small_plan(cluster, backend)
     unweighted = faulty(
@@ -92,9 +93,9 @@ def test_passing_the_staleness_bound_fails_the_check(cluster, backend, actual_bo
 @pytest.mark.parametrize("commits", [0, 2])
 def test_the_timed_run_notices_a_lost_or_repeated_push(cluster, backend, name, commits):
     class Miscounting(STRATEGIES[name]):
-        def commit(self, grads, samples):
+        def commit(self, push):
             for _ in range(commits if self.meter.tally.pushes_sent == 1 else 1):
-                super().commit(grads, samples)
+                super().commit(push)
 
     plan = small_plan(cluster, backend)
     measurement = measure(plan, entrant_or_skip(plan, Miscounting), plan.model(), [600], repeat=0)

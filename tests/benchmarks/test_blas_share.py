@@ -32,7 +32,9 @@ def test_share_of_a_step_inside_blas(benchmark, cluster, capsys):
     model = plan.model(timed)
 
     def one_training():
-        batches = (plan.dataset.samples(i, i + size) for i in range(0, plan.settings.samples, size))
+        batches = (
+            plan.dataset.samples(i, i + size, timed) for i in range(0, plan.settings.samples, size)
+        )
         run_job(entrant.kind, plan.job(entrant, model, 0), lambda s: train(s, model, batches))
 
     warm_up = measure(plan, entrant, model, [8 * size], repeat=0)

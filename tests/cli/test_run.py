@@ -183,9 +183,9 @@ from psbench.cli import main
 from psbench.strategies import STRATEGIES
 
 class Planted(STRATEGIES["ps-sync"]):
-    def commit(self, grads, samples):
+    def commit(self, push):
         {fault}
-        super().commit(grads, samples)
+        super().commit(push)
 
 STRATEGIES["planted"] = Planted
 main()
@@ -204,7 +204,7 @@ def test_an_exception_ends_all_ranks_with_one_message(table, where):
 
 
 def test_a_failed_check_is_shown_and_is_an_exit_code(table):
-    done = with_fault(table, "grads['dense'] *= 2")
+    done = with_fault(table, "push.grads['dense'] *= 2")
     assert done.returncode == 1
     assert re.search(r"^planted .* FAILED$", done.stdout, re.MULTILINE)
     assert [r["check"]["passed"] for r in strict_json(table.parent / "r.json")["results"]] == [

@@ -1,9 +1,10 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from psbench.cluster.roles import Roles, with_servers
-from psbench.cluster.waiting import Waiter
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.tables.keys import slices
 
@@ -36,6 +37,8 @@ def test_every_rank_has_one_role_or_there_is_a_reason(sizes, servers):
 
 
 @pytest.mark.parametrize("spin", [True, False])
-def test_a_stall_says_what_was_awaited(spin):
-    with pytest.raises(PsbenchError, match=r"for the reply\. .*--timeout"):
-        Waiter(spin=spin, timeout_s=0.01).until(lambda: False, "the reply")
+def test_a_stall_says_what_was_awaited(cluster, spin):
+    with pytest.raises(PsbenchError, match=r"for the reply, .*--timeout"):
+        replace(cluster.everyone.waiter, spin=spin, idle=False, timeout_s=0.01).until(
+            lambda: False, "the reply"
+        )

@@ -11,6 +11,7 @@ from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
 from psbench.data.prepare import prepare
 from psbench.data.store import map_rows, write_rows
+from psbench.tables.backend import reference_backend
 
 
 def as_lists(batch):
@@ -28,7 +29,10 @@ def as_lists(batch):
 def test_the_stream_goes_through_the_rows_again_and_again(ragged, slots, start, size):
     rows = random_rows(12, slots=slots, ragged=ragged).slice(2, 11)
     dataset, expected = Dataset(train=rows, validation=rows, test=rows), as_lists(rows) * 7
-    assert as_lists(dataset.samples(start, start + size)) == expected[start : start + size]
+    assert (
+        as_lists(dataset.samples(start, start + size, reference_backend()))
+        == expected[start : start + size]
+    )
 
 
 @pytest.mark.parametrize("shape", [{}, {"ragged": False}, {"slots": 0}, {"features": 0}])

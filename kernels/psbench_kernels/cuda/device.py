@@ -41,6 +41,20 @@ def device_name() -> str:
     return xp.cuda.runtime.getDeviceProperties(xp.cuda.runtime.getDevice())["name"].decode()
 
 
+def bus_id() -> str:
+    """Tells a machine's GPUs apart, however each process numbers them."""
+    return "simulated" if SIMULATED else xp.cuda.Device().pci_bus_id
+
+
+def address(array: Any) -> int:
+    """Of a contiguous array, for a library that queues its own work on `stream_handle()`."""
+    return array.memory.ctypes.data if SIMULATED else array.data.ptr
+
+
+def stream_handle() -> int:
+    return 0 if SIMULATED else xp.cuda.get_current_stream().ptr
+
+
 def free_bytes() -> int:
     """The memory that new arrays can take, which includes what CuPy holds for reuse."""
     if SIMULATED:

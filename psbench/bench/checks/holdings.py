@@ -26,8 +26,16 @@ def assemble(job: Job, held: dict[str, Contents]) -> dict[str, Contents]:
         if holders:
             keys, weights, state = map(np.concatenate, zip(*holders, strict=True))
             order = np.argsort(keys, kind="stable")
-            whole[spec.name] = Contents(keys[order], weights[order], state[order])
+            whole[spec.name] = _once(Contents(keys[order], weights[order], state[order]))
     return whole
+
+
+def _once(table: Contents) -> Contents:
+    """Nodes of unequal size hold the same rows in different shards."""
+    copies = int(np.count_nonzero(table.keys == table.keys[:1])) if len(table.keys) else 1
+    first = Contents(*(part[::copies] for part in table))
+    repeated = (np.repeat(part, copies, axis=0) for part in first)
+    return first if all(map(np.array_equal, repeated, table)) else table
 
 
 def require_same_keys(actual: dict[str, Contents], expected: dict[str, Contents]) -> None:

@@ -11,8 +11,9 @@ import numpy as np
 
 from psbench.bench.checks.holdings import Mismatch
 from psbench.bench.plan import Entrant, Plan
-from psbench.strategies.base import Job, Strategy
+from psbench.strategies.base import Strategy
 from psbench.strategies.session import run_job
+from psbench.strategies.trainers import Trainer
 from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
 
@@ -24,13 +25,9 @@ _TEMPTATION_S = 0.1  # time for a worker to pass the bound, if it can
 def check_lead(plan: Plan, entrant: Entrant) -> str:
     settings = replace(plan.settings, staleness=min(plan.settings.staleness, _LARGEST_BOUND))
     bound = settings.staleness
-    job = Job(
-        team=entrant.team,
-        tables=[TableSpec(name="steps", sparse=True, width=1)],
-        initial={},
-        backend=plan.backend,
-        settings=settings,
-    )
+    if entrant.team.leaders and issubclass(entrant.kind, Trainer):  # servers see only these
+        entrant = replace(entrant, kind=entrant.kind.inner, team=entrant.team.leaders)
+    job = entrant.job([TableSpec(name="steps", sparse=True, width=1)], {}, settings)
 
     def work(strategy: Strategy) -> int:
         rank, lead = strategy.workers.rank, 0

@@ -4,7 +4,9 @@ Workers push to the same keys. Where updates may race, each writes only keys of 
 insert the same keys at the same time and read each other's.
 """
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,11 +21,12 @@ from psbench_kernels import Array
 from psbench_kernels.hashing import DRAW_RANGE
 
 _STEPS, _KEYS_A_STEP = 6, 48
+_SHARING_SLACK = 1e-6  # workers that share only 1/N of a change deal in fractions
 # At this scale, new rows start as whole numbers.
 _TABLES = (
-    TableSpec(name="dense", sparse=False, width=37),
-    TableSpec(name="narrow", sparse=True, width=1, init_scale=DRAW_RANGE),
-    TableSpec(name="wide", sparse=True, width=9, init_scale=DRAW_RANGE),
+    TableSpec(name="dense", sparse=False, width=37, dtype="float64"),
+    TableSpec(name="narrow", sparse=True, width=1, init_scale=DRAW_RANGE, dtype="float64"),
+    TableSpec(name="wide", sparse=True, width=9, init_scale=DRAW_RANGE, dtype="float64"),
 )
 _SPARSE = [spec for spec in _TABLES if spec.sparse]
 
@@ -50,41 +53,59 @@ class Script:
         if self._racy and worker > 0:
             del shapes["dense"]
         return keys, {
-            name: rng.integers(1, 4, shape).astype("f4") for name, shape in shapes.items()
+            name: rng.integers(1, 4, shape).astype("f8") for name, shape in shapes.items()
         }
 
 
 def check_ledger(plan: Plan, entrant: Entrant) -> str:
     workers = entrant.team.roles.workers
     script = Script(len(workers), entrant.kind.racy)
-    job = Job(
-        team=entrant.team,
-        tables=_TABLES,
-        initial={"dense": np.arange(_TABLES[0].width)},
-        backend=plan.backend,
-        settings=plan.settings,
+    # Short intervals, so that the few steps see several merges and exchanges.
+    settings = replace(
+        plan.settings, merge_steps=4, geo_steps=4, pull_tables=None, push_tables=None
     )
+    job = entrant.job(_TABLES, {"dense": np.arange(_TABLES[0].width)}, settings)
     expected = _expected(job, script, len(workers))
+    withheld: list[dict[str, Contents]] = []
 
-    def work(strategy: Strategy) -> list[bool]:
+    def work(strategy: Strategy) -> list[str]:
+        sharers = entrant.team.trainer.size if entrant.team.trainer else 1  # they push their mean
         for step in range(_STEPS):
             strategy.pull(_for_each_table(strategy, script.known(step)))
-            _push(strategy, *script.push(strategy.workers.rank, step))
+            keys, grads = script.push(strategy.workers.rank, step)
+            _push(strategy, keys, {name: sharers * grad for name, grad in grads.items()})
         strategy.flush()
-        return strategy.workers.allgather(_reads(strategy, expected))
+        withheld.extend(_gathered(strategy))
+        return strategy.workers.allgather(_digest(_read(strategy, expected["wide"].keys)))
 
-    readers, held = run_job(entrant.kind, job, work, keep=True)
+    readings, held = run_job(entrant.kind, job, work, keep=True)
     actual = assemble(job, held)
     if plan.cluster.rank == workers[0]:
         require_same_keys(actual, expected)
+        if set(readings or []) != {
+            _digest({name: table.weights for name, table in actual.items()})
+        }:
+            raise Mismatch("ledger: after a flush, a worker did not read what the tables hold")
         for name, table in expected.items():
-            if wrong := np.count_nonzero(actual[name].weights != table.weights):
+            for changes in (part[name] for part in withheld if name in part):
+                actual[name].weights[np.searchsorted(table.keys, changes.keys)] += changes.weights
+            slack = _SHARING_SLACK if withheld else 0
+            if wrong := np.count_nonzero(~(abs(actual[name].weights - table.weights) <= slack)):
                 raise Mismatch(
                     f"ledger, table {name!r}: {wrong} weights are not the start minus all pushes"
                 )
-        if not all(readers or []):
-            raise Mismatch("ledger: after a flush, a worker did not read what the others pushed")
-    return f"ledger of {len(workers) * _STEPS} pushes is exact, with no key lost or doubled"
+    balance = "balances with what workers still hold" if withheld else "is exact"
+    return f"ledger of {len(workers) * _STEPS} pushes {balance}, with no key lost or doubled"
+
+
+def _gathered(strategy: Strategy) -> Iterator[dict[str, Contents]]:
+    """On the first worker, what each worker withholds of each table."""
+    own = strategy.withheld()
+    for spec in _TABLES:
+        table = own.get(spec.name, Contents(*np.empty((3, 0))))
+        for parts in zip(*map(strategy.workers.gather, table), strict=True):
+            if len(parts[0]):
+                yield {spec.name: Contents(*parts)}
 
 
 def _push(strategy: Strategy, keys: Array, grads: Mapping[str, Array]) -> None:
@@ -119,12 +140,16 @@ def _expected(job: Job, script: Script, workers: int) -> dict[str, Contents]:
     return tables
 
 
-def _reads(strategy: Strategy, expected: dict[str, Contents]) -> bool:
-    """Whether this worker's pull shows everyone's pushes."""
+def _read(strategy: Strategy, keys: Array) -> dict[str, Array]:
     to_host = strategy.backend.to_host
-    params = strategy.pull(_for_each_table(strategy, expected["wide"].keys), train=False)
+    params = strategy.pull(_for_each_table(strategy, keys), train=False)
     seen = {name: to_host(rows.values)[to_host(rows.inverse)] for name, rows in params.rows.items()}
-    seen["dense"] = to_host(params.dense["dense"])[:, None]
-    matches = all(np.array_equal(seen[name], table.weights) for name, table in expected.items())
+    seen["dense"] = to_host(params.dense["dense"]).copy()
     strategy.flush()
-    return matches
+    return seen
+
+
+def _digest(weights: dict[str, Array]) -> str:
+    return hashlib.blake2b(
+        b"".join(weights[name].tobytes() for name in sorted(weights))
+    ).hexdigest()

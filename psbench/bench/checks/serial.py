@@ -36,7 +36,7 @@ Tables = dict[str, Contents]
 
 def check_equals_serial(plan: Plan, entrant: Entrant) -> str:
     # The user's rates may be 0 or may diverge; neither says anything about the strategy.
-    chosen = replace(plan.settings, lr=None, sparse_lr=None, l1=0.0)
+    chosen = replace(plan.settings, lr=None, sparse_lr=None, l1=0.0, pass_steps=2)
     sgd = replace(chosen, optimizer="sgd", sparse_optimizer="sgd")
     steps = _unequal_batches(
         len(entrant.team.roles.workers), min(entrant.batch_size, _LARGEST_BATCH)
@@ -53,7 +53,10 @@ def check_equals_serial(plan: Plan, entrant: Entrant) -> str:
             if len(batches) > 1:
                 batches = [[slice(step[0].start, step[-1].stop)] for step in batches]
             model = plan.model(reference_backend(), dtype)
-            rows = [[plan.dataset.samples(b.start, b.stop) for b in step] for step in batches]
+            rows = [
+                [plan.dataset.samples(b.start, b.stop, reference_backend()) for b in step]
+                for step in batches
+            ]
             try:
                 worst = max(worst, _error(what, part, actual, *_serial(job, model, rows)))
             except Mismatch as mismatch:
@@ -77,12 +80,14 @@ def _unequal_batches(workers: int, largest: int) -> list[list[slice]]:
 def _distributed(
     plan: Plan, entrant: Entrant, settings: Settings, dtype: str, steps: Sequence[Sequence[slice]]
 ) -> tuple[Job, Tables]:
-    model = plan.model(dtype=dtype)
+    model = plan.model(entrant.backend, dtype)
     job = plan.job(entrant, model, settings.seed, settings)
 
     def work(strategy: Strategy) -> None:
         own = (step[strategy.workers.rank] for step in steps)
-        train(strategy, model, (plan.dataset.samples(b.start, b.stop) for b in own))
+        train(
+            strategy, model, (plan.dataset.samples(b.start, b.stop, entrant.backend) for b in own)
+        )
 
     return job, assemble(job, run_job(entrant.kind, job, work, keep=True)[1])
 

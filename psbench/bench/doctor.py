@@ -1,0 +1,119 @@
+"""Whether this cluster is fit for a run, and what to do where it is not."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from psbench import machine
+from psbench.cluster.devices import Devices, choose_devices, load_device
+from psbench.cluster.launch import library_name
+from psbench.cluster.meter import Meter
+from psbench.cluster.roles import with_servers
+from psbench.cluster.topology import Cluster
+from psbench.cluster.transport import Transfers
+from psbench.config import Settings
+from psbench.errors import CannotRunError
+
+_ENOUGH_SHARED_BYTES = 2**30
+_MESSAGE_VALUES = 2**16  # long enough to leave MPI's path for short messages
+
+
+class Finding(NamedTuple):
+    topic: str
+    fact: str
+    remedy: str | None = None
+    fatal: bool = False
+
+
+def examine(cluster: Cluster, settings: Settings) -> list[Finding]:
+    """Collective."""
+    devices = choose_devices(cluster, settings)
+    shared_bytes = min(cluster.everyone.allgather(machine.free_shared_bytes()))
+    sizes = ", ".join(str(len(node)) for node in cluster.nodes)
+    cores_remedy = None
+    if cluster.oversubscribed:
+        cores_remedy = f"Ranks share cores. To see scaling, start {cluster.cores} or fewer."
+    elif cluster.cores_of(cluster.hosts[0]) > cluster.cores_of([0]):
+        cores_remedy = "Ranks are bound, so single cannot use all cores. Use --bind-to none."
+    return [
+        Finding("MPI", library_name()),
+        Finding(
+            "nodes",
+            f"{len(cluster.nodes)}, with {sizes} rank(s), on {len(cluster.hosts)} machine(s)",
+            "Start it under mpirun to compare strategies." if cluster.size == 1 else None,
+        ),
+        Finding("cores", f"{cluster.cores} ({machine.processor_name()})", cores_remedy),
+        Finding(
+            "shared memory",
+            f"{shared_bytes / 1e6:,.0f} MB free",
+            "hogwild may run out. Enlarge /dev/shm (with Docker: --shm-size)."
+            if shared_bytes < _ENOUGH_SHARED_BYTES
+            else None,
+        ),
+        *_gpus(devices),
+        _messages(cluster, settings, devices),
+    ]
+
+
+def _gpus(devices: Devices) -> list[Finding]:
+    if not devices.gpu_of:
+        lack = load_device()[1]
+        return [
+            Finding("GPUs", "none in use", lack and f"To use one: {lack}."),
+            Finding("CUDA-aware MPI", "not needed"),
+        ]
+    shared = len(devices.gpu_of) > devices.gpus
+    return [
+        Finding(
+            "GPUs",
+            f"{devices.gpus} × {devices.model}, for {len(devices.gpu_of)} rank(s)",
+            "Ranks take turns on a GPU. Give each worker its own." if shared else None,
+        ),
+        Finding(
+            "CUDA-aware MPI",
+            "yes" if devices.mpi_says_aware else "no",
+            None
+            if devices.mpi_says_aware
+            else "Messages go through the host. Load a CUDA-aware MPI, and switch it on (Open MPI: "
+            "OMPI_MCA_opal_cuda_support=true; Cray: MPICH_GPU_SUPPORT_ENABLED=1).",
+        ),
+        Finding(
+            "collectives",
+            "NCCL" if devices.nccl else "MPI",
+            None if devices.nccl else "For NCCL, install it and give each rank a GPU of its own.",
+        ),
+    ]
+
+
+def _messages(cluster: Cluster, settings: Settings, devices: Devices) -> Finding:
+    """Each worker and each server send each other an array, as a push and a pull would go."""
+    try:
+        roles = with_servers(cluster.nodes, settings.servers, settings.server_nodes)
+    except CannotRunError as reason:
+        return Finding("messages", "not tried", f"A parameter server cannot run: {reason}.")
+    team, backend = cluster.team(roles), devices.backend(cluster.rank)
+    wrong, ranks = [], roles.workers + roles.servers
+    if team.members:
+        transport, transfers = devices.transport(team.members, Meter(), backend, False), Transfers()
+        peers = roles.servers if cluster.rank in roles.workers else roles.workers
+        pattern = np.arange(_MESSAGE_VALUES)
+        outgoing = backend.to_device(pattern + cluster.rank)
+        incoming = {peer: backend.xp.zeros(_MESSAGE_VALUES, pattern.dtype) for peer in peers}
+        for peer in peers:
+            transport.receive(incoming[peer], ranks.index(peer), transfers)
+            transport.send(outgoing, ranks.index(peer), transfers)
+        transport.wait(
+            transfers, "a test message (check the firewall, and MPI's network interface)"
+        )
+        wrong = [
+            f"{p} to {cluster.rank}"
+            for p in peers
+            if (backend.to_host(incoming[p]) != pattern + p).any()
+        ]
+    if damaged := [pair for pairs in cluster.everyone.allgather(wrong) for pair in pairs]:
+        remedy = "Try --cuda-aware off, or another MPI library."
+        return Finding("messages", f"damaged from rank {', '.join(damaged)}", remedy, fatal=True)
+    return Finding(
+        "messages",
+        f"whole between {len(roles.workers)} worker(s) and {len(roles.servers)} server(s)",
+    )

@@ -1,0 +1,65 @@
+"""Collectives between GPUs by NCCL, which keeps them off the host. It needs a GPU for each rank.
+
+Calls are queued on CuPy's current stream like kernels, so none waits for the device.
+"""
+
+import functools
+from typing import Any
+
+from psbench.cluster.gpu_staging import GpuStaging
+from psbench.cluster.group import Group
+from psbench.cluster.meter import Meter
+from psbench.cluster.transport import Lane, Transport
+from psbench_kernels import Array
+from psbench_kernels.cuda import device
+
+
+def library() -> Any:
+    """CuPy's binding, or None where NCCL is not installed."""
+    if device.SIMULATED:
+        return None
+    from cupy.cuda import nccl
+
+    return nccl if nccl.available else None
+
+
+@functools.cache
+def _communicator(group: Group) -> Any:
+    shared_id = group.broadcast(library().get_unique_id().hex() if group.rank == 0 else "")
+    return library().NcclCommunicator(group.size, bytes.fromhex(shared_id), group.rank)
+
+
+class NcclTransport(Transport):
+    """Making one is collective. Compressed gradients still go by MPI."""
+
+    def __init__(self, group: Group, meter: Meter, gpu: GpuStaging, direct: bool) -> None:
+        super().__init__(group, meter, gpu, direct)
+        self._nccl, self._gpus = library(), _communicator(group)
+
+    def exchange(self, *lanes: Lane) -> None:
+        if any(lane.codec for lane in lanes):
+            super().exchange(*lanes)
+            return
+        as_bytes, stream = self._nccl.NCCL_UINT8, device.stream_handle()
+        for lane in lanes:
+            lane.incoming[self.rank][:] = lane.outgoing[self.rank]
+        self._nccl.groupStart()
+        for lane in lanes:
+            for peer, (sent, received) in enumerate(zip(lane.outgoing, lane.incoming, strict=True)):
+                if peer != self.rank and sent.size:
+                    self.meter.sent(sent.nbytes)
+                    self._gpus.send(device.address(sent), sent.nbytes, as_bytes, peer, stream)
+                if peer != self.rank and received.size:
+                    self._gpus.recv(
+                        device.address(received), received.nbytes, as_bytes, peer, stream
+                    )
+        self._nccl.groupEnd()
+
+    def _sum(self, array: Array) -> None:
+        kind = self._nccl.NCCL_FLOAT32 if array.itemsize == 4 else self._nccl.NCCL_FLOAT64
+        at, stream = device.address(array), device.stream_handle()
+        self._gpus.allReduce(at, at, array.size, kind, self._nccl.NCCL_SUM, stream)
+
+    def _copy_first(self, array: Array) -> None:
+        at, stream = device.address(array), device.stream_handle()
+        self._gpus.broadcast(at, at, array.nbytes, self._nccl.NCCL_UINT8, 0, stream)

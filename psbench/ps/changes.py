@@ -1,0 +1,49 @@
+"""A server for workers that train copies of their own: it adds up their changes to the weights,
+and tells each worker which rows have changed since it last asked."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from psbench.ps.peer import Peer
+from psbench.ps.server import Server
+from psbench.ps.wire import Flag
+from psbench.tables.keys import Deduplicator
+from psbench_kernels import Array
+
+
+class ChangesServer(Server):
+    def serve(self) -> None:
+        # Anything may have happened during a pause, such as loading a checkpoint.
+        everything = {
+            name: self.backend.to_device(t.keys()) for name, t in self.store.sparse.items()
+        }
+        self._unseen = [{name: [keys] for name, keys in everything.items()} for _ in self.peers]
+        super().serve()
+
+    def update(self, peers: Sequence[Peer]) -> None:
+        [peer] = peers
+        self.store.updates[0] += peer.request.steps
+        for name, delta in peer.grads.items():
+            if name in self.store.dense:
+                self.store.dense[name].weights += delta
+                continue
+            peer.readers[name].locate(peer.keys[name])
+            peer.readers[name].add(delta)
+            keys = peer.keys[name].copy()
+            for unseen in self._unseen:
+                unseen[name].append(keys)
+
+    def changed_for(self, peer: Peer) -> dict[str, Array]:
+        changed = {}
+        for name, parts in (
+            self._unseen[peer.rank].items() if Flag.TRADE in peer.request.flags else ()
+        ):
+            if parts:
+                keys = self.backend.xp.concatenate(parts)
+                changed[name] = self._deduplicator.distinct(keys)[0].copy()
+                parts.clear()
+        return changed
+
+    @cached_property
+    def _deduplicator(self) -> Deduplicator:
+        return Deduplicator(self.backend)

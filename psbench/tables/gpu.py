@@ -1,0 +1,29 @@
+"""The backend for arrays in a GPU's memory."""
+
+from psbench.tables.backend import Backend
+from psbench_kernels import Array, cuda
+from psbench_kernels.cuda import device
+
+
+class GpuBackend(Backend):
+    name = "cuda-sim" if device.SIMULATED else "cuda"
+    xp = device.xp
+    on_host = False
+
+    def __init__(self) -> None:
+        super().__init__(cuda)
+
+    def to_device(self, array: Array) -> Array:
+        return device.to_device(array)
+
+    def to_host(self, array: Array) -> Array:
+        return device.to_host(array)
+
+    def synchronize(self) -> None:
+        device.synchronize()
+
+    def extended(self, rows: Array, count: int) -> Array:
+        # A GPU backs all that it grants, so here rows are copied as the table grows.
+        longer = self.xp.zeros((count + count // 2, rows.shape[1]), rows.dtype)
+        longer[: len(rows)] = rows
+        return longer

@@ -1,0 +1,173 @@
+"""The strategies through the device code: on a GPU, or in the simulator."""
+
+import ctypes
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+from helpers import assert_passes, entrant_or_skip, measured, random_rows, small_plan
+from kernels.cuda_twins import usable_device
+from psbench.cluster.devices import choose_devices
+from psbench.cluster.group import Group
+from psbench.cluster.meter import Meter
+from psbench.cluster.transport import Transfers
+from psbench.config import Settings
+from psbench.models import MODELS
+from psbench.strategies import STRATEGIES
+from psbench.strategies.loop import train
+from psbench.strategies.session import run_job
+
+pytestmark = [pytest.mark.mpi, pytest.mark.cuda]
+
+
+@pytest.fixture(params=["staged", "direct"])
+def devices(request, cluster):
+    device = usable_device()
+    chosen = choose_devices(cluster, Settings(device="cuda", share_gpus="on"))
+    if request.param == "direct" and not (device.SIMULATED or chosen.mpi_says_aware):
+        pytest.skip("this MPI is not CUDA-aware")
+    return replace(chosen, direct=request.param == "direct")
+
+
+def tiny_plan(cluster, devices, **settings):
+    settings = {"model": "fm", "batch_size": 4, "samples": 32, "width": 2, "lr": 0.1} | settings
+    plan = small_plan(cluster, devices.backend(cluster.rank), random_rows(40), devices, **settings)
+    resident = plan.dataset.train.on(plan.backend)
+    return replace(plan, dataset=replace(plan.dataset, test=random_rows(12), resident=resident))
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_every_strategy_passes_its_check_and_trains(cluster, backend, devices, name):
+    plan = tiny_plan(cluster, devices)
+    assert_passes(plan, name)
+    loss = measured(plan, name).curve[-1].log_loss
+    if STRATEGIES[name].synchronous:
+        on_cpu = replace(plan, backend=backend, devices=type(devices)())
+        assert loss == pytest.approx(measured(on_cpu, name).curve[-1].log_loss, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"server_device": "cpu"},
+        {"ranks_per_trainer": 2},
+        {"compress": "fp16"},
+        {"compress": "topk:1"},
+    ],
+    ids=str,
+)
+def test_servers_on_the_cpu_groups_and_compression_change_nothing(cluster, devices, settings):
+    plain, changed = (measured(tiny_plan(cluster, devices, **s), "hybrid") for s in ({}, settings))
+    assert changed.curve[-1].log_loss == pytest.approx(plain.curve[-1].log_loss, rel=1e-2)
+
+
+@pytest.mark.parametrize("model", [model for model in MODELS if model != "mlp"])
+@pytest.mark.parametrize("devices", ["staged"], indirect=True)
+def test_a_steady_step_of_single_never_waits_for_the_device(cluster, devices, model):
+    if devices.kind != "cuda-sim":
+        pytest.skip("only the simulator counts waits")
+    stream, plan = usable_device().stream, tiny_plan(cluster, devices, model=model)
+    entrant, trained = entrant_or_skip(plan, STRATEGIES["single"]), plan.model()
+    waits = []
+
+    def batches():
+        for _ in range(4):
+            waits.append(stream.synchronisations)
+            yield plan.dataset.samples(0, 2, plan.backend)
+
+    def work(strategy):
+        strategy.pull({"rows": plan.backend.to_device(np.zeros(400, np.uint64))})  # makes room
+        train(strategy, trained, batches())
+        assert waits[1] == waits[-1]
+
+    run_job(entrant.kind, plan.job(entrant, trained, seed=0), work)
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("name", ["allreduce", "heter"])
+@pytest.mark.parametrize("devices", ["direct"], indirect=True)
+def test_no_device_array_meets_a_non_blocking_collective(cluster, devices, name):
+    class Strict(MPI.Intracomm):
+        def Iallreduce(self, *args):
+            pytest.fail("Open MPI crashes on this")
+
+        Ibcast = Iallreduce
+
+    plan = tiny_plan(cluster, devices)
+    entrant = entrant_or_skip(plan, STRATEGIES[name])
+    polling = Group(
+        Strict(entrant.team.workers.comm), replace(entrant.team.workers.waiter, spin=False)
+    )
+    entrant, model = replace(entrant, team=replace(entrant.team, workers=polling)), plan.model()
+    job, batch = plan.job(entrant, model, seed=0), plan.dataset.samples(0, 4, plan.backend)
+    run_job(entrant.kind, job, lambda strategy: train(strategy, model, [batch]))
+    assert job.meter.tally.updates == 1
+
+
+@pytest.mark.parametrize("devices", ["staged"], indirect=True)
+def test_pinned_buffers_are_reused(cluster, devices, monkeypatch):
+    device, backend, made = usable_device(), devices.backend(cluster.rank), []
+    allocate = device.empty_pinned
+    monkeypatch.setattr(device, "empty_pinned", lambda size: made.append(size) or allocate(size))
+    transport, transfers = devices.transport(cluster.everyone, Meter(), backend, False), Transfers()
+    for value in range(9):
+        sent, received = backend.xp.full(100, value), backend.xp.zeros(100, np.int64)
+        transport.receive(received, cluster.rank, transfers)
+        transport.send(sent, cluster.rank, transfers)
+        transport.wait(transfers, "itself")
+    assert backend.to_host(received).tolist() == [8] * 100
+    assert len(made) == 2
+
+
+class NcclOverMpi:
+    """NCCL's calls as CuPy declares them, carried out by MPI on the simulator's memory."""
+
+    def __init__(self, comm):
+        self.comm, self.requests, self.calls = comm, [], set()
+
+    def memory(self, call, address, count, kind):
+        self.calls.add(call)
+        return np.frombuffer(
+            (ctypes.c_char * (count * kind().itemsize)).from_address(address), kind
+        )
+
+    def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
+        sent = self.memory("allReduce", sendbuf, count, datatype).copy()
+        self.comm.Allreduce(sent, self.memory("allReduce", recvbuf, count, datatype), op)
+
+    def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):
+        self.comm.Bcast(self.memory("broadcast", recvbuff, count, datatype), root)
+
+    def send(self, sendbuf, count, datatype, peer, stream):
+        self.requests.append(self.comm.Isend(self.memory("send", sendbuf, count, datatype), peer))
+
+    def recv(self, recvbuf, count, datatype, peer, stream):
+        self.requests.append(self.comm.Irecv(self.memory("recv", recvbuf, count, datatype), peer))
+
+    def library(self):
+        return SimpleNamespace(
+            NCCL_UINT8=np.uint8,
+            NCCL_FLOAT32=np.float32,
+            NCCL_FLOAT64=np.float64,
+            NCCL_SUM=MPI.SUM,
+            get_unique_id=lambda: b"id",
+            NcclCommunicator=lambda ndev, commId, rank: self,
+            groupStart=self.requests.clear,
+            groupEnd=lambda: MPI.Request.Waitall(self.requests),
+        )
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("devices", ["staged"], indirect=True)
+def test_collectives_by_nccl_equal_serial(cluster, devices, monkeypatch):
+    if devices.kind != "cuda-sim":
+        pytest.skip("real NCCL is used wherever it can be")
+    from psbench.cluster import nccl
+
+    stand_in = NcclOverMpi(cluster.everyone.comm.Dup())
+    monkeypatch.setattr(nccl, "library", stand_in.library)
+    assert_passes(tiny_plan(cluster, replace(devices, nccl=True)), "sharded")
+    assert {"allReduce", "broadcast"} < stand_in.calls

@@ -1,0 +1,143 @@
+"""Downpour, GEO and trainer groups: what sets each apart."""
+
+import numpy as np
+import pytest
+
+from helpers import assert_passes, bare_job, measured, sent_bytes, small_plan
+from psbench.bench.checks.holdings import assemble
+from psbench.strategies import STRATEGIES
+from psbench.strategies.session import run_job
+from psbench.tables.optimizers import Optimizer
+from psbench.tables.spec import TableSpec
+
+pytestmark = pytest.mark.mpi
+KEY = np.array([7], np.uint64)
+WITH_SERVERS = [
+    name for name, kind in STRATEGIES.items() if "Strategy." not in kind.server.__qualname__
+]
+
+
+def test_downpour_has_tables_of_its_own_kinds_and_freezes_those_not_pushed(cluster, backend):
+    adagrad = Optimizer(name="adagrad", lr=0.5)
+    tables = [
+        TableSpec(name="dense", sparse=False, width=5),
+        TableSpec(name="frozen dense", sparse=False, width=2),
+        TableSpec(name="rows", sparse=True, width=3, optimizer=adagrad),
+        TableSpec(name="frozen rows", sparse=True, width=1),
+        TableSpec(name="unread", sparse=True, width=2),
+    ]
+    initial = {"dense": np.zeros(5), "frozen dense": np.ones(2)}
+    lists = {
+        "push_tables": "dense,rows,unread",
+        "pull_tables": "dense,frozen dense,rows,frozen rows",
+    }
+    job = bare_job(cluster, backend, "downpour", tables, initial, **lists)
+
+    def work(strategy):
+        for _ in range(5):
+            params = strategy.pull({table.name: KEY for table in tables if table.sparse})
+            assert not params.rows["unread"].values.any()
+            shapes = {t.name: (1, t.width) if t.sparse else t.width for t in tables}
+            strategy.push({name: np.ones(shape, np.float32) for name, shape in shapes.items()}, 1)
+            strategy.end_step()
+
+    held = assemble(job, run_job(STRATEGIES["downpour"], job, work, keep=True)[1])
+    if cluster.rank == 0:
+        pushes = 5 * len(job.team.roles.workers)
+        by_adagrad = -0.5 * (np.arange(1, pushes + 1) ** -0.5).sum()
+        expected = {
+            "dense": -pushes,
+            "frozen dense": 1,
+            "rows": by_adagrad,
+            "frozen rows": 0,
+            "unread": -pushes,
+        }
+        for name, weight in expected.items():
+            np.testing.assert_allclose(held[name].weights, weight, rtol=1e-5)
+
+
+def test_downpour_sees_dense_weights_change_only_after_so_many_pushes(cluster, backend):
+    tables = [TableSpec(name="dense", sparse=False, width=8)]
+    job = bare_job(
+        cluster, backend, "downpour", tables, {"dense": np.zeros(8)}, merge_steps=3, pull_every=2
+    )
+
+    def work(strategy):
+        seen = []
+        for _ in range(18 if strategy.workers.rank == 0 else 0):
+            seen.append(-float(strategy.pull({}).dense["dense"][0]))
+            strategy.push({"dense": np.ones(8, np.float32)}, 1)
+            strategy.end_step()
+        return seen
+
+    seen, _ = run_job(STRATEGIES["downpour"], job, work)
+    if cluster.rank == 0:
+        assert set(seen) == {0, 6, 12}
+        # A background pull is taken up at once, or a step later.
+        assert (seen[:6], seen[7:12], seen[13:]) == ([0] * 6, [6] * 5, [12] * 5)
+
+
+@pytest.mark.mpi(min_size=3)
+def test_geo_follows_its_worked_example(cluster, backend):
+    tables = [
+        TableSpec(name="dense", sparse=False, width=1),
+        TableSpec(name="rows", sparse=True, width=1),
+    ]
+    job = bare_job(
+        cluster,
+        backend,
+        "geo",
+        tables,
+        {"dense": np.ones(1)},
+        geo_steps=1,
+        servers=cluster.size - 2,
+    )
+
+    def weights(params):  # rows start at 0, and so lie 1 below the dense weight
+        return [params.dense["dense"][0], 1 + params.rows["rows"].values[0, 0]]
+
+    def work(strategy):
+        strategy.pull({"rows": KEY})
+        for rank, (change, own, servers) in enumerate([(0.4, 1.4, 1.2), (-0.2, 1.0, 1.1)]):
+            strategy.workers.barrier()
+            if strategy.workers.rank == rank:
+                grad = np.full(1, -change, np.float32)
+                strategy.push({"dense": grad, "rows": grad[None]}, 1)
+                strategy.end_step()
+                assert weights(strategy.pull({"rows": KEY})) == pytest.approx([own] * 2)
+                assert weights(strategy.pull({"rows": KEY}, train=False)) == pytest.approx(
+                    [servers] * 2
+                )
+
+    run_job(STRATEGIES["geo"], job, work)
+
+
+@pytest.mark.parametrize("name", WITH_SERVERS)
+@pytest.mark.parametrize("size", [2, 3])
+def test_trainer_groups_pass_the_checks_and_learn(cluster, backend, name, size):
+    plan = small_plan(cluster, backend, ranks_per_trainer=size, samples=3001, lr=0.05)
+    assert_passes(plan, name)
+    assert measured(plan, name).curve[-1].auc > 0.8
+
+
+@pytest.mark.mpi(min_size=3)
+def test_trainer_groups_cut_the_servers_traffic(cluster, backend):
+    if len(cluster.nodes) > 1:
+        pytest.skip("a trainer lies within one node")
+    plans = [small_plan(cluster, backend, ranks_per_trainer=size, samples=1920) for size in (1, 2)]
+    alone, paired = (sum(s.sent_bytes for s in measured(plan, "ps-sync").servers) for plan in plans)
+    assert paired / alone == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize(
+    "name", [name for name, kind in STRATEGIES.items() if kind.sends_gradients]
+)
+def test_compression_saves_bytes_and_still_learns(cluster, backend, name):
+    plain, *compressed = (
+        measured(small_plan(cluster, backend, samples=1920, lr=0.05, compress=method), name)
+        for method in (None, "fp16", "bf16", "topk:0.1")
+    )
+    for measurement in compressed:
+        assert sent_bytes(measurement) < 0.95 * sent_bytes(plain)
+        assert measurement.curve[-1].auc > plain.curve[-1].auc - 0.05
