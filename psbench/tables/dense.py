@@ -49,6 +49,9 @@ class DenseTable:
         run = self._backend.to_device(np.ascontiguousarray(run))
         planes[:, start : start + run.shape[1]] = run
 
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self._backend.to_host(self._row.sum())))
+
     def contents(self) -> Contents:
         shape = (self._optimizer.row_width(1), len(self.weights))
         rows = self._backend.to_host(self._row).reshape(shape).T.copy()

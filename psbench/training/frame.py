@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from psbench.bench.plan import Entrant, Plan
 from psbench.checkpoint.manifest import Manifest
+from psbench.cluster.topology import Cluster
 from psbench.errors import CannotRunError, InputError
 from psbench.models.base import Model
 from psbench.strategies import STRATEGIES
@@ -26,6 +27,10 @@ def enter(plan: Plan, name: str) -> Entrant:
         raise InputError(f"--strategy {name} cannot run here: {error}.") from error
 
 
+def is_first_on_node(cluster: Cluster) -> bool:
+    return cluster.places[cluster.rank].node == cluster.rank
+
+
 def in_session(
     plan: Plan,
     entrant: Entrant,
@@ -36,7 +41,6 @@ def in_session(
 ) -> Outcome | None:
     """Collective. Workers and servers load any checkpoint and call `work`; other ranks wait."""
     cluster, members = plan.cluster, entrant.team.members
-    node = cluster.places[cluster.rank].node
 
     def take_part() -> Outcome | None:
         if members is None:
@@ -47,7 +51,7 @@ def in_session(
         with threadpool_limits(entrant.team.threads), quiet, Session(entrant.kind, job) as session:
             try:
                 if manifest:
-                    load(members, session.holding, folder, manifest, node)
+                    load(members, session.holding, folder, manifest, is_first_on_node(cluster))
                 return work(session)
             except InputError as error:
                 refusal = error  # all have it, so they can still close the session together

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from psbench.bench.defaults import with_known_names
 from psbench.bench.loading import share_dataset
 from psbench.bench.plan import Entrant, Plan
 from psbench.bench.runner import Progress, make_plan
@@ -49,8 +50,7 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
         )
     cluster.everyone.together(lambda: _require_writable(out, data) if cluster.rank == 0 else None)
     given: dict[str, Any] = {name: value for name, value in vars(asked).items() if value}
-    given["device"] = choose("device", asked.device, ["auto", "cpu", "cuda"])
-    settings = resuming.inherit(saved, given, cluster.size)
+    settings = with_known_names(resuming.inherit(saved, given, cluster.size))
 
     progress("preparing the data", 0)
     dataset = share_dataset(cluster, data, partial(_prepare, data, saved.encoding))
@@ -58,7 +58,7 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
         progress(f"note: {note}", 0)
     plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
     entrant = enter(plan, named) if named else _as_trained(plan, saved.settings["strategy"])
-    model = plan.model()
+    model = plan.model(entrant.backend)
 
     def work(strategy: Strategy) -> None:
         # How BLAS rounds may depend on its threads, and so on the number of ranks.

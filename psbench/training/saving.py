@@ -51,14 +51,13 @@ def save(
 
 
 def load(
-    members: Group, holding: Holding | None, folder: Path, manifest: Manifest, node: int
+    members: Group, holding: Holding | None, folder: Path, manifest: Manifest, first_on_node: bool
 ) -> None:
-    """Fill tables that have not been trained. `node` names the node that this rank is on."""
+    """Fill tables that have not been trained."""
     _require_same_tables(folder, manifest.tables, _survey(members, holding)[0])
-    sharers = members.allgather(node if holding and holding.shared else None)
 
     def read() -> None:
-        if holding and (not holding.shared or sharers.index(node) == members.rank):
+        if holding and (first_on_node or not holding.shared):
             for name, table in holding.store.tables.items():
                 saved, shard = manifest.tables[name], holding.shards.get(name, _WHOLE)
                 read_table(folder / manifest.generation, saved, table, *shard)

@@ -1,13 +1,11 @@
 """One training under one strategy, from the start or from a checkpoint, saving as it goes."""
 
-import heapq
 import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +31,8 @@ from psbench.strategies.session import Session
 from psbench.training import resuming
 from psbench.training.frame import enter, in_session
 from psbench.training.saving import save
-from psbench.training.schedule import DECAYS, Schedule
+from psbench.training.schedule import DECAYS, Schedule, Scheduled
+from psbench.training.stops import stops
 
 _REPORTS = 10  # of progress, in a whole run
 _PROBE_ROWS = 1024  # held-out rows that show, at each stop, that the model still works
@@ -78,17 +77,18 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             encoding=plan.dataset.encoding,
             data_crc32=plan.dataset.crc32,
         )
+        entrant = enter(plan, settings.strategies)
         run = _Run(
             plan=plan,
-            entrant=enter(plan, settings.strategies),
-            model=plan.model(),
+            entrant=entrant,
+            model=plan.model(entrant.backend),
             schedule=_schedule(settings, plan.settings.samples or 0, start.samples),
             save_every=settings.save_every,
             folder=folder,
             start=start,
             progress=progress,
         )
-        return in_session(plan, run.entrant, run.model, folder, manifest, run.to_the_end)
+        return in_session(plan, entrant, run.model, folder, manifest, run.to_the_end)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,9 +115,10 @@ class _Run:
             self.progress(f"resuming at {position:,} of {total:,} samples", position / total)
         if position == total:
             return self._score(session, test, position)
-        for stop, saves in self._stops():
+        intervals = {"report": math.ceil(total / _REPORTS), "save": self.save_every}
+        for stop, due in stops(position, total, self.entrant.global_batch, intervals):
             session.run(partial(self._advance, position, stop))
-            position = stop
+            position, saves = stop, "save" in due or stop == total
             try:
                 score = self._score(session, test if stop == total else probe, stop)
                 if saves:
@@ -136,28 +137,16 @@ class _Run:
             self.progress(line + (", saved" if saves else ""), stop / total)
         return score
 
-    def _stops(self) -> Iterator[tuple[int, bool]]:
-        """Where to pause, and whether to save. Pauses fall between updates, and so change none."""
-        start, total, batch = self.start.samples, self.schedule.samples, self.entrant.global_batch
-
-        def every(samples: float) -> range:
-            interval = math.ceil(samples / batch) * batch
-            return range(start + interval, total, interval)
-
-        saves = every(self.save_every or total)
-        for stop, _ in groupby(heapq.merge(saves, every(total / _REPORTS), [total])):
-            yield stop, stop in saves or stop == total
-
     def _advance(self, start: int, stop: int, strategy: Strategy) -> None:
-        size = self.entrant.global_batch
+        size, model = self.entrant.global_batch, Scheduled(self.model, strategy)
 
         def batches() -> Iterator[Batch]:
             for first, last in loop.turns(strategy, start, stop, size):
                 update = first - (first - start) % size  # the same for all who share in it
-                strategy.lr_scale = self.schedule.lr_scale(update, update + size)
-                yield self.plan.dataset.samples(first, last)
+                model.lr_scales.append(self.schedule.lr_scale(update, update + size))
+                yield self.plan.dataset.samples(first, last, strategy.backend)
 
-        loop.train(strategy, self.model, batches())
+        loop.train(strategy, model, batches())
         release_pages()
 
     def _score(self, session: Session, rows: Batch, samples: int) -> Score:

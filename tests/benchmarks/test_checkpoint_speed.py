@@ -59,7 +59,7 @@ def test_checkpoint_beside_plain_files(cluster, backend, tmp_path, capsys):
             times_s[name].append(
                 (
                     seconds(np.fromfile, plain, np.uint8),
-                    seconds(load, group, target, folder, manifest, 0),
+                    seconds(load, group, target, folder, manifest, True),
                 )
             )
 

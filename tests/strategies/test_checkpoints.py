@@ -90,7 +90,8 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(cluster, backend
     entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "optimizer": "adam"}
     given |= {"global_batch": 23, "epochs": 3, "lr_schedule": "cosine", "warmup_samples": 50}
-    whole, broken = folder / "whole", folder / "broken"
+    given |= {"model": "fm", "pass_steps": 4}
+    whole, broken, serial = folder / "whole", folder / "broken", folder / "serial"
     train(cluster, given | {"checkpoint": whole}, quiet)
 
     def interrupt(doing, done):
@@ -102,6 +103,11 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(cluster, backend
     assert cluster.everyone.broadcast(Manifest.read(broken).training.samples) == 138
     train(cluster, {"checkpoint": broken, "resume": True}, quiet)
     np.testing.assert_equal(saved_tables(broken), saved_tables(whole))
+
+    train(cluster, given | {"checkpoint": serial, "strategy": "single"}, quiet)
+    for table, (step, _, rows) in saved_tables(serial).items():
+        assert saved_tables(whole)[table][0] == step
+        np.testing.assert_allclose(saved_tables(whole)[table][2], rows, rtol=1e-2, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
