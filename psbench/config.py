@@ -37,8 +37,13 @@ class Settings:
     validation_rows: int | None = setting(
         None, "Training rows set aside to pick the best point of a run.", least=0
     )
-    model: str | None = setting(None, "logistic, fm, deepfm or mlp.")
+    model: str | None = setting(None, "logistic, fm, deepfm, dlrm or mlp.")
     width: int = setting(16, "Embedding width.", least=1, most=4096)
+    table: str = setting("plain", "Sparse rows: plain, or ctr, which count shows and clicks.")
+    cvm: str = setting("on", "Whether the model sees a CTR table's counts: on or off.")
+    embedx_threshold: float = setting(10.0, "The score that earns a CTR row its vector.", least=0)
+    show_decay: float = setting(0.98, "A shrink's factor on CTR counts.", least=0, most=1)
+    delete_threshold: float = setting(0.8, "A shrink evicts CTR rows that score less.", least=0)
     optimizer: str = setting("adagrad", "sgd, momentum, adagrad, rowwise-adagrad, adam or ftrl.")
     sparse_optimizer: str | None = setting(None, "Another optimizer for sparse rows.")
     lr: float | None = setting(None, "Learning rate. Default: suits each global batch.", least=0)

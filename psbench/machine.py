@@ -21,6 +21,11 @@ _LIBC = ctypes.CDLL(None)
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25  # from Linux 5.14 and 6.1; older ones refuse them
 _MREMAP_TO = 3  # MAYMOVE | FIXED
 _HUGE_BYTES = 2**21
+# For control groups of version 2 and 1: the limit's file, the usage's, and the statistics' prefix.
+_CGROUP_MEMORY = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 
 def allowed_cores(process: int = 0) -> list[int]:
@@ -48,6 +53,28 @@ def memory_bytes() -> int:
     limits = _cgroup_values("memory.max") + _cgroup_values("memory.limit_in_bytes")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def free_memory_bytes() -> int:
+    """What this process can still take, beside all that the machine and its container hold."""
+    if not _LINUX:
+        return memory_bytes() - peak_memory_bytes()
+    free = [1024 * _number_after("MemAvailable:", Path("/proc/meminfo").read_text())]
+    for limit_name, usage_name, prefix in _CGROUP_MEMORY:
+        for file in _cgroup_files(limit_name):
+            if (limit := file.read_text().strip()).isdigit():
+                # Cached files count as used, but make way.
+                stats = file.with_name("memory.stat").read_text()
+                cached = sum(
+                    _number_after(f"{prefix}{kind}_file", stats) for kind in ("active", "inactive")
+                )
+                free.append(int(limit) - int(file.with_name(usage_name).read_text()) + cached)
+    return max(min(free), 0)
+
+
+def _number_after(label: str, text: str) -> int:
+    found = re.search(rf"^{label}\s+(\d+)", text, re.MULTILINE)
+    return int(found[1]) if found else 0
 
 
 def free_shared_bytes() -> int:
@@ -120,6 +147,10 @@ def peak_memory_bytes() -> int:
 
 def _cgroup_values(name: str) -> list[str]:
     """A setting of this process's control groups and their ancestors, version 1 or 2."""
+    return [file.read_text().strip() for file in _cgroup_files(name)]
+
+
+def _cgroup_files(name: str) -> list[Path]:
     if not _LINUX:
         return []
     files = set()
@@ -127,4 +158,4 @@ def _cgroup_values(name: str) -> list[str]:
         _, controllers, group = line.split(":", 2)
         inner = Path(group.lstrip("/"))
         files |= {Path("/sys/fs/cgroup", controllers, up, name) for up in (inner, *inner.parents)}
-    return [file.read_text().strip() for file in sorted(files) if file.is_file()]
+    return [file for file in sorted(files) if file.is_file()]

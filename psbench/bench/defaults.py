@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
-from psbench.config import Settings, choose
+from psbench.config import Settings, choose, flag
 from psbench.data.generated import WORKLOADS
 from psbench.errors import InputError
 from psbench.models import MODELS
 from psbench.strategies import STRATEGIES
+from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import RULES
 
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 32
@@ -31,6 +32,8 @@ def with_known_names(settings: Settings) -> Settings:
         strategies=",".join(",".join(STRATEGIES) if name == "all" else name for name in names),
         workload=workload,
         model=choose("model", model, MODELS),
+        table=choose("table", settings.table, ["plain", "ctr"]),
+        cvm=choose("--cvm value", settings.cvm, ["on", "off"]),
         optimizer=choose("optimizer", settings.optimizer, RULES),
         sparse_optimizer=choose(
             "optimizer", settings.sparse_optimizer or settings.optimizer, RULES
@@ -42,7 +45,31 @@ def with_known_names(settings: Settings) -> Settings:
         settings.sparse_optimizer,
     ):
         raise InputError("--l1 and --l2 are FTRL's penalties: add --optimizer ftrl, or drop them.")
+    _refuse_unused_table_settings(settings)
     return settings
+
+
+def _refuse_unused_table_settings(settings: Settings) -> None:
+    if settings.table == "ctr":
+        if settings.sparse_optimizer != settings.optimizer:
+            raise InputError("CTR rows have a rule of their own: drop --sparse-optimizer.")
+        return
+    for name in ("cvm", "embedx_threshold", "show_decay", "delete_threshold"):
+        if getattr(settings, name) != getattr(Settings, name):
+            raise InputError(f"{flag(name)} describes CTR rows: add --table ctr, or drop it.")
+
+
+def ctr_rule(settings: Settings, lr: float = Ctr.lr) -> Ctr | None:
+    """None for plain tables."""
+    if settings.table != "ctr":
+        return None
+    return Ctr(
+        cvm=settings.cvm == "on",
+        lr=lr,
+        embedx_threshold=settings.embedx_threshold,
+        show_decay=settings.show_decay,
+        delete_threshold=settings.delete_threshold,
+    )
 
 
 def generated_rows(settings: Settings, ranks: int) -> int:
@@ -79,6 +106,8 @@ def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]
         factor * RULES[name].default_lr if settings.lr is None else settings.lr
         for name in (settings.optimizer, settings.sparse_optimizer or settings.optimizer)
     )
+    if settings.table == "ctr" and settings.lr is None:
+        sparse = factor * Ctr.lr
     return dense, sparse if settings.sparse_lr is None else settings.sparse_lr
 
 

@@ -49,7 +49,8 @@ class Plan:
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
         assert self.settings.model is not None
         make = MODELS[self.settings.model]
-        return make(self.dataset.train, backend or self.backend, dtype, self.settings.width)
+        ctr = defaults.ctr_rule(self.settings)
+        return make(self.dataset.train, backend or self.backend, dtype, self.settings.width, ctr)
 
     def job(
         self, entrant: Entrant, model: Model, seed: int, settings: Settings | None = None
@@ -64,10 +65,12 @@ class Plan:
                 strict=True,
             )
         )
+        ctr = defaults.ctr_rule(settings, sparse.lr)
         return Job(
             team=entrant.team,
             tables=[
-                replace(t, optimizer=sparse if t.sparse else dense, seed=seed) for t in model.tables
+                replace(t, optimizer=sparse if t.sparse else dense, seed=seed, ctr=t.ctr and ctr)
+                for t in model.tables
             ],
             initial=model.initial_weights(seed)
             if self.cluster.rank == entrant.team.roles.workers[0]

@@ -1,33 +1,49 @@
 """Models: they compute gradients, and know nothing of where weights live."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 from psbench.data.batch import Batch
 from psbench.models.additive import Additive
 from psbench.models.base import Model
+from psbench.models.dlrm import Dlrm
 from psbench.tables.backend import Backend
+from psbench.tables.ctr import Ctr
 
 
-def logistic(example: Batch, backend: Backend, dtype: str, width: int) -> Model:
-    return Additive(example, backend, dtype, linear=True)
+class Maker(Protocol):
+    def __call__(
+        self, example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
+    ) -> Model:
+        """A model for batches like `example`, with embeddings this wide, in a CTR table or not."""
 
 
-def fm(example: Batch, backend: Backend, dtype: str, width: int) -> Model:
-    return Additive(example, backend, dtype, width=width, linear=True, pairs=True)
+def logistic(
+    example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
+) -> Model:
+    return Additive(example, backend, dtype, ctr, linear=True)
 
 
-def deepfm(example: Batch, backend: Backend, dtype: str, width: int) -> Model:
-    return Additive(example, backend, dtype, width=width, linear=True, pairs=True, hidden=(64, 32))
+def fm(example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None) -> Model:
+    return Additive(example, backend, dtype, ctr, width=width, linear=True, pairs=True)
 
 
-def mlp(example: Batch, backend: Backend, dtype: str, width: int) -> Model:
+def deepfm(
+    example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
+) -> Model:
+    return Additive(
+        example, backend, dtype, ctr, width=width, linear=True, pairs=True, hidden=(64, 32)
+    )
+
+
+def mlp(example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None) -> Model:
     """About 4 million dense weights."""
-    return Additive(example, backend, dtype, width=width, hidden=(2048, 1536, 512))
+    return Additive(example, backend, dtype, ctr, width=width, hidden=(2048, 1536, 512))
 
 
-MODELS: dict[str, Callable[[Batch, Backend, str, int], Model]] = {
+MODELS: dict[str, Maker] = {
     "logistic": logistic,
     "fm": fm,
     "deepfm": deepfm,
+    "dlrm": Dlrm,
     "mlp": mlp,
 }

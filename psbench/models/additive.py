@@ -3,8 +3,6 @@
 - linear: a weight for each key and each dense feature.
 - pairs: the dot products of all pairs of slots, each slot being the sum of its keys' embeddings.
 - deep: a perceptron over the slots' embeddings and the dense features.
-
-A key's embedding and linear weight share one row, so that a step looks each key up once.
 """
 
 import math
@@ -16,11 +14,11 @@ from psbench.data.batch import Batch
 from psbench.models.base import FlatLayout
 from psbench.models.loss import LogLoss
 from psbench.models.perceptron import Perceptron
+from psbench.models.slots import Slots
 from psbench.tables.backend import Backend, Buffer
+from psbench.tables.ctr import Ctr
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
-
-_EMBEDDING_SCALE = 0.01
 
 
 class Additive:
@@ -29,6 +27,7 @@ class Additive:
         example: Batch,
         backend: Backend,
         dtype: str,
+        ctr: Ctr | None,
         *,
         width: int = 0,
         linear: bool = False,
@@ -36,10 +35,10 @@ class Additive:
         hidden: Sequence[int] = (),
     ) -> None:
         self._xp, self._kernels = backend.xp, backend.kernels
-        self._slots, features = example.slots, example.dense.shape[1]
-        self._width = width if self._slots else 0
-        self._embedded = self._slots * self._width
-        self._linear, self._pairs = linear, pairs and self._slots > 1
+        self._slots = Slots(example, backend, dtype, width=width, linear=linear, ctr=ctr)
+        self._width, features = self._slots.width, self._slots.features
+        self._embedded = self._slots.count * self._width
+        self._linear, self._pairs = linear, pairs and self._slots.count > 1
         self._deep = None
         shapes: dict[str, tuple[int, ...]] = {}
         if hidden:
@@ -47,18 +46,12 @@ class Additive:
             shapes = self._deep.shapes | {"head": (hidden[-1],)}
         self._layout = FlatLayout(shapes | {"linear": (features if linear else 0,), "bias": (1,)})
         self.tables = [TableSpec(name="dense", sparse=False, width=self._layout.size, dtype=dtype)]
-        if self._slots:
-            scale = _EMBEDDING_SCALE if width else 0
-            self.tables.append(
-                TableSpec(
-                    name="rows", sparse=True, width=width + linear, init_scale=scale, dtype=dtype
-                )
-            )
+        self.tables += self._slots.tables
         self._loss = LogLoss(backend, dtype)
         self._dense_grads = self._xp.empty(self._layout.size, dtype)
         self._named_grads = self._layout.views(self._dense_grads)
-        self._inputs, self._sums, self._logits, self._term, self._upstream, self._row_grads = (
-            Buffer(backend, dtype) for _ in range(6)
+        self._inputs, self._sums, self._logits, self._term, self._upstream = (
+            Buffer(backend, dtype) for _ in range(5)
         )
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
@@ -71,24 +64,14 @@ class Additive:
         return {"dense": flat}
 
     def keys(self, batch: Batch) -> dict[str, Array]:
-        return {"rows": batch.keys} if self._slots else {}
+        return self._slots.keys(batch)
 
     def logits(self, params: Params, batch: Batch) -> Array:
         xp, weights, samples = self._xp, self._layout.views(params.dense["dense"]), len(batch)
         logits, term = self._logits.empty(samples), self._term.empty(samples)
         logits[:] = weights["bias"]
         inputs, pooled, features = self._input_views(batch)
-        features[:] = batch.dense
-        if self._width:
-            values, inverse = params.rows["rows"]
-            self._kernels.pool(
-                values[:, : self._width], inverse, batch.offsets, batch.values, pooled
-            )
-        if self._linear and self._slots:
-            values, inverse = params.rows["rows"]
-            bags = inverse, self._sample_offsets(batch), batch.values
-            self._kernels.pool(values[:, self._width :], *bags, term.reshape(samples, 1, 1))
-            logits += term
+        self._slots.forward(params, batch, pooled, features, logits)
         if self._linear:
             logits += xp.matmul(features, weights["linear"], out=term)
         if self._pairs:
@@ -117,26 +100,11 @@ class Additive:
         if self._pairs:
             sums = self._sums.empty(samples, self._width)
             self._kernels.interact_backward(pooled, sums, logit_grads, pooled_grads)
-        if not self._slots:
-            return loss, {"dense": self._dense_grads}
-
-        values, inverse = params.rows["rows"]
-        row_grads = self._row_grads.zeros(*values.shape)
-        if self._width:
-            bags = inverse, batch.offsets, batch.values
-            self._kernels.merge(pooled_grads, *bags, 1.0, row_grads[:, : self._width])
-        if self._linear:
-            bags = inverse, self._sample_offsets(batch), batch.values
-            by_sample = logit_grads.reshape(samples, 1, 1)
-            self._kernels.merge(by_sample, *bags, 1.0, row_grads[:, self._width :])
-        return loss, {"dense": self._dense_grads, "rows": row_grads}
+        row_grads = self._slots.backward(params, batch, pooled_grads, logit_grads)
+        return loss, {"dense": self._dense_grads} | row_grads
 
     def _input_views(self, batch: Batch) -> tuple[Array, Array, Array]:
         """The perceptron's input, and its two parts: the slots' embeddings and the features."""
-        inputs = self._inputs.empty(len(batch), self._embedded + batch.dense.shape[1])
-        pooled = inputs[:, : self._embedded].reshape(len(batch), self._slots, self._width)
+        inputs = self._inputs.empty(len(batch), self._embedded + self._slots.features)
+        pooled = inputs[:, : self._embedded].reshape(len(batch), self._slots.count, self._width)
         return inputs, pooled, inputs[:, self._embedded :]
-
-    def _sample_offsets(self, batch: Batch) -> Array | None:
-        """Offsets that make one bag of all a sample's keys."""
-        return None if batch.offsets is None else batch.offsets[:: self._slots]

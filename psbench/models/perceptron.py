@@ -23,10 +23,13 @@ class Perceptron:
         self._ones = Buffer(backend, dtype)
         self._activations: list[Array] = []
 
-    def initialise(self, weights: Mapping[str, Array], rng: np.random.Generator) -> None:
-        for weight, _ in self._names:
+    def initialise(
+        self, weights: Mapping[str, Array], rng: np.random.Generator, bias: float = 0.0
+    ) -> None:
+        for weight, bias_name in self._names:
             limit = math.sqrt(6 / sum(self.shapes[weight]))  # Glorot's
             weights[weight][:] = rng.uniform(-limit, limit, self.shapes[weight])
+            weights[bias_name][:] = bias
 
     def forward(self, weights: Mapping[str, Array], inputs: Array) -> Array:
         self._activations = [inputs]

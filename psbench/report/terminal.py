@@ -42,7 +42,9 @@ def print_record(record: Record) -> None:
 def _setup(record: Record) -> str:
     config, data = record.config, record.data
     optimizers = config["optimizer"]
-    if config["sparse_optimizer"] != optimizers:
+    if config.get("table") == "ctr":
+        optimizers += f" (rows: CTR, CVM {config['cvm']})"
+    elif config["sparse_optimizer"] != optimizers:
         optimizers += f" (rows: {config['sparse_optimizer']})"
     name = data.name if data.name.isprintable() else ascii(data.name)
     per = "worker and step" if config["batch_size"] else "update"

@@ -28,6 +28,10 @@ class Backend:
     def synchronize(self) -> None:
         """Return once all work issued so far is done."""
 
+    def free_bytes(self) -> int:
+        """The memory that new arrays can still take."""
+        return machine.free_memory_bytes()
+
     def extended(self, rows: Array, count: int) -> Array:
         """`rows` followed by rows of zeros, at least `count` in all."""
         # One reservation as large as memory itself, so that rows never have to move.

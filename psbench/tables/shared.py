@@ -40,7 +40,7 @@ class SharedSparseTable(SparseTable):
         self._memory = memory
         self._counters = memory.zeros((32,), np.int64)
         self._size = self._counters[_SIZE : _SIZE + 1]
-        self._rows = memory.reserve_rows(self._rows.shape[1], spec.dtype)
+        self._rows = memory.reserve_rows(spec.row_width, spec.dtype)
         self._indexes = memory.reserve_rows(2, np.uint64)
         self._touched_rows = 0
 
@@ -55,6 +55,11 @@ class SharedSparseTable(SparseTable):
     def contents(self) -> Contents:
         with self._admitted(0):
             return super().contents()
+
+    def shrink(self) -> int:
+        """One process calls it, while the others keep away from the table."""
+        with self._admitted(0):
+            return super().shrink()
 
     def _make_room(self, more: int) -> None:
         """Admission has made it."""

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from psbench.tables import memory
 from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
-from psbench_kernels.hashing import FIRST_ROW
+from psbench_kernels.ctr_row import SEED_WIDTH
+from psbench_kernels.hashing import DRAW_RANGE, FIRST_ROW
 
 FIRST_CAPACITY = 16  # so small that any warm-up grows the index, and compiles that too
 MAX_LOAD = 0.75
@@ -18,18 +20,21 @@ def capacity_for(rows: int) -> int:
 
 
 class SparseTable:
-    """An open-addressing index from key to row number, over rows whose numbers never change.
+    """An open-addressing index from key to row number, over rows that only `shrink` renumbers.
 
     A row holds its weights and their optimizer state side by side.
     """
 
     def __init__(self, spec: TableSpec, backend: Backend) -> None:
         self.spec, self._backend = spec, backend
-        self._making = (spec.width, spec.row_seed, float(spec.init_scale))
+        # A new row's random columns: its weights, or in a CTR row the seed of its later embedding.
+        drawn, scale = (SEED_WIDTH, DRAW_RANGE) if spec.ctr else (spec.width, spec.init_scale)
+        self._making = (drawn, spec.row_seed, float(scale))
         self._index = backend.xp.zeros((FIRST_CAPACITY, 2), np.uint64)
-        self._rows = backend.xp.zeros((1, spec.optimizer.row_width(spec.width)), spec.dtype)
+        self._rows = backend.xp.zeros((1, spec.row_width), spec.dtype)
         self._size = backend.xp.zeros(1, np.int64)
         self._size_at_most = 0  # spares a GPU from reporting the size at every step
+        self._affordable_rows = 0  # as of the last look at the free memory
 
     def __len__(self) -> int:
         return int(self._backend.to_host(self._size)[0])
@@ -41,8 +46,9 @@ class SparseTable:
     def find_or_insert(self, keys: Array, numbers: Array, count: Array | None = None) -> None:
         """As `find`, but makes missing rows. Keys past `count[0]` are padding."""
         self._make_room(len(keys))
+        drawn = self._rows[:, -SEED_WIDTH:] if self.spec.ctr else self._rows
         self._backend.kernels.find_or_insert(
-            self._index, self._size, self._rows, keys, count, numbers, *self._making
+            self._index, self._size, drawn, keys, count, numbers, *self._making
         )
 
     def read(self, numbers: Array, out: Array) -> None:
@@ -54,7 +60,20 @@ class SparseTable:
         self._rows[numbers] = rows
 
     def update(self, numbers: Array, grads: Array, scale: float, step: Step) -> None:
-        self.spec.optimizer.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
+        rule = self.spec.ctr or self.spec.optimizer
+        rule.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
+
+    def shrink(self) -> int:
+        """Decay a CTR table's counts and evict its weak rows; returns how many.
+
+        Row numbers from before the call are void. A plain table stays as it is.
+        """
+        if not self.spec.ctr:
+            return 0
+        evicted = self._backend.to_host(self.spec.ctr.age(self._rows[: len(self)]))
+        if evicted.any():
+            self._remove(evicted)
+        return int(evicted.sum())
 
     def contents(self) -> Contents:
         index = self._backend.to_host(self._index)
@@ -63,15 +82,42 @@ class SparseTable:
         rows = self._backend.to_host(self._rows[: len(self)])[states - FIRST_ROW]
         return Contents(keys, rows[:, : self.spec.width], rows[:, self.spec.width :])
 
+    def _remove(self, evicted: Array) -> None:
+        """The last rows that stay move into the gaps, so that all free rows lie at the end."""
+        to_device, kept = self._backend.to_device, len(evicted) - int(evicted.sum())
+        gaps, movers = np.flatnonzero(evicted[:kept]), kept + np.flatnonzero(~evicted[kept:])
+        self._rows[to_device(gaps)] = self._rows[to_device(movers)]
+        self._rows[kept : len(evicted)] = 0
+        self._size[:] = self._size_at_most = kept
+
+        # Linear probing cannot leave holes, so the entries that stay are entered afresh.
+        index = self._backend.to_host(self._index)
+        entries = index[index[:, 1] >= FIRST_ROW]
+        entries = entries[~evicted[entries[:, 1] - FIRST_ROW]]
+        moved = entries[:, 1] - FIRST_ROW >= kept
+        places = np.searchsorted(movers, (entries[moved, 1] - FIRST_ROW).astype(np.int64))
+        entries[moved, 1] = gaps[places].astype(np.uint64) + FIRST_ROW
+        self._index.fill(0)
+        self._backend.kernels.reindex(to_device(entries), self._index)
+
     def _make_room(self, more: int) -> None:
         self._size_at_most += more
-        if self._size_at_most <= min(len(self._index) * MAX_LOAD, len(self._rows)):
+        if self._size_at_most <= min(len(self._index) * MAX_LOAD, self._affordable_rows):
             return
-        self._size_at_most = len(self) + more
+        size, row_bytes = len(self), self.spec.row_width * self._rows.itemsize
+        self._size_at_most = size + more
         capacity = capacity_for(self._size_at_most)
         if capacity > len(self._index):
-            larger = self._backend.xp.zeros((capacity, 2), np.uint64)
+            held_bytes = self._index.nbytes + size * row_bytes
+            larger = memory.zeros(self.spec, self._backend, held_bytes, (capacity, 2), np.uint64)
             self._backend.kernels.reindex(self._index, larger)
             self._index = larger
-        if self._size_at_most > len(self._rows):
-            self._rows = self._backend.extended(self._rows, self._size_at_most)
+        if self._size_at_most > self._affordable_rows:
+            ahead = memory.STEP_BYTES // row_bytes
+            held_bytes = self._index.nbytes + size * row_bytes
+            memory.require(self.spec, self._backend, held_bytes, (more + ahead) * row_bytes)
+            if self._size_at_most > len(self._rows):
+                self._rows = self._backend.extended(self._rows, self._size_at_most)
+            self._affordable_rows = len(self._rows)
+            if self._backend.xp is np:  # the host's rows are only reserved so far
+                self._affordable_rows = min(len(self._rows), self._size_at_most + ahead)

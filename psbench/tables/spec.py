@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import Optimizer
-from psbench_kernels import Array
+from psbench_kernels import Array, ctr_row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,21 @@ class TableSpec:
     init_scale: float = 0.0  # new sparse rows are uniform in ±init_scale
     seed: int = 0
     dtype: str = "float32"
+    # Makes a sparse table's columns (show, click, w, x...), and replaces the optimizer and the
+    # initial scale.
+    ctr: Ctr | None = None
+
+    @property
+    def counts(self) -> int:
+        """How many leading columns are counts, which must reach the table exactly."""
+        return ctr_row.COUNTS if self.ctr else 0
+
+    @property
+    def row_width(self) -> int:
+        """A sparse row's weights and state together."""
+        if self.ctr:
+            return self.width + ctr_row.STATE_WIDTH
+        return self.optimizer.row_width(self.width)
 
     @property
     def row_seed(self) -> np.uint64:

@@ -98,3 +98,13 @@ class Holding:
     shards: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # Whether the node's ranks all see this one store, so that only one of them may change it.
     shared: bool = False
+
+    def shrink(self, first_on_node: bool) -> int:
+        """Decay and evict CTR rows; returns how many this rank evicted.
+
+        Every holder calls it between runs of a session. Where the store is shared, the ranks must
+        then meet before any of them reads it again.
+        """
+        if self.shared and not first_on_node:
+            return 0
+        return sum(table.shrink() for table in self.store.sparse.values())

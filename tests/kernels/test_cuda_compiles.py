@@ -52,6 +52,7 @@ def call_every_twin(real, gap):
     twins.interact_backward(bags, rows, logits, bags)
     for rule, terms in {"sgd": 2, "momentum": 3, "adagrad": 3, "adam": 5, "ftrl": 5}.items():
         getattr(twins, rule)(rows, numbers, rows, *[0.5] * terms)
+    twins.ctr_push(rows, numbers, rows, *[0.5] * 7)
     for width in (2, 5000):
         twins.rowwise_adagrad(rows, numbers, array(real, 4, width), 0.5, 0.1, 1e-8)
 

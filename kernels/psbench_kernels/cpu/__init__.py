@@ -1,6 +1,7 @@
 """The kernels for CPUs, in Numba. `reference` says what each one computes."""
 
 from psbench_kernels.cpu.bags import interact, interact_backward, merge, pool
+from psbench_kernels.cpu.ctr import ctr_push
 from psbench_kernels.cpu.index import find, find_or_insert, gather, reindex
 from psbench_kernels.cpu.keys import deduplicate, split_by_shard
 from psbench_kernels.cpu.layers import bias_relu, relu_backward
@@ -17,6 +18,7 @@ __all__ = [
     "adagrad",
     "adam",
     "bias_relu",
+    "ctr_push",
     "deduplicate",
     "find",
     "find_or_insert",

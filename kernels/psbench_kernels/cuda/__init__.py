@@ -9,6 +9,7 @@ run to run. `device` has all else that a program needs from a GPU.
 """
 
 from psbench_kernels.cuda.bags import interact, interact_backward, merge, pool
+from psbench_kernels.cuda.ctr import ctr_push
 from psbench_kernels.cuda.index import find, find_or_insert, gather, reindex
 from psbench_kernels.cuda.keys import deduplicate, split_by_shard
 from psbench_kernels.cuda.layers import bias_relu, relu_backward
@@ -25,6 +26,7 @@ __all__ = [
     "adagrad",
     "adam",
     "bias_relu",
+    "ctr_push",
     "deduplicate",
     "find",
     "find_or_insert",

@@ -1,6 +1,7 @@
 """The definition of each kernel, in plain NumPy. Tests and checks judge the others by these."""
 
 from psbench_kernels.reference.bags import interact, interact_backward, merge, pool
+from psbench_kernels.reference.ctr import ctr_push
 from psbench_kernels.reference.index import find, find_or_insert, gather, reindex
 from psbench_kernels.reference.keys import deduplicate, split_by_shard
 from psbench_kernels.reference.layers import bias_relu, relu_backward
@@ -17,6 +18,7 @@ __all__ = [
     "adagrad",
     "adam",
     "bias_relu",
+    "ctr_push",
     "deduplicate",
     "find",
     "find_or_insert",

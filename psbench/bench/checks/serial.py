@@ -10,6 +10,7 @@ The first two run in float64. In float32, rounding now and then tips a ReLU over
 strategy would fail. The third runs in float32, on the very code that is timed.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -27,16 +28,26 @@ from psbench.tables.backend import reference_backend
 from psbench.tables.keys import Merger, slices
 from psbench.tables.spec import Contents
 from psbench.tables.store import Reader, Store
+from psbench_kernels import ctr_row
 
 TOLERANCE = 1e-3  # of the norm of the serial run's change
 _LARGEST_BATCH = 128
+# A click or a second show passes it, so that three steps both create embeddings and update them.
+_EMBEDX_THRESHOLD = 0.15
+# A CTR row's counts would drown its weights, so each kind of column is compared by itself.
+_CTR_COLUMNS = {
+    "weights": (slice(ctr_row.COUNTS), slice(ctr_row.W, ctr_row.X), slice(ctr_row.X, None)),
+    "state": tuple(slice(column, column + 1) for column in range(ctr_row.STATE_WIDTH)),
+}
 
 Tables = dict[str, Contents]
 
 
 def check_equals_serial(plan: Plan, entrant: Entrant) -> str:
     # The user's rates may be 0 or may diverge; neither says anything about the strategy.
-    chosen = replace(plan.settings, lr=None, sparse_lr=None, l1=0.0)
+    chosen = replace(
+        plan.settings, lr=None, sparse_lr=None, l1=0.0, embedx_threshold=_EMBEDX_THRESHOLD
+    )
     sgd = replace(chosen, optimizer="sgd", sparse_optimizer="sgd")
     steps = _unequal_batches(
         len(entrant.team.roles.workers), min(entrant.batch_size, _LARGEST_BATCH)
@@ -55,7 +66,7 @@ def check_equals_serial(plan: Plan, entrant: Entrant) -> str:
             model = plan.model(reference_backend(), dtype)
             rows = [[plan.dataset.samples(b.start, b.stop) for b in step] for step in batches]
             try:
-                worst = max(worst, _error(what, part, actual, *_serial(job, model, rows)))
+                worst = max(worst, _error(job, what, part, actual, *_serial(job, model, rows)))
             except Mismatch as mismatch:
                 mismatches.append(mismatch)
         plan.cluster.everyone.barrier()
@@ -117,18 +128,21 @@ def _serial(job: Job, model: Model, steps: Sequence[Sequence[Batch]]) -> tuple[T
     return untrained.contents(), store.contents()
 
 
-def _error(what: str, part: str, actual: Tables, start: Tables, serial: Tables) -> float:
+def _error(job: Job, what: str, part: str, actual: Tables, start: Tables, serial: Tables) -> float:
     require_same_keys(actual, serial)
-    worst = 0.0
+    worst, counted = 0.0, {spec.name for spec in job.tables if spec.ctr}
     for name in serial:
         got, first, expected = (getattr(tables[name], part) for tables in (actual, start, serial))
         if expected.size == 0:
             continue
-        change = np.linalg.norm(expected - first)
-        if not change > 0:
+        if not np.linalg.norm(expected - first) > 0:
             raise Mismatch(f"{what}, table {name!r}: serial training changed nothing to compare")
-        error = float(np.linalg.norm(got - expected) / change)
-        if not error < TOLERANCE:
-            raise Mismatch(f"{what}, table {name!r}: off by {error:.1e} of the serial run's change")
-        worst = max(worst, error)
+        for columns in _CTR_COLUMNS[part] if name in counted else [slice(None)]:
+            off, change = (float(np.linalg.norm((a - expected)[:, columns])) for a in (got, first))
+            error = off and (off / change if change else math.inf)
+            if not error < TOLERANCE:
+                raise Mismatch(
+                    f"{what}, table {name!r}: off by {error:.1e} of the serial run's change"
+                )
+            worst = max(worst, error)
     return worst

@@ -1,0 +1,116 @@
+"""From a sparse table's rows to what a model sees of them, and gradients back again.
+
+A key's embedding and linear weight share one row, so that a step looks each key up once. A plain
+row is (embedding, linear weight). A CTR row is (show, click, linear weight, embedding).
+"""
+
+from psbench.data.batch import Batch
+from psbench.tables.backend import Backend, Buffer
+from psbench.tables.ctr import Ctr
+from psbench.tables.spec import Params, TableSpec
+from psbench_kernels import Array
+from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, W, X
+
+_TABLE = "rows"
+_EMBEDDING_SCALE = 0.01
+
+
+class Slots:
+    def __init__(
+        self,
+        example: Batch,
+        backend: Backend,
+        dtype: str,
+        *,
+        width: int,
+        linear: bool,
+        ctr: Ctr | None,
+    ) -> None:
+        """CTR rows have a linear weight whatever `linear` says: it is all that a rare key has."""
+        self._xp, self._kernels = backend.xp, backend.kernels
+        self.count = example.slots
+        self.width = width if self.count else 0
+        self._ctr = ctr if self.count else None
+        self._linear = bool(self.count and (linear or ctr))
+        self._cvm = bool(self._ctr and self._ctr.cvm)
+        self.features = example.dense.shape[1] + self._cvm * COUNTS * self.count
+        self._embedding = slice(X, X + width) if ctr else slice(0, width)
+        self._weight = slice(W, X) if ctr else slice(width, width + 1)
+        table = TableSpec(
+            name=_TABLE,
+            sparse=True,
+            width=X + width if ctr else width + linear,
+            init_scale=_EMBEDDING_SCALE if width and not ctr else 0,
+            dtype=dtype,
+            ctr=ctr,
+        )
+        self.tables = [table] if self.count else []
+        self._term, self._counts, self._grads = (Buffer(backend, dtype) for _ in range(3))
+
+    def keys(self, batch: Batch) -> dict[str, Array]:
+        return {_TABLE: batch.keys} if self.count else {}
+
+    def forward(
+        self, params: Params, batch: Batch, pooled: Array, features: Array, logits: Array
+    ) -> None:
+        """Fill `pooled[sample, slot]` and `features`, and add the keys' linear term to `logits`.
+
+        The features are the batch's own and then, with CVM, two for each slot.
+        """
+        features[:, : batch.dense.shape[1]] = batch.dense
+        if not self.count:
+            return
+        values, inverse = params.rows[_TABLE]
+        if self.width:
+            bags = inverse, batch.offsets, batch.values
+            self._kernels.pool(values[:, self._embedding], *bags, pooled)
+        if self._linear:
+            term = self._term.empty(len(batch))
+            bags = inverse, self._sample_offsets(batch), batch.values
+            self._kernels.pool(values[:, self._weight], *bags, term.reshape(len(batch), 1, 1))
+            logits += term
+        if self._cvm:
+            self._count_features(values, inverse, batch, features[:, batch.dense.shape[1] :])
+
+    def backward(
+        self, params: Params, batch: Batch, pooled_grads: Array, logit_grads: Array
+    ) -> dict[str, Array]:
+        if not self.count:
+            return {}
+        values, inverse = params.rows[_TABLE]
+        grads = self._grads.zeros(*values.shape)
+        if self.width:
+            bags = inverse, batch.offsets, batch.values
+            self._kernels.merge(pooled_grads, *bags, 1.0, grads[:, self._embedding])
+        if self._linear:
+            bags = inverse, self._sample_offsets(batch), batch.values
+            by_sample = logit_grads.reshape(len(batch), 1, 1)
+            self._kernels.merge(by_sample, *bags, 1.0, grads[:, self._weight])
+        if self._ctr:
+            self._count_occurrences(inverse, batch, grads)
+        return {_TABLE: grads}
+
+    def _count_features(self, values: Array, inverse: Array, batch: Batch, out: Array) -> None:
+        """ln(show + 1) of each slot, and then ln(click + 1) - ln(show + 1) of each."""
+        logs = self._counts.empty(len(batch), self.count, COUNTS)
+        # A key's value does not weigh its counts: it may be negative.
+        self._kernels.pool(values[:, :COUNTS], inverse, batch.offsets, None, logs)
+        logs += 1
+        self._xp.log(logs, out=logs)
+        out[:, : self.count] = logs[:, :, SHOW]
+        self._xp.subtract(logs[:, :, CLICK], logs[:, :, SHOW], out=out[:, self.count :])
+
+    def _count_occurrences(self, inverse: Array, batch: Batch, grads: Array) -> None:
+        """In place of a gradient, the counts get each occurrence's (1, label), as a mean."""
+        seen = self._counts.empty(len(batch), 1, COUNTS)
+        seen[:, 0, SHOW], seen[:, 0, CLICK] = 1, batch.labels
+        self._kernels.merge(
+            seen, inverse, self._sample_offsets(batch), None, 1.0, grads[:, :COUNTS]
+        )
+        # Whole numbers add up exactly. A long sum of 1/B would drift by more than a show.
+        for counts in (grads[:, SHOW], grads[:, CLICK]):
+            counts *= 1 / max(len(batch), 1)
+
+    def _sample_offsets(self, batch: Batch) -> Array | None:
+        """Offsets that make one bag of all a sample's keys."""
+        return None if batch.offsets is None else batch.offsets[:: self.count]

@@ -1,0 +1,54 @@
+"""CTR rows, which count their shows and clicks, and earn an embedding by them.
+
+`psbench_kernels.ctr_row` names the columns, and the kernels' reference has the equations.
+"""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+from psbench.tables.optimizers import Step
+from psbench_kernels import Array
+from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, STATE_WIDTH, UNSEEN
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ctr:
+    cvm: bool = True  # whether the model sees the counts
+    lr: float = 0.05
+    initial_squares: float = 3.0
+    bound: float = 10.0  # weights stay within ±bound
+    miss_score: float = 0.1  # of a show without a click; a click scores 1
+    embedx_threshold: float = 10.0
+    init_range: float = 1e-4
+    show_decay: float = 0.98
+    delete_threshold: float = 0.8
+    most_unseen: int = 30  # shrinks that a row survives without a push
+
+    def apply(
+        self,
+        kernels: ModuleType,
+        rows: Array,
+        numbers: Array,
+        grads: Array,
+        scale: float,
+        step: Step,
+    ) -> None:
+        """Push `scale * grads`. They are means over the step's samples; the rule wants sums."""
+        terms = (
+            scale * step.samples,
+            self.lr * step.lr_scale,
+            self.initial_squares,
+            self.bound,
+            self.miss_score,
+            self.embedx_threshold,
+            self.init_range,
+        )
+        kernels.ctr_push(rows, numbers, grads, *map(float, terms))
+
+    def age(self, rows: Array) -> Array:
+        """Decay these whole rows in place, and return for each whether to evict it."""
+        unseen, show, click = rows[:, UNSEEN - STATE_WIDTH], rows[:, SHOW], rows[:, CLICK]
+        unseen += 1
+        rows[:, :COUNTS] *= self.show_decay
+        score = self.miss_score * (show - click) + click
+        return (score < self.delete_threshold) | (unseen > self.most_unseen)
