@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 
 from helpers import random_rows
+from psbench.data.batch import Batch
 from psbench.models import MODELS
+from psbench.models.slots import Slots
 from psbench.tables.backend import reference_backend
+from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
 
@@ -21,27 +24,33 @@ LAYOUTS = {
     "one slot": random_rows(6, slots=1),
 }
 
+TABLES = {"plain": None, "ctr": Ctr(), "ctr without cvm": Ctr(cvm=False)}
 
-def prepared(name, batch, backend, dtype="float64"):
-    model = MODELS[name](batch, backend, dtype, 3)
+
+def prepared(name, batch, backend, dtype="float64", ctr=None):
+    model = MODELS[name](batch, backend, dtype, 3, ctr)
     store = Store.private([replace(table, init_scale=0.5) for table in model.tables], backend)
     store.set_dense(model.initial_weights(seed=0))
     return model, store
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", MODELS)
-def test_gradients_match_finite_differences(name, layout):
+@pytest.mark.parametrize(
+    ("name", "kind"), [(name, "plain") for name in MODELS] + [("deepfm", "ctr"), ("dlrm", "ctr")]
+)
+def test_gradients_match_finite_differences(name, kind, layout):
     batch, rng = LAYOUTS[layout], np.random.default_rng(0)
-    model, store = prepared(name, batch, reference_backend())
+    model, store = prepared(name, batch, reference_backend(), ctr=TABLES[kind])
     params = store.pull(model.keys(batch), create=True)
     weights = params.dense | {table: rows.values for table, rows in params.rows.items()}
     for array in weights.values():
         array += rng.normal(0, 0.02, array.shape)  # off the kinks that zero biases make
     grads = {table: grad.copy() for table, grad in model.gradients(params, batch)[1].items()}
     assert grads.keys() == weights.keys()
-    for table, array in weights.items():
+    for spec in model.tables:
+        table, array = spec.name, weights[spec.name]
         nudge, losses = rng.normal(0, 1e-8, array.shape), []
+        nudge[..., : spec.counts] = 0  # their columns carry no gradient
         for sign in (1, -2):
             array += sign * nudge
             losses.append(model.gradients(params, batch)[0])
@@ -51,10 +60,11 @@ def test_gradients_match_finite_differences(name, layout):
         )
 
 
+@pytest.mark.parametrize("kind", ["plain", "ctr"])
 @pytest.mark.parametrize("name", MODELS)
-def test_an_empty_batch_has_zero_gradients(backend, name):
+def test_an_empty_batch_has_zero_gradients(backend, name, kind):
     batch = random_rows(5).slice(2, 2)
-    model, store = prepared(name, batch, backend, "float32")
+    model, store = prepared(name, batch, backend, "float32", TABLES[kind])
     loss, grads = model.gradients(store.pull(model.keys(batch), create=True), batch)
     assert loss == 0
     assert not any(grad.any() for grad in grads.values())
@@ -74,3 +84,44 @@ def test_a_steady_step_allocates_no_arrays(backend, name):
     _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak_bytes < batch.labels.nbytes / 2  # NumPy's fixed casting buffers, and views
+
+
+def one_key(labels):
+    samples = len(labels)
+    return Batch(
+        labels=np.float32(labels),
+        dense=np.zeros((samples, 0), np.float32),
+        keys=np.zeros(samples, np.uint64),
+        slots=1,
+    )
+
+
+def test_cvm_of_54_shows_and_8_clicks(backend):
+    batch = one_key([1] * 8 + [0] * 46)
+    model, store = prepared("fm", batch, backend, "float32", Ctr())
+    _, grads = model.gradients(store.pull(model.keys(batch), create=True), batch)
+    store.update(grads, Step(1, len(batch)))
+    slots = Slots(batch, backend, "float32", width=3, linear=True, ctr=Ctr())
+    pooled, features, logits = (np.zeros(shape, "f4") for shape in [(54, 1, 3), (54, 2), 54])
+    slots.forward(store.pull(model.keys(batch), create=False), batch, pooled, features, logits)
+    assert features[0] == pytest.approx([4.007333, -1.810109], abs=1e-5)
+
+
+def test_counts_stay_exact_in_a_large_batch_of_one_key(backend):
+    batch = one_key(np.arange(300_007) % 3 == 0)
+    model, store = prepared("logistic", batch, backend, "float32", Ctr())
+    _, grads = model.gradients(store.pull(model.keys(batch), create=True), batch)
+    store.update(grads, Step(1, len(batch)))
+    assert store.contents()["rows"].weights[0, :2].tolist() == [300_007, 100_003]
+
+
+@pytest.mark.parametrize("kind", ["ctr", "ctr without cvm"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_sees_the_counts_only_with_cvm(backend, name, kind):
+    batch = LAYOUTS["bags"]
+    model, store = prepared(name, batch, backend, "float32", TABLES[kind])
+    params = store.pull(model.keys(batch), create=True)
+    params.dense["dense"] += 0.01
+    before = model.logits(params, batch).copy()
+    params.rows["rows"].values[:, :2] = 9, 2
+    assert (model.logits(params, batch) != before).any() == TABLES[kind].cvm
