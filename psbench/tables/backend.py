@@ -15,6 +15,7 @@ class Backend:
 
     name = "cpu"
     xp: Any = np
+    on_host = True
 
     def __init__(self, kernels: ModuleType) -> None:
         self.kernels = kernels

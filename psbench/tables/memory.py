@@ -17,13 +17,17 @@ _UNCHECKED_BYTES = 2**20  # a look costs more than allocating this
 
 def require(spec: TableSpec, backend: Backend, held_bytes: int, more_bytes: int) -> None:
     """Raise unless a table that takes `held_bytes` can have `more_bytes` too."""
+    if more_bytes > backend.free_bytes() - _SPARE_BYTES:
+        raise refusal(spec, backend, held_bytes, more_bytes)
+
+
+def refusal(spec: TableSpec, backend: Backend, held_bytes: int, more_bytes: int) -> PsbenchError:
     limit_bytes = held_bytes + max(backend.free_bytes() - _SPARE_BYTES, 0)
-    if held_bytes + more_bytes > limit_bytes:
-        raise PsbenchError(
-            f"table {spec.name!r} needs {(held_bytes + more_bytes) / 1e6:,.0f} MB, and the "
-            f"{backend.name} memory limit leaves it {limit_bytes / 1e6:,.0f} MB. Use a smaller "
-            "--width or an optimizer with less state, shard it over more nodes, or raise the limit."
-        )
+    return PsbenchError(
+        f"table {spec.name!r} needs {(held_bytes + more_bytes) / 1e6:,.0f} MB, and the "
+        f"{backend.name} memory limit leaves it {limit_bytes / 1e6:,.0f} MB. Use a smaller "
+        "--width or an optimizer with less state, shard it over more nodes, or raise the limit."
+    )
 
 
 def zeros(
@@ -34,7 +38,7 @@ def zeros(
     if size_bytes > _UNCHECKED_BYTES:
         require(spec, backend, held_bytes, size_bytes)
     array = backend.xp.zeros(shape, dtype)
-    if size_bytes > STEP_BYTES and backend.xp is np:
+    if size_bytes > STEP_BYTES and backend.on_host:
         # Host memory is taken only once touched. Taking it in steps lets ranks that grow at the
         # same moment see each other, where each alone would fit.
         flat = array.reshape(-1).view(np.uint8)

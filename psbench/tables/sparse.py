@@ -104,20 +104,30 @@ class SparseTable:
         self._size_at_most += more
         if self._size_at_most <= min(len(self._index) * MAX_LOAD, self._affordable_rows):
             return
-        size, row_bytes = len(self), self.spec.row_width * self._rows.itemsize
+        size = len(self)
         self._size_at_most = size + more
         capacity = capacity_for(self._size_at_most)
         if capacity > len(self._index):
-            held_bytes = self._index.nbytes + size * row_bytes
-            larger = memory.zeros(self.spec, self._backend, held_bytes, (capacity, 2), np.uint64)
+            shape = capacity, 2
+            larger = memory.zeros(self.spec, self._backend, self._bytes(size), shape, np.uint64)
             self._backend.kernels.reindex(self._index, larger)
             self._index = larger
         if self._size_at_most > self._affordable_rows:
-            ahead = memory.STEP_BYTES // row_bytes
-            held_bytes = self._index.nbytes + size * row_bytes
-            memory.require(self.spec, self._backend, held_bytes, (more + ahead) * row_bytes)
-            if self._size_at_most > len(self._rows):
-                self._rows = self._backend.extended(self._rows, self._size_at_most)
-            self._affordable_rows = len(self._rows)
-            if self._backend.xp is np:  # the host's rows are only reserved so far
-                self._affordable_rows = min(len(self._rows), self._size_at_most + ahead)
+            self._afford_rows(size, more)
+
+    def _afford_rows(self, size: int, more: int) -> None:
+        backend, row_bytes = self._backend, self._rows.strides[0]
+        ahead = memory.STEP_BYTES // row_bytes
+        memory.require(self.spec, backend, self._bytes(size), (more + ahead) * row_bytes)
+        if size + more > len(self._rows):
+            try:
+                self._rows = backend.extended(self._rows, size + more)
+            except MemoryError as error:  # there is no room for a copy beside the old rows
+                copy_bytes = (size + more) * row_bytes
+                raise memory.refusal(self.spec, backend, self._bytes(size), copy_bytes) from error
+        self._affordable_rows = len(self._rows)
+        if backend.on_host:  # its rows are only reserved so far
+            self._affordable_rows = min(len(self._rows), size + more + ahead)
+
+    def _bytes(self, size: int) -> int:
+        return self._index.nbytes + size * self._rows.strides[0]

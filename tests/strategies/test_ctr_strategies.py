@@ -6,6 +6,7 @@ import pytest
 from helpers import entrant_or_skip, small_plan
 from psbench.bench.checks import check
 from psbench.bench.checks.holdings import assemble
+from psbench.errors import InputError
 from psbench.strategies import STRATEGIES
 from psbench.strategies.loop import train, turns
 from psbench.strategies.session import Session, run_job
@@ -98,3 +99,16 @@ def test_losing_one_column_of_a_push_fails_the_check(cluster, backend, name, col
     verdict = check(plan, entrant_or_skip(plan, Lossy))
     assert not verdict.passed
     assert "table 'rows'" in verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cvm": "off"}, "--cvm describes CTR rows: add --table ctr"),
+        ({"table": "ctr", "sparse_optimizer": "ftrl"}, "drop --sparse-optimizer"),
+        ({"table": "ctr", "show_decay": 1.5}, "--show-decay is 1.5"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(cluster, backend, settings, message):
+    with pytest.raises(InputError, match=message):
+        small_plan(cluster, backend, **settings)
