@@ -7,7 +7,7 @@ from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
-from psbench_kernels.ctr_row import SEED_WIDTH
+from psbench_kernels.ctr_row import SEED_WIDTH, UNSEEN
 from psbench_kernels.hashing import DRAW_RANGE, FIRST_ROW
 
 FIRST_CAPACITY = 16  # so small that any warm-up grows the index, and compiles that too
@@ -74,6 +74,25 @@ class SparseTable:
         if evicted.any():
             self._remove(evicted)
         return int(evicted.sum())
+
+    def add(self, numbers: Array, changes: Array) -> None:
+        """Add to the weights, leaving the optimizer's state alone. CTR rows count as seen."""
+        self._backend.kernels.sgd(self._rows, numbers, changes, 1.0, -1.0)
+        if self.spec.ctr:
+            self._rows[:, self.spec.width + UNSEEN][numbers] = 0
+
+    def clear(self) -> None:
+        for array in (self._rows[: len(self)], self._index, self._size):
+            array.fill(0)
+        self._size_at_most = 0
+
+    def keys(self) -> Array:
+        """All keys, on the host."""
+        index = self._backend.to_host(self._index)
+        return index[index[:, 1] >= FIRST_ROW, 0]
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self._backend.to_host(self._rows[: len(self)].sum())))
 
     def contents(self) -> Contents:
         index = self._backend.to_host(self._index)

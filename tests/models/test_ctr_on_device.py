@@ -8,7 +8,7 @@ import pytest
 from helpers import random_rows
 from kernels.cuda_twins import usable_device
 from psbench.models import MODELS
-from psbench.tables.backend import Backend, reference_backend
+from psbench.tables.backend import reference_backend
 from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
@@ -17,17 +17,10 @@ pytestmark = pytest.mark.cuda
 
 
 def device_backend():
-    device = usable_device()
-    from psbench_kernels import cuda
+    usable_device()
+    from psbench.tables.gpu import GpuBackend
 
-    class OnDevice(Backend):
-        xp, on_host = device.xp, False
-        to_device, to_host = staticmethod(device.to_device), staticmethod(device.to_host)
-
-        def extended(self, rows, count):
-            return self.xp.concatenate([rows, self.xp.zeros((count, rows.shape[1]), rows.dtype)])
-
-    return OnDevice(cuda)
+    return GpuBackend()
 
 
 def trained(name, backend):

@@ -22,7 +22,7 @@ def one_epoch(cluster, backend, name, **settings):
 
     def work(strategy):
         bounds = turns(strategy, 0, len(plan.dataset.train), entrant.global_batch)
-        train(strategy, model, (plan.dataset.samples(*batch) for batch in bounds))
+        train(strategy, model, (plan.dataset.samples(*batch, backend) for batch in bounds))
 
     return plan.job(entrant, model, seed=0), work, plan.dataset.train
 
@@ -34,8 +34,9 @@ def counts_by_key(rows):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_tables_count_every_show_and_click(cluster, backend, name):
-    job, work, rows = one_epoch(cluster, backend, name)
+@pytest.mark.parametrize("compress", [None, "bf16", "topk:0.1"])
+def test_tables_count_every_show_and_click(cluster, backend, name, compress):
+    job, work, rows = one_epoch(cluster, backend, name, compress=compress)
     tables = assemble(job, run_job(STRATEGIES[name], job, work, keep=True)[1])
     if cluster.rank == 0:
         counts, expected = tables["rows"].weights[:, :2], counts_by_key(rows)
@@ -89,11 +90,11 @@ def test_losing_one_column_of_a_push_fails_the_check(cluster, backend, name, col
     class Lossy(STRATEGIES[name]):
         steps = 0
 
-        def commit(self, grads, samples):
+        def commit(self, push):
             self.steps += 1
             if self.steps == 3:  # the last, so that no other table shows it
-                grads["rows"][:, column] = 0
-            super().commit(grads, samples)
+                push.grads["rows"][:, column] = 0
+            super().commit(push)
 
     plan = small_plan(cluster, backend, table="ctr")
     verdict = check(plan, entrant_or_skip(plan, Lossy))

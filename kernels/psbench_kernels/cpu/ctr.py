@@ -47,7 +47,7 @@ def _draw(width: int, x: Any, state: Any, unit: float) -> None:
     counter = mix(np.uint64((np.int64(state[SEED]) << SEED_SHIFT) + np.int64(state[SEED + 1])))
     for column in range(width):
         counter += GOLDEN
-        x[column] = np.float32(np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE) * unit
+        x[column] += np.float32(np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE) * unit
 
 
 @kernel

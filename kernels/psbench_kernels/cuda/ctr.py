@@ -89,4 +89,4 @@ def _draw(row: Array, width: int, unit: float) -> None:
     counter = mix(np.uint64(seed))
     for column in range(X, width):
         counter += GOLDEN
-        row[column] = np.float32(np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE) * unit
+        row[column] += np.float32(np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE) * unit

@@ -32,7 +32,8 @@ def ctr_push(
         s += mean(u²)
 
     A row without x gets one, uniform in ±`init_range`, once
-    `miss_score`·(show - click) + click ≥ `threshold`.
+    `miss_score`·(show - click) + click ≥ `threshold`. The draw is added: x is zero until then,
+    unless the row has taken in changes that were trained elsewhere.
     """
     width, real = grads.shape[1], rows.dtype.type
     sums = grads * real(scale)
@@ -54,7 +55,7 @@ def ctr_push(
         has_x, (show, click) = state[:, HAS_X] != 0, weights[:, :W].T
         adagrad(has_x, slice(X, width), X_SQUARES)
         new = ~has_x & (real(miss_score) * (show - click) + click >= real(threshold))
-        weights[new, X:] = _draws(state[new], width - X) * real(init_range / DRAW_RANGE)
+        weights[new, X:] += _draws(state[new], width - X) * real(init_range / DRAW_RANGE)
         state[new, HAS_X] = 1
     rows[numbers] = np.hstack([weights, state])
 
