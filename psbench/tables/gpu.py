@@ -22,6 +22,9 @@ class GpuBackend(Backend):
     def synchronize(self) -> None:
         device.synchronize()
 
+    def free_bytes(self) -> int:
+        return device.free_bytes()
+
     def extended(self, rows: Array, count: int) -> Array:
         # A GPU backs all that it grants, so here rows are copied as the table grows.
         longer = self.xp.zeros((count + count // 2, rows.shape[1]), rows.dtype)
