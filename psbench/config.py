@@ -99,6 +99,9 @@ class TrainSettings(Settings):
     save_every: int | None = setting(
         None, "Samples between checkpoints. Default: save only at the end.", least=1, most=2**53
     )
+    shrink_every: int | None = setting(
+        None, "Samples between decaying and evicting CTR rows. Default: never.", least=1, most=2**53
+    )
     lr_schedule: str = setting("constant", "constant, linear or cosine.")
     warmup_samples: int = setting(0, "Samples over which the rate first rises from 0.", least=0)
 

@@ -40,7 +40,7 @@ def shape_of(table: Table) -> Shape:
         sparse=spec.sparse,
         width=spec.width,
         columns=table.columns,
-        optimizer=spec.optimizer.name,
+        optimizer="ctr" if spec.ctr else spec.optimizer.name,
         dtype=spec.dtype,
     )
 

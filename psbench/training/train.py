@@ -29,7 +29,7 @@ from psbench.strategies import STRATEGIES, loop
 from psbench.strategies.base import Strategy
 from psbench.strategies.session import Session
 from psbench.training import resuming
-from psbench.training.frame import enter, in_session
+from psbench.training.frame import enter, in_session, is_first_on_node
 from psbench.training.saving import save
 from psbench.training.schedule import DECAYS, Schedule, Scheduled
 from psbench.training.stops import stops
@@ -84,6 +84,7 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             model=plan.model(entrant.backend),
             schedule=_schedule(settings, plan.settings.samples or 0, start.samples),
             save_every=settings.save_every,
+            shrink_every=settings.shrink_every,
             folder=folder,
             start=start,
             progress=progress,
@@ -98,6 +99,7 @@ class _Run:
     model: Model
     schedule: Schedule
     save_every: int | None
+    shrink_every: int | None
     folder: Path
     start: Training
     progress: Progress
@@ -115,10 +117,16 @@ class _Run:
             self.progress(f"resuming at {position:,} of {total:,} samples", position / total)
         if position == total:
             return self._score(session, test, position)
-        intervals = {"report": math.ceil(total / _REPORTS), "save": self.save_every}
+        intervals = {
+            "report": math.ceil(total / _REPORTS),
+            "save": self.save_every,
+            "shrink": self.shrink_every,
+        }
         for stop, due in stops(position, total, self.entrant.global_batch, intervals):
             session.run(partial(self._advance, position, stop))
             position, saves = stop, "save" in due or stop == total
+            if "shrink" in due:
+                self._shrink(session)
             try:
                 score = self._score(session, test if stop == total else probe, stop)
                 if saves:
@@ -134,7 +142,7 @@ class _Run:
                     "Lower --lr."
                 ) from error
             line = f"{stop:,} of {total:,} samples, log loss {score.log_loss:.4f}"
-            self.progress(line + (", saved" if saves else ""), stop / total)
+            self.progress(line + ", shrunk" * ("shrink" in due) + ", saved" * saves, stop / total)
         return score
 
     def _advance(self, start: int, stop: int, strategy: Strategy) -> None:
@@ -148,6 +156,11 @@ class _Run:
 
         loop.train(strategy, model, batches())
         release_pages()
+
+    def _shrink(self, session: Session) -> None:
+        if session.holding:
+            session.holding.shrink(is_first_on_node(self.plan.cluster))
+        self.members.barrier()  # others may share the table
 
     def _score(self, session: Session, rows: Batch, samples: int) -> Score:
         logits = session.run(lambda strategy: gathered_logits(strategy, self.model, rows))
@@ -173,7 +186,10 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
     )
     if settings.data and not (settings.samples or settings.epochs):
         settings = replace(settings, epochs=1)
-    return defaults.with_known_names(settings)
+    settings = defaults.with_known_names(settings)
+    if settings.shrink_every and settings.table != "ctr":
+        raise InputError("--shrink-every evicts CTR rows: add --table ctr, or drop it.")
+    return settings
 
 
 def _claim(cluster: Cluster, folder: Path, manifest: Manifest | None, claims: ExitStack) -> None:

@@ -1,6 +1,7 @@
 """Checkpoints under every registered strategy, on however many ranks this runs."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from psbench.training.train import train
 from psbench_kernels.hashing import mix, shard_of
 
 pytestmark = pytest.mark.mpi
+CTR = {"table": "ctr", "embedx_threshold": 1.0, "shrink_every": 60, "delete_threshold": 1.3}
 TRAINING = Training(samples=0, ranks=1, settings={}, encoding=None, data_crc32=None)
 
 
@@ -86,11 +88,14 @@ def test_what_one_strategy_saves_every_other_loads(cluster, backend, folder, nam
 
 
 @pytest.mark.parametrize("name", [name for name, kind in STRATEGIES.items() if kind.synchronous])
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(cluster, backend, folder, name):
+@pytest.mark.parametrize("tables", [{}, CTR], ids=["plain", "ctr"])
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
+    cluster, backend, folder, name, tables
+):
     entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "optimizer": "adam"}
     given |= {"global_batch": 23, "epochs": 3, "lr_schedule": "cosine", "warmup_samples": 50}
-    given |= {"model": "fm", "pass_steps": 4}
+    given |= {"model": "fm", "pass_steps": 4} | tables
     whole, broken, serial = folder / "whole", folder / "broken", folder / "serial"
     train(cluster, given | {"checkpoint": whole}, quiet)
 
@@ -108,6 +113,24 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(cluster, backend
     for table, (step, _, rows) in saved_tables(serial).items():
         assert saved_tables(whole)[table][0] == step
         np.testing.assert_allclose(saved_tables(whole)[table][2], rows, rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_shrink_decays_each_row_once_and_evicts_the_weak(cluster, backend, folder, name):
+    entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
+    given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "checkpoint": folder}
+    # One update, so that racing workers lose no counts.
+    given |= {"table": "ctr", "global_batch": 80, "shrink_every": 80, "show_decay": 0.5}
+    train(cluster, given | {"delete_threshold": 1.52}, quiet)
+    lines = [line.split(",") for line in (VERSION_1 / "clicks.csv").read_text().split()[1:81]]
+    shows = Counter(city for _, _, city in lines)
+    clicks = Counter(city for label, _, city in lines if label == "1")
+    halved = [[shows[city] / 2, clicks[city] / 2] for city in shows]
+    kept = [[show, click] for show, click in halved if 0.1 * (show - click) + click >= 1.52]
+    assert 0 < len(kept) < len(halved)
+    np.testing.assert_allclose(
+        sorted(saved_tables(folder)["rows"][2][:, :2].tolist()), sorted(kept)
+    )
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
