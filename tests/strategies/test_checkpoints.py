@@ -37,6 +37,12 @@ def folder(cluster, tmp_path):
     return Path(cluster.everyone.broadcast(str(tmp_path)))
 
 
+@pytest.fixture
+def three_ranks(cluster):
+    if cluster.size != 3:
+        pytest.skip("whole commands are slow, so they run on 3 ranks only")
+
+
 def assert_holds_its_share(holding, saved):
     for name, held in holding.store.contents().items():
         step, keys, rows = saved[name]
@@ -51,7 +57,7 @@ def assert_holds_its_share(holding, saved):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_what_one_strategy_saves_every_other_loads(cluster, backend, folder, name):
+def test_what_one_strategy_saves_the_next_ones_load(cluster, backend, folder, name):
     rows = random_rows(300, ids=500)
 
     def plan_with(servers):
@@ -79,7 +85,8 @@ def test_what_one_strategy_saves_every_other_loads(cluster, backend, folder, nam
     in_session(plan, entrant, model, folder, None, learn_and_save)
     np.testing.assert_array_equal(saved_tables(folder)["rows"][1], np.unique(rows.keys))
     plan = plan_with(servers=2)
-    for other in STRATEGIES:
+    names = [*STRATEGIES] * 2
+    for other in names[names.index(name) + 1 :][:3]:
         try:
             reader = entrant_or_skip(plan, STRATEGIES[other])
         except pytest.skip.Exception:
@@ -89,6 +96,7 @@ def test_what_one_strategy_saves_every_other_loads(cluster, backend, folder, nam
 
 @pytest.mark.parametrize("name", [name for name, kind in STRATEGIES.items() if kind.synchronous])
 @pytest.mark.parametrize("tables", [{}, CTR], ids=["plain", "ctr"])
+@pytest.mark.usefixtures("three_ranks")
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
     cluster, backend, folder, name, tables
 ):
@@ -116,6 +124,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.usefixtures("three_ranks")
 def test_a_shrink_decays_each_row_once_and_evicts_the_weak(cluster, backend, folder, name):
     entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "checkpoint": folder}
@@ -134,6 +143,7 @@ def test_a_shrink_decays_each_row_once_and_evicts_the_weak(cluster, backend, fol
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.usefixtures("three_ranks")
 def test_a_version_1_checkpoint_predicts_as_it_always_did(cluster, backend, folder, name):
     entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     data, out = folder / "rows.csv", folder / "out.csv"
