@@ -1,5 +1,6 @@
 """Small data, plans and launches that several test files use."""
 
+import json
 import os
 import subprocess
 import sys
@@ -110,3 +111,14 @@ def write_table(path, rows, seed=0):
     lines = [f"{int(y)},{x:.3f},city{c}" for y, x, c in zip(labels, sizes, cities, strict=True)]
     path.write_text("\n".join(["label,size,city", *lines]) + "\n")
     return path
+
+
+def strict_json(path):
+    return json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+def the_message(done, exit_code):
+    assert done.returncode == exit_code, done.stderr
+    assert "Traceback" not in done.stderr
+    [message] = [line for line in done.stderr.splitlines() if line.startswith("psbench: ")]
+    return message

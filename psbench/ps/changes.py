@@ -22,7 +22,9 @@ class ChangesServer(Server):
 
     def update(self, peers: Sequence[Peer]) -> None:
         [peer] = peers
+        # Each of the worker's steps was an update; the exchange has been counted as one.
         self.store.updates[0] += peer.request.steps
+        self.meter.tally.updates += peer.request.steps - 1
         for name, delta in peer.grads.items():
             if name in self.store.dense:
                 self.store.dense[name].weights += delta

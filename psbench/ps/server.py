@@ -46,7 +46,7 @@ class Server:
             ],
             backend,
         )
-        self._transport, self._waiter, self._meter = (transport, members.waiter, transport.meter)
+        self._transport, self._waiter, self.meter = (transport, members.waiter, transport.meter)
         self.backend = backend
         self._synchronous, self._bound = synchronous, bound
         self._averager = Averager(self.store, backend)
@@ -74,7 +74,7 @@ class Server:
             self._listener.listen(peer.header, peer.rank)
         while self._stops < len(self.peers):
             self._handle(self._waiter.until(self._arrival, "a worker's request"))
-            self._meter.enter(None)
+            self.meter.enter(None)
         for peer in self.peers:
             self._transport.wait(peer.transfers, "a worker to take its last reply")
 
@@ -128,17 +128,17 @@ class Server:
             self._answer(other)
 
     def _apply(self) -> None:
-        self._meter.enter("update")
+        self.meter.enter("update")
         # In rank order, so that rounding does not depend on who came first.
         peers, self._unapplied = sorted(self._unapplied, key=lambda peer: peer.rank), []
-        self._meter.applied(
+        self.meter.applied(
             sum(peer.request.steps for peer in peers), staleness=self._updates - peers[0].version
         )
         self._updates += 1
         self.update(peers)
 
     def _answer(self, peer: Peer) -> None:
-        self._meter.enter("pull" if peer.request.flags & (Flag.TRAIN | Flag.STEP) else None)
+        self.meter.enter("pull" if peer.request.flags & (Flag.TRAIN | Flag.STEP) else None)
         self._unanswered.remove(peer)
         peer.version = self._updates
         # A synchronous update needs this worker's next push, so it cannot overtake the reply.

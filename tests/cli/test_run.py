@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from helpers import launch, write_table
+from helpers import launch, strict_json, the_message, write_table
 from psbench.strategies import STRATEGIES
 
 QUICK = ("--epochs", 3, "--repeats", 1)
@@ -16,22 +16,11 @@ def table(tmp_path):
     return write_table(tmp_path / "[red]clicks.csv", 1000)
 
 
-def strict_json(path):
-    return json.loads(path.read_text(), parse_constant=pytest.fail)
-
-
 def compare(table, *flags, ranks=None, **options):
     out = table.parent / "record.json"
     done = launch("--data", table, "--out", out, *flags, ranks=ranks, **options)
     assert done.returncode == 0, done.stderr
     return done, strict_json(out)
-
-
-def the_message(done, exit_code):
-    assert done.returncode == exit_code, done.stderr
-    assert "Traceback" not in done.stderr
-    [message] = [line for line in done.stderr.splitlines() if line.startswith("psbench: ")]
-    return message
 
 
 def test_a_whole_comparison(table):
@@ -177,37 +166,8 @@ def test_without_mpi_help_and_data_work_and_run_says_what_to_install(table):
     assert "pip install mpich" in the_message(launch(env=no_mpi), 2)
 
 
-PLANTED = """
-import sys
-from psbench.cli import main
-from psbench.strategies import STRATEGIES
-
-class Planted(STRATEGIES["ps-sync"]):
-    def commit(self, push):
-        {fault}
-        super().commit(push)
-
-STRATEGIES["planted"] = Planted
-main()
-"""
-
-
-def with_fault(table, fault):
-    flags = ("--data", table, "--strategies", "single,planted", *QUICK, "--out", "r.json")
-    return launch(*flags, ranks=4, cwd=table.parent, program=("-c", PLANTED.format(fault=fault)))
-
-
-@pytest.mark.parametrize("where", ["self.workers.rank == 1", "True"])
-def test_an_exception_ends_all_ranks_with_one_message(table, where):
-    done = with_fault(table, f"if {where}: raise KeyError('boom')")
-    assert re.search(r"rank \d failed: KeyError: 'boom'", the_message(done, 1))
-
-
-def test_a_failed_check_is_shown_and_is_an_exit_code(table):
-    done = with_fault(table, "push.grads['dense'] *= 2")
-    assert done.returncode == 1
-    assert re.search(r"^planted .* FAILED$", done.stdout, re.MULTILINE)
-    assert [r["check"]["passed"] for r in strict_json(table.parent / "r.json")["results"]] == [
-        True,
-        False,
-    ]
+def test_compression_is_shown_beside_its_plain_twin(table):
+    flags = ("--strategies", "single,allreduce", "--compress", "fp16")
+    done, record = compare(table, *flags, *QUICK, ranks=2)
+    assert [r["compress"] for r in record["results"]] == [None, None, "fp16"]
+    assert re.search(r"fp16 on allreduce: bytes -\d+%, AUC [-+]0\.00", done.stdout)

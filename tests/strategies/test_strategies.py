@@ -91,7 +91,7 @@ def test_a_stalled_worker_holds_nobody(cluster, backend, name):
         strategy.flush()
         counts = strategy.workers.allgather(done)
         assert sum(counts) == 50
-        assert counts[0] <= 2 or len(counts) == 1
+        assert counts[0] <= 4 or len(counts) == 1  # two handouts, of two turns under geo
 
     run_job(STRATEGIES[name], bare_job(cluster, backend, name, []), work)
 
