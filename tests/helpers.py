@@ -138,3 +138,14 @@ def saved_tables(folder):
             keys = np.arange(len(rows))
         tables[name] = table["step"], np.sort(keys), rows[np.argsort(keys)]
     return tables
+
+
+def strict_json(path):
+    return json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+def the_message(done, exit_code):
+    assert done.returncode == exit_code, done.stderr
+    assert "Traceback" not in done.stderr
+    [message] = [line for line in done.stderr.splitlines() if line.startswith("psbench: ")]
+    return message
