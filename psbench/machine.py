@@ -105,10 +105,12 @@ def aligned_alias(shared: Array) -> Array:
         return shared
     address = shared.ctypes.data
     for line in Path("/proc/self/maps").read_text().splitlines():
-        span, _, offset, *_ = line.split()
+        span, permissions, offset, *_ = line.split()
         start, stop = (int(bound, 16) for bound in span.split("-"))
         if start <= address < stop:
             break
+    if not permissions.endswith("s"):  # a lone rank's window is private, and cannot have an alias
+        return shared
     region = np.frombuffer(mmap.mmap(-1, stop - start + _HUGE_BYTES, mmap.MAP_PRIVATE), np.uint8)
     # A huge page needs the address to agree with the offset in the file.
     shift = (int(offset, 16) - region.ctypes.data) % _HUGE_BYTES
