@@ -54,10 +54,12 @@ def inherit(saved: Training, given: dict[str, Any], ranks: int) -> TrainSettings
 
 def require_same_model(folder: Path, saved: Training, settings: TrainSettings) -> None:
     for name in _FIXED:
-        if name in saved.settings and saved.settings[name] != getattr(settings, name):
+        # A setting that is newer than the checkpoint had its default.
+        before = saved.settings.get(name, getattr(Settings, name))
+        if before != getattr(settings, name):
             was, now = (
                 f"no {flag(name)}" if value is None else f"{flag(name)} {value}"
-                for value in (saved.settings[name], getattr(settings, name))
+                for value in (before, getattr(settings, name))
             )
             raise InputError(
                 f"the checkpoint in {folder} was trained with {was}, and cannot go on with {now}. "

@@ -51,7 +51,7 @@ def test_a_version_1_checkpoint_trains_on_with_its_own_settings(folder, resume):
         ({"resume": False}, "already holds a checkpoint. Add --resume"),
         ({"width": 3}, "trained with --width 2, and cannot go on with --width 3"),
         ({"optimizer": "ftrl"}, "trained with --optimizer adam"),
-        ({"table": "ctr"}, "table 'rows' has width 3 in the checkpoint"),
+        ({"table": "ctr"}, "trained with --table plain"),
         ({"shrink_every": 10}, "add --table ctr"),
         ({"seed": 1}, "trained with --seed 0"),
         ({"epochs": 3}, "is at 320 samples, past this run's 240"),
