@@ -136,6 +136,16 @@ def _advise(address: int, size_bytes: int, advice: int) -> int:
     return _LIBC.madvise(ctypes.c_size_t(address), ctypes.c_size_t(size_bytes), advice)
 
 
+def unlink_mpich_segments() -> None:
+    """MPICH names its queues' memory until it finalises, so a killed job would leave it behind.
+
+    Call this once every rank has mapped it. It then lasts exactly as long as they do.
+    """
+    maps = Path("/proc/self/maps").read_text() if _LINUX else ""
+    for segment in re.findall(r"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE):
+        Path(segment).unlink(missing_ok=True)
+
+
 def reset_peak_memory() -> None:
     with contextlib.suppress(OSError):  # elsewhere the peak is the process's, not a measurement's
         Path("/proc/self/clear_refs").write_text("5")

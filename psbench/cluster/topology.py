@@ -53,6 +53,7 @@ class Cluster:
         )
         node.Free()
         self.places = [Place(**place) for place in self.everyone.allgather(vars(own))]
+        machine.unlink_mpich_segments()
         nodes: dict[int, list[int]] = {}
         hosts: dict[str, list[int]] = {}
         for rank, place in enumerate(self.places):
