@@ -37,12 +37,19 @@ def launch() -> Launch:
 def library_name() -> str:
     from mpi4py import MPI
 
-    return " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
+    return " ".join(
+        MPI.Get_library_version().splitlines()[0].split(",")[0].replace("Version:", "").split()
+    )
 
 
 def start_mpi() -> "MPI.Intracomm":
     """All ranks, once it is certain that they know of each other."""
+    # Open MPI's UCX component prints an error for each shared window, which it cannot make anyway.
+    os.environ.setdefault("OMPI_MCA_osc", "^ucx")
     try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
         with warnings.catch_warnings():
             # Every rank would warn of a foreign launcher; below, one explains it.
             warnings.filterwarnings("ignore", "suspicious MPI execution environment")
@@ -53,15 +60,23 @@ def start_mpi() -> "MPI.Intracomm":
             f"MPI, or install one: {sys.executable} -m pip install mpich"
         ) from error
     launched = launch()
-    if launched.ranks > 1 and MPI.COMM_WORLD.size == 1:
+    if not MPI.Is_initialized() and not _would_abort(MPI.Get_library_version()):
+        MPI.Init_thread()
+    if not MPI.Is_initialized() or launched.ranks > MPI.COMM_WORLD.size == 1:
         raise InputError(
-            f"{launched.launcher} started {launched.ranks} processes, but each is alone: the "
-            f"loaded library, {library_name()}, does not work with that launcher. Use the "
-            "library's own mpirun (a pip-installed MPI has it beside python), or make mpi4py "
-            "load the launcher's library: pip uninstall mpich, or set MPI4PY_LIBMPI to its "
+            f"{launched.launcher} started {launched.ranks} processes, but they cannot find each "
+            f"other: the loaded library, {library_name()}, does not work with that launcher. Use "
+            "the library's own mpirun (a pip-installed MPI has it beside python), or make mpi4py "
+            "load the launcher's library: pip uninstall the other, or set MPI4PY_LIBMPI to its "
             "libmpi. Under srun, try --mpi=pmix or --mpi=pmi2."
         )
     return MPI.COMM_WORLD
+
+
+def _would_abort(library: str) -> bool:
+    """MPICH aborts in every rank, with no remedy, under a PMIx launcher unless built for one."""
+    only_pmix = "PMIX_RANK" in os.environ and "PMI_RANK" not in os.environ
+    return only_pmix and library.startswith("MPICH Version") and "pmix" not in library.lower()
 
 
 def wait_for_first_rank() -> None:

@@ -29,7 +29,8 @@ class Meter:
         self._wall_s = self._cpu_s = 0.0
 
     def enter(self, phase: str | None) -> None:
-        wall_s, cpu_s = time.perf_counter(), time.process_time()
+        # In this order: a rank often loses its core in the first call, for the work just done.
+        cpu_s, wall_s = time.process_time(), time.perf_counter()
         if self.phase is not None:
             self.tally.wall_s[self.phase] += wall_s - self._wall_s
             self.tally.cpu_s[self.phase] += cpu_s - self._cpu_s

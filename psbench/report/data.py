@@ -4,6 +4,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from psbench.data.summary import Summary
+from psbench.report.terminal import printable
 
 
 def print_summary(summary: Summary) -> None:
@@ -21,7 +22,7 @@ def print_summary(summary: Summary) -> None:
     }
     grid = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     for name, value in [*facts.items(), *(("Note", note) for note in summary.notes)]:
-        grid.add_row(name, _printable(value))
+        grid.add_row(name, printable(value))
 
     columns = Table(box=None, pad_edge=False)
     columns.add_column("#", justify="right")
@@ -32,11 +33,6 @@ def print_summary(summary: Summary) -> None:
     for number, column in enumerate(summary.columns, start=1):
         example = column.example if len(column.example) <= 20 else column.example[:17] + "..."
         columns.add_row(
-            str(number), _printable(column.name), column.role, column.reason, _printable(example)
+            str(number), printable(column.name), column.role, column.reason, printable(example)
         )
     console.print(grid, "", columns)
-
-
-def _printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -15,6 +15,4 @@ class ProgressLines:
 
     def __call__(self, doing: str, done: float) -> None:
         bar = ("#" * round(done * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
-        self._console.print(
-            f"[{bar}] {time.monotonic() - self._started:4.0f} s  {doing}", style="dim"
-        )
+        self._console.print(f"[{bar}] {time.monotonic() - self._started:4.0f} s  {doing}")

@@ -21,10 +21,15 @@ _LEGEND = (
 
 
 def console(stderr: bool = False) -> Console:
-    """Users' text, such as a file's name, is never read as markup."""
-    plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    """Plain, since a launcher hides whether output is piped. Users' text is never markup."""
+    plain = Console(stderr=stderr, markup=False, emoji=False, color_system=None)
     plain.width = WIDTH
     return plain
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def print_record(record: Record) -> None:
@@ -35,13 +40,13 @@ def print_record(record: Record) -> None:
     out.print()
     for line in _footnotes(record):
         out.print(line)
-    out.print(_LEGEND, style="dim")
+    out.print(_LEGEND)
     out.print()
-    out.print(f"Verdict: {verdict(record)}", style="bold")
+    out.print(f"Verdict: {verdict(record)}")
     out.print(f"Next: {next_command(record)}")
     out.print(f"Record: {record.config['out']}", soft_wrap=True)
     for warning in record.warnings:
-        console(stderr=True).print(f"Warning: {warning}", style="yellow")
+        console(stderr=True).print(f"Warning: {printable(warning)}")
 
 
 def _setup(record: Record) -> str:
@@ -51,11 +56,10 @@ def _setup(record: Record) -> str:
         optimizers += f" (rows: CTR, CVM {config['cvm']})"
     elif config["sparse_optimizer"] != optimizers:
         optimizers += f" (rows: {config['sparse_optimizer']})"
-    name = data.name if data.name.isprintable() else ascii(data.name)
     per = "worker and step" if config["batch_size"] else "update"
     batch = f"{config['batch_size'] or config['global_batch']:,} per {per}"
     lines = [
-        f"{config['model']} with {optimizers} on {name}, {scope(record)}",
+        f"{config['model']} with {optimizers} on {printable(data.name)}, {scope(record)}",
         f"{counted(config['samples'], 'sample')} ({config['samples'] / data.train_rows:.3g} × "
         f"{counted(data.train_rows, 'row')}), {batch}, {counted(config['repeats'], 'repeat')}",
     ]
@@ -94,7 +98,7 @@ def _table(record: Record) -> Table:
     times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in _PHASES.values())
     titles = ["roles", "samples/s", "±", "vs\nsingle", "AUC", "time to\ntarget", "bytes/\nsample"]
     for title in (*titles, times, "check"):
-        table.add_column(" " + title, justify="right", no_wrap=True)
+        table.add_column(title if title is times else " " + title, justify="right", no_wrap=True)
     single = next((r.samples_per_s for r in record.results if r.strategy == "single"), None)
     for result in record.results:
         # A compressed entry stands right under its plain twin.
@@ -112,7 +116,11 @@ def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list
     reached = sum(repeat.time_to_target_s is not None for repeat in result.repeats)
     to_target = "-"
     if has_target:
-        to_target = f"{result.time_to_target_s:.2f} s" if result.time_to_target_s else "missed"
+        to_target = (
+            f"{result.time_to_target_s:.{2 if result.time_to_target_s < 10 else 0}f}s"
+            if result.time_to_target_s
+            else "missed"
+        )
         if 0 < reached < len(result.repeats):
             to_target += f" {reached}/{len(result.repeats)}"
     return [
@@ -120,12 +128,22 @@ def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list
         f"{result.samples_per_s:,.0f}",
         f"{result.spread:.0%}" if len(result.repeats) > 1 else "-",
         f"{result.samples_per_s / single_per_s:.2f}×" if single_per_s else "-",
-        "diverged" if result.diverged else "-" if result.auc is None else f"{result.auc:.4f}",
-        to_target,
-        f"{result.bytes_per_sample:,.0f}",
+        "-" if result.diverged or result.auc is None else f"{result.auc:.4f}",
+        "diverged" if result.diverged else to_target,
+        _short(result.bytes_per_sample or 0),
         " ".join(
             f"{100 * result.phases_s[phase] / total_s:{max(4, len(name))}.0f}"
             for phase, name in _PHASES.items()
         ),
         "ok" if result.check.passed else "FAILED",
     ]
+
+
+def _short(count: float) -> str:
+    return (
+        f"{count:,.0f}"
+        if count < 99_999
+        else f"{count / 1e3:.0f}k"
+        if count < 1e7
+        else f"{count / 1e6:.0f}M"
+    )

@@ -154,7 +154,8 @@ def test_flags_override_a_config(table):
     ],
 )
 def test_a_launcher_of_another_mpi_is_explained_once(rank, ranks, launcher):
-    first, other = (launch(env={rank: number, ranks: "8"}) for number in "03")
+    extra = {"PMIX_RANK": "0"} if launcher == "Open MPI" else {}
+    first, other = (launch(env={rank: number, ranks: "8", **extra}) for number in "03")
     assert re.search(f"{launcher}.* started 8 processes.*MPI4PY_LIBMPI", the_message(first, 2))
     assert (other.returncode, other.stdout, other.stderr) == (2, "", "")
 
