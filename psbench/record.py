@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from psbench.files import replacing
+
 SCHEMA = 1
 
 
@@ -43,6 +45,7 @@ class Result:
     strategy: str
     workers: int = 0
     servers: int = 0
+    threads: int | None = None  # a worker's, for BLAS
     device: str | None = None  # the workers'
     compress: str | None = None
     crosses_nodes: bool = False
@@ -100,6 +103,7 @@ class DataFacts:
     test_rows: int
     dense_features: int
     slots: int
+    positive_label: str | None = None
     best_auc: float | None  # of the hidden model, where the labels were generated
 
 
@@ -117,6 +121,5 @@ class Record:
 
     def write(self, path: Path) -> None:
         """Atomically, so that a run that is killed leaves its last whole record."""
-        partial = path.with_name(f".{path.name}.partial")
-        partial.write_text(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
-        partial.replace(path)
+        with replacing(path) as file:
+            file.write(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")

@@ -26,7 +26,7 @@ def command(cores: int, ranks: int, out: Path, *flags: str) -> list[str]:
 
 
 def speeds(cores: int, ranks: int, strategies: str, out: Path) -> dict[str, float]:
-    flags = ("--strategies", strategies, "--repeats", "2")
+    flags = ("--strategies", strategies, "--repeats", "3")
     subprocess.run(command(cores, ranks, out, *flags), check=True, capture_output=True)
     return {r["strategy"]: r["samples_per_s"] for r in json.loads(out.read_text())["results"]}
 
@@ -65,8 +65,14 @@ def main() -> None:
             single = speeds(1, 1, "single", out)["single"]
             hogwild = speeds(2, 2, "hogwild", out)["hogwild"]
             ratios.setdefault("hogwild, 2 ranks / single, one core", []).append(hogwild / single)
-            for name, speed in speeds(2, 8, "ps-async,ps-sync", out).items():
-                ratios.setdefault(f"{name}, 8 ranks / hogwild, 2 ranks", []).append(speed / hogwild)
+            served = speeds(2, 8, "ps-async,downpour,ps-sync", out)
+            for name in ("ps-async", "ps-sync"):
+                ratios.setdefault(f"{name}, 8 ranks / hogwild, 2 ranks", []).append(
+                    served[name] / hogwild
+                )
+            ratios.setdefault("downpour / ps-async, 8 ranks", []).append(
+                served["downpour"] / served["ps-async"]
+            )
         for title, values in ratios.items():
             print(f"{title}: {median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
         default_run("first time", out, Path(folder))

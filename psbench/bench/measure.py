@@ -33,6 +33,7 @@ class Measurement:
     servers: list[Tally]
     peak_rss_bytes: list[int]  # by rank
     diverged: bool
+    threads: int  # the first worker's, for BLAS
 
     @property
     def seconds(self) -> float:
@@ -88,10 +89,11 @@ def measure(
         [vars(point) for point in curve or []],
         asdict(job.meter.tally),
         machine.peak_memory_bytes(),
+        entrant.team.threads,
         finite,
         shortage,
     ]
-    curves, tallies, peaks, finites, shortages = zip(
+    curves, tallies, peaks, threads, finites, shortages = zip(
         *plan.cluster.everyone.allgather(own), strict=True
     )
     if any(shortages):
@@ -103,6 +105,7 @@ def measure(
         workers=[Tally(**tallies[rank]) for rank in roles.workers],
         servers=[Tally(**tallies[rank]) for rank in roles.servers],
         peak_rss_bytes=list(peaks),
+        threads=threads[roles.workers[0]],
         diverged=not all(finites)
         or any(point["log_loss"] is None for point in curves[roles.workers[0]]),
     )

@@ -119,6 +119,9 @@ class Plan:
             settings=settings,
         )
 
+    def compressing(self, method: str | None) -> "Plan":
+        return replace(self, settings=replace(self.settings, compress=method))
+
     def for_warm_up(self) -> "Plan":
         """The same, with little to evaluate on."""
         test, validation = self.dataset.test, self.dataset.validation

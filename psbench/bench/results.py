@@ -86,6 +86,7 @@ def result(standing: Standing, settings: Settings, target: float | None) -> Resu
         entry,
         diverged=any(run.diverged for run in runs),
         updates=max(tally.updates for tally in tallies),
+        threads=runs[0].threads,
         samples=runs[0].samples,
         samples_per_s=median(repeat.samples_per_s for repeat in repeats),
         repeats=repeats,

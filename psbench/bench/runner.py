@@ -1,34 +1,29 @@
 """A whole run: check and warm up each strategy, then measure them in interleaved rounds."""
 
 import gc
-import platform
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime
-from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
-from psbench import machine
 from psbench.bench import defaults
-from psbench.bench.caveats import caveats
 from psbench.bench.checks import audit, check
-from psbench.bench.loading import load_dataset
-from psbench.bench.measure import Measurement, measure
-from psbench.bench.plan import Plan
-from psbench.bench.results import Standing, result, target_auc
-from psbench.cluster.devices import choose_devices
-from psbench.cluster.launch import library_name
+from psbench.bench.measure import measure
+from psbench.bench.plan import Entrant, Plan
+from psbench.bench.planning import make_plan
+from psbench.bench.recording import record_of
+from psbench.bench.results import Standing
 from psbench.cluster.topology import Cluster
 from psbench.config import Settings, compression, listed
-from psbench.data.dataset import Dataset
 from psbench.errors import CannotRunError, InputError
-from psbench.models.base import Model
-from psbench.record import ClusterFacts, DataFacts, Record
+from psbench.record import Record
 from psbench.strategies import STRATEGIES
 
 _WARM_UP_STEPS = 4
+_THREAD_TRIALS, _TRIAL_STEPS = 3, 12
 
 # Told what is about to happen, and what share of the run is done.
 Progress = Callable[[str, float], None]
@@ -45,31 +40,16 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
     progress("preparing the data", 0)
     plan = make_plan(cluster, replace(settings, out=str(out)))
     settings, standings = plan.settings, _standings(plan.settings)
-    plans = {
-        standing.compress: replace(plan, settings=replace(settings, compress=standing.compress))
-        for standing in standings
-    }
-    models: dict[str, Model] = {}  # by device, since a model keeps buffers there
-
-    def measured(
-        standing: Standing, marks: list[int], repeat: int, warm_up: bool = False
-    ) -> Measurement:
-        own, entrant = plans[standing.compress], standing.entrant
-        assert entrant is not None
-        model = models.setdefault(entrant.backend.name, own.model(entrant.backend))
-        return measure(own.for_warm_up() if warm_up else own, entrant, model, marks, repeat)
-
     steps = len(standings) * (settings.repeats + 1)
     for done, standing in enumerate(standings):
         progress(f"{standing.name}: compiling, checking, warming up", done / steps)
         with _skipping(standing):
-            standing.entrant = entrant = plan.entrant(standing.name, standing.kind)
+            entrant = plan.entrant(standing.name, standing.kind)
             standing.check = check(plan, entrant)
-            batches = _WARM_UP_STEPS * len(entrant.team.roles.workers)
-            measured(standing, [batches * entrant.batch_size], repeat=0, warm_up=True)
+            standing.entrant = _warmed_up(plan.compressing(standing.compress), entrant)
 
     def save(complete: bool) -> Record:
-        record = _record(plan, standings, started, complete)
+        record = record_of(plan, standings, started, complete)
         if cluster.rank == 0:
             record.write(out)
         return record
@@ -81,31 +61,13 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
             if standing.entrant and not standing.skipped:
                 progress(f"{standing.name}: round {repeat + 1} of {settings.repeats}", done / steps)
                 with _skipping(standing):
-                    measurement = measured(standing, marks, repeat)
+                    own, entrant = plan.compressing(standing.compress), standing.entrant
+                    measurement = measure(own, entrant, own.model(entrant.backend), marks, repeat)
                     standing.measurements.append(measurement)
                     standing.check = audit(measurement, marks[-1]) or standing.check
                 if cluster.rank == 0:
                     save(complete=False)
     return save(complete=True)
-
-
-def make_plan(cluster: Cluster, settings: Settings, dataset: Dataset | None = None) -> Plan:
-    """Collective. `settings` must have known names."""
-    devices = choose_devices(cluster, settings)
-    settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
-    dataset, backend = dataset or load_dataset(cluster, settings), devices.backend(cluster.rank)
-    settings = defaults.sized_for(settings, len(dataset.train), cluster.size)
-    settings = replace(settings, validation_rows=len(dataset.validation))
-    if dataset.train.size_bytes <= devices.room_for_data_bytes(cluster.rank):
-        dataset = replace(dataset, resident=dataset.train.on(backend))
-    plan = Plan(
-        cluster=cluster, settings=settings, dataset=dataset, backend=backend, devices=devices
-    )
-    tables = [table.name for table in plan.model().tables]
-    for name in listed(f"{settings.pull_tables or ''},{settings.push_tables or ''}"):
-        if name not in tables:
-            raise InputError(f"the model has no table {name!r}. Its tables: {', '.join(tables)}.")
-    return plan
 
 
 def _standings(settings: Settings) -> list[Standing]:
@@ -119,6 +81,26 @@ def _standings(settings: Settings) -> list[Standing]:
                 Standing(name=label, kind=STRATEGIES[name], compress=settings.compress)
             )
     return standings
+
+
+def _warmed_up(plan: Plan, entrant: Entrant) -> Entrant:
+    """Compiles all that will be timed. Where workers have cores to spare, it also finds out
+    whether BLAS threads help: on small batches or a busy machine, they do harm."""
+    plan, model = plan.for_warm_up(), plan.model(entrant.backend)
+    step_samples = len(entrant.team.roles.workers) * entrant.batch_size
+
+    def seconds(trial: Entrant, steps: int) -> float:
+        return measure(plan, trial, model, [steps * step_samples], repeat=0).seconds
+
+    seconds(entrant, _WARM_UP_STEPS)
+    threaded = entrant.team.workers and entrant.team.threads > 1 and entrant.backend.on_host
+    if not any(plan.cluster.everyone.allgather(bool(threaded))):
+        return entrant
+    plain = replace(entrant, team=replace(entrant.team, threads=1))
+    gains = [
+        seconds(plain, _TRIAL_STEPS) / seconds(entrant, _TRIAL_STEPS) for _ in range(_THREAD_TRIALS)
+    ]
+    return entrant if median(gains) > 1 else plain
 
 
 @contextmanager
@@ -138,43 +120,3 @@ def _require_writable(out: Path) -> None:
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Give another --out.") from error
-
-
-def _record(plan: Plan, standings: list[Standing], started: datetime, complete: bool) -> Record:
-    cluster, settings, dataset = plan.cluster, plan.settings, plan.dataset
-    devices = plan.devices
-    target = target_auc(standings, settings)
-    results = [result(standing, settings, target) for standing in standings]
-    packages = ("psbench", "numpy", "numba", "mpi4py")
-    return Record(
-        started=started.isoformat(timespec="seconds"),
-        complete=complete,
-        config=asdict(settings),
-        cluster=ClusterFacts(
-            ranks=cluster.size,
-            nodes=len(cluster.nodes),
-            machines=len(cluster.hosts),
-            cores=cluster.cores,
-            oversubscribed=cluster.oversubscribed,
-            processor=machine.processor_name(),
-            device=devices.kind,
-            gpu=devices.model,
-            gpus=devices.gpus,
-            collectives="nccl" if devices.nccl else "mpi",
-            mpi=library_name(),
-            cuda_aware=devices.direct,
-            versions={"python": platform.python_version()} | {p: version(p) for p in packages},
-        ),
-        data=DataFacts(
-            name=settings.workload or Path(settings.data or "").name,
-            train_rows=len(dataset.train),
-            validation_rows=len(dataset.validation),
-            test_rows=len(dataset.test),
-            dense_features=dataset.train.dense.shape[1],
-            slots=dataset.train.slots,
-            best_auc=dataset.best_auc,
-        ),
-        target_auc=target,
-        warnings=caveats(plan, results),
-        results=results,
-    )

@@ -6,7 +6,7 @@ from dataclasses import fields
 import typer
 
 from psbench.cli.data import data
-from psbench.cli.doctor import doctor
+from psbench.cli.doctor import DOCTOR_SETTINGS, doctor
 from psbench.cli.flags import with_flags, with_settings
 from psbench.cli.run import run
 from psbench.cli.train import infer, train
@@ -19,7 +19,7 @@ COMMANDS = {
     "train": with_flags(train, [s for s in fields(TrainSettings) if s.name not in COMPARING]),
     "infer": with_flags(infer, fields(InferSettings)),
     "data": data,
-    "doctor": with_settings(doctor),
+    "doctor": with_settings(doctor, only=DOCTOR_SETTINGS),
 }
 
 app = typer.Typer(

@@ -4,10 +4,10 @@ import textwrap
 
 import typer
 
-from psbench.cluster.launch import start_mpi
+from psbench.cli.ranks import on_all_ranks
 from psbench.config import Settings
 
-SETTINGS = (
+DOCTOR_SETTINGS = (
     "servers",
     "server_nodes",
     "device",
@@ -20,16 +20,12 @@ SETTINGS = (
 
 def doctor(settings: Settings) -> None:
     """Show the MPI library, nodes, cores, GPUs and shared memory, and try every link."""
-    world = start_mpi()
-    from psbench.bench.defaults import with_known_names
-    from psbench.bench.doctor import examine
-    from psbench.cluster.failing import ending_all_ranks
-    from psbench.cluster.topology import Cluster
+    with on_all_ranks(settings.timeout) as (cluster, _):
+        from psbench.bench.defaults import with_known_names
+        from psbench.bench.doctor import examine
 
-    with ending_all_ranks(world):
-        cluster = Cluster(world, settings.timeout)
         findings = examine(cluster, with_known_names(settings))
-        for topic, fact, remedy, _ in findings if cluster.rank == 0 else ():
+        for topic, fact, remedy, _fatal in findings if cluster.rank == 0 else ():
             print(f"{topic:16}{fact}", flush=True)
             if remedy:
                 print(

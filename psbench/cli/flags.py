@@ -13,9 +13,12 @@ from psbench.config import Settings, flag, overlay, read_config
 _CONFIG = typer.Option(metavar="FILE.toml", help="Settings from a file; flags override them.")
 
 
-def with_settings(command: Callable[[Settings], None]) -> Callable[..., None]:
-    """For a command that takes every setting of a run."""
-    parsed = with_flags(lambda given: command(Settings(**given)), fields(Settings))
+def with_settings(
+    command: Callable[[Settings], None], only: Sequence[str] = ()
+) -> Callable[..., None]:
+    """For a command that takes every setting of a run, or `only` these."""
+    taken = [setting for setting in fields(Settings) if not only or setting.name in only]
+    parsed = with_flags(lambda given: command(Settings(**given)), taken)
     parsed.__doc__ = command.__doc__
     return parsed
 

@@ -70,6 +70,8 @@ def _setup(record: Record) -> str:
         scoring += f"; target AUC {record.target_auc:.4f}"
     if data.best_auc:
         scoring += f"; best possible {data.best_auc:.4f}"
+    if data.positive_label not in (None, "1"):
+        scoring += f"; positive label {printable(data.positive_label)}"
     lines.append(scoring)
     schedules: dict[str, list[str]] = {}
     for r in record.results:

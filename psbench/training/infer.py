@@ -13,7 +13,8 @@ from threadpoolctl import threadpool_limits
 from psbench.bench.defaults import with_known_names
 from psbench.bench.loading import share_dataset
 from psbench.bench.plan import Entrant, Plan
-from psbench.bench.runner import Progress, make_plan
+from psbench.bench.planning import make_plan
+from psbench.bench.runner import Progress
 from psbench.cluster.topology import Cluster
 from psbench.config import InferSettings, choose
 from psbench.data.batch import Batch

@@ -14,7 +14,8 @@ import numpy as np
 from psbench.bench import defaults
 from psbench.bench.measure import gathered_logits
 from psbench.bench.plan import Entrant, Plan
-from psbench.bench.runner import Progress, make_plan
+from psbench.bench.planning import make_plan
+from psbench.bench.runner import Progress
 from psbench.checkpoint.folder import claimed, has_checkpoint
 from psbench.checkpoint.manifest import Manifest, Training
 from psbench.cluster.group import Group

@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from psbench.bench.defaults import with_known_names
 from psbench.bench.measure import measure
-from psbench.bench.runner import make_plan
+from psbench.bench.planning import make_plan
 from psbench.config import Settings
 from psbench.strategies import STRATEGIES
 from psbench.strategies.loop import train

@@ -6,7 +6,7 @@ import pytest
 
 from kernels.cuda_twins import usable_device
 from psbench.bench.defaults import with_known_names
-from psbench.bench.runner import make_plan
+from psbench.bench.planning import make_plan
 from psbench.config import Settings
 from psbench.strategies import STRATEGIES
 from psbench.strategies.loop import train

@@ -1,0 +1,55 @@
+"""The record of a run, as it stands."""
+
+import platform
+from dataclasses import asdict
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from psbench import machine
+from psbench.bench.caveats import caveats
+from psbench.bench.plan import Plan
+from psbench.bench.results import Standing, result, target_auc
+from psbench.cluster.launch import library_name
+from psbench.record import ClusterFacts, DataFacts, Record
+
+
+def record_of(plan: Plan, standings: list[Standing], started: datetime, complete: bool) -> Record:
+    cluster, settings, dataset = plan.cluster, plan.settings, plan.dataset
+    devices = plan.devices
+    target = target_auc(standings, settings)
+    results = [result(standing, settings, target) for standing in standings]
+    packages = ("psbench", "numpy", "numba", "mpi4py")
+    return Record(
+        started=started.isoformat(timespec="seconds"),
+        complete=complete,
+        config=asdict(settings),
+        cluster=ClusterFacts(
+            ranks=cluster.size,
+            nodes=len(cluster.nodes),
+            machines=len(cluster.hosts),
+            cores=cluster.cores,
+            oversubscribed=cluster.oversubscribed,
+            processor=machine.processor_name(),
+            device=devices.kind,
+            gpu=devices.model,
+            gpus=devices.gpus,
+            collectives="nccl" if devices.nccl else "mpi",
+            mpi=library_name(),
+            cuda_aware=devices.direct,
+            versions={"python": platform.python_version()} | {p: version(p) for p in packages},
+        ),
+        data=DataFacts(
+            name=settings.workload or Path(settings.data or "").name,
+            train_rows=len(dataset.train),
+            validation_rows=len(dataset.validation),
+            test_rows=len(dataset.test),
+            dense_features=dataset.train.dense.shape[1],
+            slots=dataset.train.slots,
+            positive_label=dataset.encoding.classes[1] if dataset.encoding else None,
+            best_auc=dataset.best_auc,
+        ),
+        target_auc=target,
+        warnings=caveats(plan, results),
+        results=results,
+    )
