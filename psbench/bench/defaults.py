@@ -129,16 +129,20 @@ def sized_for(settings: Settings, rows: int, ranks: int) -> Settings:
 
 
 def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]:
-    """Dense and sparse. By default they grow with the square root of the samples an update."""
+    """Dense and sparse. By default each suits its rule and the batches in an update."""
     workload = WORKLOADS.get(settings.workload or "")
     factor = workload.lr_factor if workload else 1
-    factor *= math.sqrt(global_batch / (settings.batch_size or global_batch))
-    dense, sparse = (
-        factor * RULES[name].default_lr if settings.lr is None else settings.lr
-        for name in (settings.optimizer, settings.sparse_optimizer or settings.optimizer)
+    batches = global_batch / (settings.batch_size or global_batch)
+    dense_rule, sparse_rule = (
+        RULES[settings.optimizer],
+        RULES[settings.sparse_optimizer or settings.optimizer],
     )
-    if settings.table == "ctr" and settings.lr is None:
-        sparse = factor * Ctr.lr
+    dense = factor * dense_rule.default_lr * batches ** dense_rule.batch_powers[0]
+    sparse = factor * sparse_rule.default_lr * batches ** sparse_rule.batch_powers[1]
+    if settings.table == "ctr":
+        sparse = factor * Ctr.lr * math.sqrt(batches)
+    if settings.lr is not None:
+        dense = sparse = settings.lr
     return dense, sparse if settings.sparse_lr is None else settings.sparse_lr
 
 

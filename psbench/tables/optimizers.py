@@ -57,6 +57,9 @@ class Rule:
     default_lr: float
     state_width: Callable[[int], int]
     terms: Callable[[Optimizer, int], tuple[float, ...]]  # the kernel's arguments after `scale`
+    # With k batches in an update, the default dense and sparse rates grow by these powers of k.
+    # A rare key's mean gradient shrinks by k: SGD must make up for that, and adaptive rules do.
+    batch_powers: tuple[float, float] = (0, 0)
 
 
 def _adam_terms(adam: Optimizer, step: int) -> tuple[float, ...]:
@@ -70,10 +73,10 @@ def _ftrl_terms(ftrl: Optimizer, step: int) -> tuple[float, ...]:
 
 
 RULES = {
-    "sgd": Rule(0.2, lambda width: 0, lambda sgd, step: (sgd.lr,)),
-    "momentum": Rule(0.05, lambda width: width, lambda sgd, step: (sgd.lr, sgd.momentum)),
+    "sgd": Rule(0.2, lambda width: 0, lambda sgd, step: (sgd.lr,), (0.5, 1)),
+    "momentum": Rule(0.05, lambda width: width, lambda sgd, step: (sgd.lr, sgd.momentum), (0.5, 1)),
     "adagrad": Rule(0.01, lambda width: width, lambda ada, step: (ada.lr, ada.eps)),
     "rowwise-adagrad": Rule(0.01, lambda width: 1, lambda ada, step: (ada.lr, ada.eps)),
-    "adam": Rule(0.002, lambda width: 2 * width, _adam_terms),
+    "adam": Rule(0.002, lambda width: 2 * width, _adam_terms, (0.5, 0)),
     "ftrl": Rule(0.02, lambda width: 2 * width, _ftrl_terms),
 }
