@@ -90,7 +90,8 @@ def _warmed_up(plan: Plan, entrant: Entrant) -> Entrant:
     step_samples = len(entrant.team.roles.workers) * entrant.batch_size
 
     def seconds(trial: Entrant, steps: int) -> float:
-        return measure(plan, trial, model, [steps * step_samples], repeat=0).seconds
+        samples = min(steps * step_samples, plan.settings.samples or 0)
+        return measure(plan, trial, model, [samples], repeat=0).seconds
 
     seconds(entrant, _WARM_UP_STEPS)
     threaded = entrant.team.workers and entrant.team.threads > 1 and entrant.backend.on_host

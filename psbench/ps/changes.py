@@ -12,14 +12,6 @@ from psbench_kernels import Array
 
 
 class ChangesServer(Server):
-    def serve(self) -> None:
-        # Anything may have happened during a pause, such as loading a checkpoint.
-        everything = {
-            name: self.backend.to_device(t.keys()) for name, t in self.store.sparse.items()
-        }
-        self._unseen = [{name: [keys] for name, keys in everything.items()} for _ in self.peers]
-        super().serve()
-
     def update(self, peers: Sequence[Peer]) -> None:
         [peer] = peers
         # Each of the worker's steps was an update; the exchange has been counted as one.
@@ -45,6 +37,12 @@ class ChangesServer(Server):
                 changed[name] = self._deduplicator.distinct(keys)[0].copy()
                 parts.clear()
         return changed
+
+    @cached_property
+    def _unseen(self) -> list[dict[str, list[Array]]]:
+        """By worker and table. At first it is every row, which a checkpoint may have set."""
+        rows = {name: self.backend.to_device(t.keys()) for name, t in self.store.sparse.items()}
+        return [{name: [keys] for name, keys in rows.items()} for _ in self.peers]
 
     @cached_property
     def _deduplicator(self) -> Deduplicator:

@@ -34,7 +34,7 @@ class Geo(AsynchronousServer):
         self._touched: dict[str, list[Array]] = {name: [] for name in self._own.sparse}
         self._steps = self._steps_since = self._turns_taken = 0
         self._block = self.workers.rank
-        self._in_touch = False  # whether it has heard from the servers since they began to serve
+        self._in_touch = False  # whether it has the servers' weights yet
 
     def next_turn(self) -> Turn:
         # An exchange brings a block of turns. Blocks interleave, so a short run is shared too.
@@ -66,7 +66,6 @@ class Geo(AsynchronousServer):
             self._exchange(Flag(0))
         super().finish(flags)
         self._block, self._turns_taken = self.workers.rank, 0
-        self._in_touch &= Flag.STOP not in flags
 
     def withheld(self) -> dict[str, Contents]:
         own, base = self._own.contents(), self._base.contents()

@@ -105,9 +105,8 @@ class Heter(Sharded):
         shares = {
             rank: dealt[len(node)][place] for node in self._nodes for place, rank in enumerate(node)
         }
-        return [shares[rank][0] for rank in sorted(shares)], [
-            shares[rank][1] for rank in sorted(shares)
-        ]
+        in_order = [shares[rank] for rank in sorted(shares)]
+        return [share[0] for share in in_order], [share[1] for share in in_order]
 
     def _dealt_among(
         self, size: int, name: str, keys: Array, grads: Array | None
