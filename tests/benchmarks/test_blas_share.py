@@ -19,7 +19,7 @@ from psbench.tables.backend import Backend
 def test_share_of_a_step_inside_blas(benchmark, cluster, capsys):
     plan = make_plan(cluster, with_known_names(Settings(device="cpu")))
     entrant, size = plan.entrant("single", STRATEGIES["single"]), plan.settings.batch_size
-    blas_times_s = []
+    blas_times_s, clocked_s = [], []
 
     def timed_matmul(left, right, out):
         started = time.perf_counter()
@@ -32,16 +32,17 @@ def test_share_of_a_step_inside_blas(benchmark, cluster, capsys):
     model = plan.model(timed)
 
     def one_training():
-        batches = (
-            plan.dataset.samples(i, i + size, timed) for i in range(0, plan.settings.samples, size)
-        )
-        run_job(entrant.kind, plan.job(entrant, model, 0), lambda s: train(s, model, batches))
+        job = plan.job(entrant, model, 0)
+        starts = range(0, plan.settings.samples, size)
+        batches = (plan.dataset.samples(start, start + size, timed) for start in starts)
+        run_job(entrant.kind, job, lambda strategy: train(strategy, model, batches))
+        clocked_s.append(sum(job.meter.tally.wall_s.values()))
 
     warm_up = measure(plan, entrant, model, [8 * size], repeat=0)
     assert warm_up.curve[-1].auc > warm_up.curve[0].auc
     blas_times_s.clear()
     with threadpool_limits(1):
         benchmark.pedantic(one_training, rounds=5)
-    benchmark.extra_info["blas_share"] = share = sum(blas_times_s) / benchmark.stats["total"]
+    benchmark.extra_info["blas_share"] = share = sum(blas_times_s) / sum(clocked_s)
     with capsys.disabled():
         print(f"\nsingle on one core: {share:.0%} of a step inside BLAS")

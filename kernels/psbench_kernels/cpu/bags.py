@@ -37,16 +37,19 @@ def pool(
     samples, slots, width = out.shape
     numbers, count = address(inverse, 0), len(inverse)
     even_size, stride = count // max(samples * slots, 1), _slot_stride(out)
-    one_key_a_bag = offsets is None and values is None and even_size == 1
+    if offsets is None and values is None and even_size == 1:  # one key a bag
+        for sample in range(samples):
+            for slot in range(slots):
+                i = sample * slots + slot
+                prefetch_row(rows, numbers[min(i + AHEAD, count - 1)], width)
+                copy_row(
+                    width, advance(address(out, sample), slot * stride), address(rows, numbers[i])
+                )
+        return
     i = 0
     for sample in range(samples):
         for slot in range(slots):
             bag = advance(address(out, sample), slot * stride)
-            if one_key_a_bag:
-                prefetch_row(rows, numbers[min(i + AHEAD, count - 1)], width)
-                copy_row(width, bag, address(rows, numbers[i]))
-                i += 1
-                continue
             end = _bag_end(offsets, sample * slots + slot, even_size)
             if width == 1:  # linear weights: they are in cache, and their sum stays in a register
                 weights = rows.dtype.type(0)
@@ -74,6 +77,14 @@ def merge(
     samples, slots, width = grads.shape
     numbers, count = address(inverse, 0), len(inverse)
     even_size, stride = count // max(samples * slots, 1), _slot_stride(grads)
+    if offsets is None and values is None and even_size == 1:  # one key a bag
+        weight = out.dtype.type(scale)
+        for sample in range(samples):
+            for slot in range(slots):
+                i, bag = sample * slots + slot, advance(address(grads, sample), slot * stride)
+                prefetch_row(out, numbers[min(i + AHEAD, count - 1)], width)
+                add_row(width, address(out, numbers[i]), bag, weight)
+        return
     i = 0
     for sample in range(samples):
         for slot in range(slots):

@@ -17,7 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from psbench_kernels.cpu.jit import inlined
 
-LANES = 8
+LANES, _HALF = 16, 8
 
 
 class Span(types.Type):  # type: ignore[misc]
@@ -47,13 +47,21 @@ def across_row(body: Callable[..., None]) -> Callable[..., None]:
     compiled = inlined(body)
 
     def run(width: int, *args: Any) -> None:
-        at = 0
-        while at + LANES <= width:
-            compiled(_span(at, LANES), *args)
-            at += LANES
-        while at < width:
+        # Usual widths take no loop at all: LLVM unrolls each, at a cost that a short row feels.
+        at = width - width % LANES
+        if at == LANES:
+            compiled(_span(0, LANES), *args)
+        elif at:
+            for start in range(0, at, LANES):
+                compiled(_span(start, LANES), *args)
+        if width - at >= _HALF:
+            compiled(_span(at, _HALF), *args)
+            at += _HALF
+        if width - at == 1:
             compiled(_span(at, 1), *args)
-            at += 1
+        elif width > at:
+            for position in range(at, width):
+                compiled(_span(position, 1), *args)
 
     # Closures of one name would share a symbol, and the linker would keep only the first.
     run.__qualname__ = f"across_row.{body.__module__}.{body.__name__}"
