@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-ROUNDS = 5
+ROUNDS = 4
 MPIRUN = ["timeout", "600", str(Path(sys.executable).with_name("mpirun"))]
 CORES = sorted(os.sched_getaffinity(0))[:2]
 

@@ -1,5 +1,6 @@
 """One timed training of one strategy. Here is the clock."""
 
+import gc
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -72,6 +73,7 @@ def measure(
             curve.append(_evaluate(strategy, model, plan, mark, curve[-1].seconds + elapsed_s))
         return curve
 
+    gc.collect()  # an earlier strategy's tables may hang on reference cycles
     machine.reset_peak_memory()
     curve, finite, shortage = None, True, None
     try:

@@ -47,6 +47,8 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
             entrant = plan.entrant(standing.name, standing.kind)
             standing.check = check(plan, entrant)
             standing.entrant = _warmed_up(plan.compressing(standing.compress), entrant)
+        gc.collect()
+        gc.freeze()  # or each collection would walk all of Numba's objects
 
     def save(complete: bool) -> Record:
         record = record_of(plan, standings, started, complete)
@@ -54,7 +56,6 @@ def run(cluster: Cluster, settings: Settings, progress: Progress) -> Record:
             record.write(out)
         return record
 
-    gc.freeze()  # or a collection would walk all of Numba's objects on the clock
     marks = plan.marks([standing.entrant for standing in standings if standing.entrant])
     for repeat in range(settings.repeats):
         for done, standing in enumerate(standings, start=len(standings) * (repeat + 1)):

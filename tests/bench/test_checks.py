@@ -1,6 +1,7 @@
 """Each check can fail: faults are planted in every registered strategy."""
 
 import math
+import weakref
 
 import pytest
 
@@ -112,3 +113,18 @@ def test_running_out_of_shared_memory_is_a_reason(
     entrant = entrant_or_skip(plan, STRATEGIES["hogwild"])
     with pytest.raises(CannotRunError, match=r"need more than \d+ MB of shared memory.*--shm-size"):
         measure(plan, entrant, plan.model(), [600], repeat=0)
+
+
+def test_a_measurement_starts_without_the_tables_of_the_one_before(cluster, backend):
+    earlier = []
+
+    class Watched(STRATEGIES["allreduce"]):
+        def __init__(self, job):
+            assert not any(table() for table in earlier)
+            super().__init__(job)
+            earlier.append(weakref.ref(self.holding.store.sparse["rows"]))
+
+    plan = small_plan(cluster, backend)
+    for repeat in range(2):
+        measure(plan, entrant_or_skip(plan, Watched), plan.model(), [64], repeat)
+    assert len(earlier) == 2
