@@ -23,7 +23,7 @@ from psbench.record import Record
 from psbench.strategies import STRATEGIES
 
 _WARM_UP_STEPS = 4
-_THREAD_TRIALS, _TRIAL_STEPS = 3, 12
+_THREAD_TRIALS, _TRIAL_STEPS = 3, 24
 
 # Told what is about to happen, and what share of the run is done.
 Progress = Callable[[str, float], None]

@@ -15,8 +15,9 @@ from psbench.errors import PsbenchError
 Found = TypeVar("Found")
 
 _TESTS_BETWEEN_NAPS = 8  # each test also moves a piece of a long message
-_NAP_SHARE = 1 / 8  # of the time waited so far, so that naps add little to any wait
-_LONGEST_NAP_S, _LONGEST_IDLE_NAP_S = 0.0005, 0.02
+# A nap is this share of the time waited so far, up to so many seconds. Idle ranks back off fast:
+# each time one wakes, it stalls the BLAS threads of those that are being timed.
+_NAP, _IDLE_NAP = (1 / 8, 0.0005), (1 / 2, 0.05)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +46,8 @@ class Waiter:
                     raise PsbenchError(_stall(now - started, what, silent))
                 deadline = now + self.timeout_s
             if not self.spin:
-                longest_s = _LONGEST_IDLE_NAP_S if self.idle else _LONGEST_NAP_S
-                time.sleep(min((now - started) * _NAP_SHARE, longest_s))
+                share, longest_s = _IDLE_NAP if self.idle else _NAP
+                time.sleep(min((now - started) * share, longest_s))
 
 
 def _stall(waited_s: float, what: str, silent: list[int]) -> str:
