@@ -14,7 +14,7 @@ from psbench.errors import InputError
 SCHEMA = 1
 
 _EXCLUSIVE = (("workload", "data"), ("batch_size", "global_batch"), ("samples", "epochs"))
-_NEED_DATA = ("format", "label", "test_data")
+_NEED_DATA = ("format", "label", "test_data", "dense", "categorical", "ignore", "slots", "max_rows")
 
 
 def setting(default: Any, help: str, least: float | None = None, most: float = math.inf) -> Any:
@@ -31,10 +31,17 @@ class Settings:
         "single,allreduce,hogwild,ps-sync,ps-async", "Names with commas between, or all."
     )
     workload: str | None = setting(None, "Generated data: ctr (the default), sparse or dense.")
-    data: str | None = setting(None, "Your own table, in place of a workload.")
-    format: str | None = setting(None, "criteo, csv or tsv. Recognised if left out.")
+    data: str | None = setting(None, "Your own file, folder or pattern, in place of a workload.")
+    format: str | None = setting(None, "The files' format. Recognised if left out.")
     label: str | None = setting(None, "The label column, by name or by number from 1.")
     test_data: str | None = setting(None, "Rows to score on. Default: the last 20% of --data.")
+    dense: str | None = setting(None, "Columns to read as numbers, with commas between.")
+    categorical: str | None = setting(None, "Columns to read as ids.")
+    ignore: str | None = setting(None, "Columns to leave out.")
+    slots: str | None = setting(None, "The schema of MultiSlot text, which its files do not hold.")
+    max_rows: int | None = setting(None, "Read only the first rows of --data.", least=1)
+    eval_rows: int | None = setting(None, "Score on at most this many held-out rows.", least=1)
+    cache_dir: str | None = setting(None, "For converted data. Default: ~/.cache/psbench/data.")
     validation_rows: int | None = setting(
         None, "Training rows set aside to pick the best point of a run.", least=0
     )
@@ -72,12 +79,21 @@ class Settings:
     geo_steps: int | None = setting(None, "geo: local steps between exchanges.", least=1)
     pass_steps: int | None = setting(None, "heter: steps in a pass.", least=1)
     compress: str | None = setting(None, "fp16, bf16, or topk:R to send the largest share R.")
+    strategy_options: str | None = setting(None, "NAME=VALUE,... for a strategy of your own.")
+    threads: int | None = setting(
+        None, "A worker's BLAS threads. Default: what is fastest.", least=1
+    )
     device: str = setting("auto", "auto, cpu or cuda.")
     server_device: str = setting("auto", "auto, cpu or cuda. auto: a server's GPU, if it has one.")
     share_gpus: str = setting("off", "on: ranks take turns on GPUs where there are too few.")
     cuda_aware: str = setting("auto", "Hand GPU memory straight to MPI: auto, on or off.")
     collectives: str = setting("auto", "Between GPUs: auto, nccl or mpi.")
     repeats: int = setting(3, "Measurements of each strategy.", least=1)
+    tune: bool = setting(False, "Search each strategy's learning rate and server count first.")
+    dry_run: bool = setting(False, "Only estimate memory and duration.")
+    straggler: str | None = setting(None, "Slow ranks: RANKS:FACTOR, or RANKS:FACTOR:CHANCE.")
+    trace: str | None = setting(None, "A file for every rank's timeline, which Perfetto opens.")
+    html: str | None = setting(None, "The report's file, or none. Default: beside the record.")
     timeout: float = setting(300.0, "Seconds to wait for a rank before giving up.", least=1)
     out: str | None = setting(None, "The record's file. Default: results/psbench-TIME.json.")
 
@@ -107,7 +123,10 @@ class TrainSettings(Settings):
 
 
 # The settings that only a comparison of strategies has a use for.
-COMPARING = ("strategies", "validation_rows", "target_auc", "repeats", "out")
+COMPARING = (
+    *("strategies", "validation_rows", "target_auc", "repeats", "out"),
+    *("tune", "dry_run", "straggler", "trace", "html"),
+)
 
 
 def _as_in_run(name: str) -> Any:
@@ -120,6 +139,7 @@ class InferSettings:
     checkpoint: str | None = setting(None, "The folder that train wrote.")
     data: str | None = setting(None, "The rows to predict, with or without the label column.")
     out: str | None = setting(None, "The CSV file to write.")
+    cache_dir: str | None = _as_in_run("cache_dir")
     strategy: str | None = setting(None, "Default: the checkpoint's, where that can run.")
     servers: int | None = _as_in_run("servers")
     server_nodes: int | None = _as_in_run("server_nodes")

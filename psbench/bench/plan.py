@@ -71,6 +71,7 @@ class Plan:
                 replace(roles, ranks_per_trainer=settings.ranks_per_trainer),
             )
         team = self.cluster.team(roles)
+        team = replace(team, threads=settings.threads or team.threads)
         sharers = min(roles.ranks_per_trainer, max(map(len, team.worker_nodes)))
         if kind.synchronous:
             sharers = len(roles.workers)

@@ -96,7 +96,7 @@ def _warmed_up(plan: Plan, entrant: Entrant) -> Entrant:
 
     seconds(entrant, _WARM_UP_STEPS)
     threaded = entrant.team.workers and entrant.team.threads > 1 and entrant.backend.on_host
-    if not any(plan.cluster.everyone.allgather(bool(threaded))):
+    if plan.settings.threads or not any(plan.cluster.everyone.allgather(bool(threaded))):
         return entrant
     plain = replace(entrant, team=replace(entrant.team, threads=1))
     gains = [

@@ -44,9 +44,9 @@ def test_a_whole_comparison(table):
 
 
 def test_one_process_skips_servers_and_its_config_runs_again(table):
-    done, record = compare(
-        table, "--repeats", 1, "--batch-size", 256, "--strategies", "single,ps-sync"
-    )
+    # BLAS rounds by its number of threads, which a timed trial would otherwise choose.
+    flags = ("--repeats", 1, "--batch-size", 256, "--threads", 1, "--strategies", "single,ps-sync")
+    done, record = compare(table, *flags)
     assert "2 ranks or more" in record["results"][1]["skipped"]
     assert "ps-sync was skipped" in done.stderr
     assert record["data"]["validation_rows"] == 80
