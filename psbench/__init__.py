@@ -1,1 +1,25 @@
-"""Parameter server, allreduce or Hogwild: measured side by side, and checked."""
+"""Measure parameter servers, allreduce and Hogwild on one model, and train with the winner.
+
+Public are these names, and those of psbench.torch, .jax, .thinc and .strategy. See docs/library.md.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from psbench.errors import InputError, PsbenchError, ServerDone
+
+if TYPE_CHECKING:
+    from psbench.library.arrays import ArrayWorker
+    from psbench.library.worker import Worker
+    from psbench.models.task import DataShape
+
+__all__ = ["ArrayWorker", "DataShape", "InputError", "PsbenchError", "ServerDone", "Worker"]
+
+# Imported on first use, so that the command line starts quickly, and without MPI.
+_HOMES = {"ArrayWorker": "library.arrays", "Worker": "library.worker", "DataShape": "models.task"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"psbench has no {name!r}")
+    return getattr(import_module(f"psbench.{_HOMES[name]}"), name)

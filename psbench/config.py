@@ -13,7 +13,12 @@ from psbench.errors import InputError
 
 SCHEMA = 1
 
-_EXCLUSIVE = (("workload", "data"), ("batch_size", "global_batch"), ("samples", "epochs"))
+_EXCLUSIVE = (
+    ("workload", "data"),
+    ("batch_size", "global_batch"),
+    ("samples", "epochs"),
+    ("skew", "data"),
+)
 _NEED_DATA = ("format", "label", "test_data", "dense", "categorical", "ignore", "slots", "max_rows")
 
 
@@ -28,9 +33,11 @@ def flag(name: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     strategies: str = setting(
-        "single,allreduce,hogwild,ps-sync,ps-async", "Names with commas between, or all."
+        "single,allreduce,hogwild,ps-sync,ps-async",
+        "Names or module:Class, with commas between; or all.",
     )
     workload: str | None = setting(None, "Generated data: ctr (the default), sparse or dense.")
+    skew: float | None = setting(None, "A workload's Zipf exponent. Default: 1.1.", least=0, most=4)
     data: str | None = setting(None, "Your own file, folder or pattern, in place of a workload.")
     format: str | None = setting(None, "The files' format. Recognised if left out.")
     label: str | None = setting(None, "The label column, by name or by number from 1.")
@@ -45,7 +52,7 @@ class Settings:
     validation_rows: int | None = setting(
         None, "Training rows set aside to pick the best point of a run.", least=0
     )
-    model: str | None = setting(None, "logistic, fm, deepfm, dlrm or mlp.")
+    model: str | None = setting(None, "logistic, fm, deepfm, dlrm, mlp, or your module:function.")
     width: int = setting(16, "Embedding width.", least=1, most=4096)
     table: str = setting("plain", "Sparse rows: plain, or ctr, which count shows and clicks.")
     cvm: str = setting("on", "Whether the model sees a CTR table's counts: on or off.")

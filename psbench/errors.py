@@ -13,6 +13,10 @@ class InputError(PsbenchError):
     exit_code = 2
 
 
+class ServerDone(SystemExit):
+    """Ends the program, with exit code 0, on a rank that was no worker, once the workers close."""
+
+
 class DivergedError(PsbenchError):
     """Training has produced values that are not finite."""
 

@@ -8,10 +8,12 @@ from psbench.config import Settings, choose, compression, flag, listed
 from psbench.data.generated import WORKLOADS
 from psbench.errors import InputError
 from psbench.models import MODELS
+from psbench.models.task import brings_batches
 from psbench.strategies import STRATEGIES
 from psbench.strategies.downpour import USUAL_MERGE_STEPS
 from psbench.strategies.geo import USUAL_GEO_STEPS
 from psbench.strategies.heter import USUAL_PASS_STEPS
+from psbench.strategies.registry import require_known_options
 from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import RULES
 
@@ -42,16 +44,21 @@ _MOST_GENERATED_SAMPLES = 16  # times a workload's default; past that, epochs re
 def with_known_names(settings: AnySettings) -> AnySettings:
     """Every name checked and spelled as its registry has it. This needs no data."""
     names = listed(settings.strategies) or [""]
-    names = [choose("strategy", name, [*STRATEGIES, "all"]) for name in names]
+    names = [STRATEGIES.spelled(name, "all") for name in names]
     workload = None
-    if settings.data is None:
+    if settings.model and ":" in settings.model and brings_batches(settings.model):
+        if settings.data or settings.workload:
+            raise InputError(
+                f"{settings.model} brings its own batches: drop --data and --workload."
+            )
+    elif settings.data is None:
         workload = choose("workload", settings.workload or "ctr", WORKLOADS)
     model = settings.model or (WORKLOADS[workload].model if workload else "deepfm")
     settings = replace(
         settings,
         strategies=",".join(",".join(STRATEGIES) if name == "all" else name for name in names),
         workload=workload,
-        model=choose("model", model, MODELS),
+        model=model if ":" in model else choose("model", model, MODELS),
         table=choose("table", settings.table, ["plain", "ctr"]),
         cvm=choose("--cvm value", settings.cvm, ["on", "off"]),
         optimizer=choose("optimizer", settings.optimizer, RULES),
@@ -64,6 +71,9 @@ def with_known_names(settings: AnySettings) -> AnySettings:
     }
     settings = replace(settings, **chosen)
     compression(settings.compress)
+    require_known_options(
+        settings.strategy_options, (STRATEGIES[n] for n in listed(settings.strategies))
+    )
     if (settings.l1 or settings.l2) and "ftrl" not in (
         settings.optimizer,
         settings.sparse_optimizer,

@@ -12,6 +12,7 @@ from psbench.data.dataset import Dataset
 from psbench.errors import CannotRunError
 from psbench.models import MODELS
 from psbench.models.base import Model
+from psbench.models.task import Task
 from psbench.strategies.base import Job, Strategy
 from psbench.strategies.trainers import in_trainer_groups
 from psbench.tables.backend import Backend, cpu_backend
@@ -46,6 +47,46 @@ class Entrant:
         )
 
 
+def enter(
+    cluster: Cluster,
+    settings: Settings,
+    devices: Devices,
+    backend: Backend,
+    name: str,
+    kind: type[Strategy],
+) -> Entrant:
+    """Collective. Raises CannotRunError where the strategy does not suit the cluster."""
+    roles = kind.roles(cluster, settings)
+    devices = devices if kind.runs_on_gpus else Devices()
+    if devices.gpu_of:  # ranks without a GPU serve, or sleep
+        roles = replace(roles, workers=tuple(r for r in roles.workers if r in devices.gpu_of))
+    if settings.server_device == "cuda" and not devices.gpu_of.keys() >= set(roles.servers):
+        raise CannotRunError("a server has no GPU. Use --server-device auto, or --share-gpus on")
+    if roles.servers and settings.ranks_per_trainer > 1:
+        kind, roles = (
+            in_trainer_groups(kind),
+            replace(roles, ranks_per_trainer=settings.ranks_per_trainer),
+        )
+    team = cluster.team(roles)
+    team = replace(team, threads=settings.threads or team.threads)
+    sharers = min(roles.ranks_per_trainer, max(map(len, team.worker_nodes)))
+    if kind.synchronous:
+        sharers = len(roles.workers)
+    global_batch = settings.global_batch or sharers * (settings.batch_size or 0)
+    on_cpu = not kind.runs_on_gpus or (
+        cluster.rank in roles.servers and settings.server_device == "cpu"
+    )
+    return Entrant(
+        name=name,
+        kind=kind,
+        team=team,
+        batch_size=math.ceil(global_batch / sharers),
+        global_batch=global_batch,
+        backend=cpu_backend() if on_cpu else backend,
+        devices=devices,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     cluster: Cluster
@@ -53,43 +94,15 @@ class Plan:
     dataset: Dataset
     backend: Backend  # this rank's GPU, if it has one
     devices: Devices = field(default_factory=Devices)
+    task: Task | None = None  # the user's own model
+    checking: bool = False
 
     def entrant(self, name: str, kind: type[Strategy]) -> Entrant:
-        """Collective. Raises CannotRunError where the strategy does not suit the cluster."""
-        settings, rank = self.settings, self.cluster.rank
-        roles = kind.roles(self.cluster, settings)
-        devices = self.devices if kind.runs_on_gpus else Devices()
-        if devices.gpu_of:  # ranks without a GPU serve, or sleep
-            roles = replace(roles, workers=tuple(r for r in roles.workers if r in devices.gpu_of))
-        if settings.server_device == "cuda" and not devices.gpu_of.keys() >= set(roles.servers):
-            raise CannotRunError(
-                "a server has no GPU. Use --server-device auto, or --share-gpus on"
-            )
-        if roles.servers and settings.ranks_per_trainer > 1:
-            kind, roles = (
-                in_trainer_groups(kind),
-                replace(roles, ranks_per_trainer=settings.ranks_per_trainer),
-            )
-        team = self.cluster.team(roles)
-        team = replace(team, threads=settings.threads or team.threads)
-        sharers = min(roles.ranks_per_trainer, max(map(len, team.worker_nodes)))
-        if kind.synchronous:
-            sharers = len(roles.workers)
-        global_batch = settings.global_batch or sharers * (settings.batch_size or 0)
-        on_cpu = not kind.runs_on_gpus or (
-            rank in roles.servers and settings.server_device == "cpu"
-        )
-        return Entrant(
-            name=name,
-            kind=kind,
-            team=team,
-            batch_size=math.ceil(global_batch / sharers),
-            global_batch=global_batch,
-            backend=cpu_backend() if on_cpu else self.backend,
-            devices=devices,
-        )
+        return enter(self.cluster, self.settings, self.devices, self.backend, name, kind)
 
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
+        if self.task:
+            return self.task._model(self.dataset.train, dtype, self.checking)
         assert self.settings.model is not None
         make = MODELS[self.settings.model]
         ctr = defaults.ctr_rule(self.settings)

@@ -34,9 +34,26 @@ def ending_all_ranks(world: MPI.Intracomm) -> Iterator[None]:
         time.sleep(_SPEAKER_S / 5 if world.rank else 0)
         _end(world, "interrupted. Whatever had finished is saved.", _INTERRUPTED)
     except Exception as error:
-        if not _is_speaker(notices):
-            time.sleep(_SPEAKER_S)
-        _end(world, f"rank {world.rank} failed: {_explained(error)}", 1)
+        _fail(world, notices, _explained(error), 1)
+
+
+def end_all_ranks_when_uncaught(world: MPI.Intracomm) -> None:
+    """For a user's program, whose other ranks would wait for ever for one that has failed."""
+    notices = world.Dup()
+
+    def hook(kind: object, error: BaseException, frames: object) -> None:
+        if isinstance(error, PsbenchError):
+            _fail(world, notices, str(error), error.exit_code)
+        _fail(world, notices, "\n" + "".join(traceback.format_exception(error)), 1)
+
+    if world.size > 1:
+        sys.excepthook = hook
+
+
+def _fail(world: MPI.Intracomm, notices: MPI.Intracomm, cause: str, exit_code: int) -> None:
+    if not _is_speaker(notices):
+        time.sleep(_SPEAKER_S)
+    _end(world, f"rank {world.rank} failed: {cause}", exit_code)
 
 
 def _end(world: MPI.Intracomm, message: str, exit_code: int) -> None:

@@ -16,6 +16,8 @@ from psbench_kernels import Array
 
 Value = TypeVar("Value")
 
+PIECE_BYTES = 2**30  # Open MPI refuses counts from 2**31
+
 
 class Group:
     """Every method is collective. Values travel as JSON or as plain arrays, never pickled."""
@@ -48,6 +50,14 @@ class Group:
     def broadcast(self, value: Value) -> Value:
         """The first rank's value."""
         return self.allgather(value if self.rank == 0 else None)[0]
+
+    def broadcast_bytes(self, payload: bytes) -> bytes:
+        """The first rank's."""
+        size = self.broadcast(len(payload))
+        received = payload if self.rank == 0 else bytearray(size)
+        for start in range(0, size, PIECE_BYTES):
+            self._wait(self.comm.Ibcast(memoryview(received)[start : start + PIECE_BYTES]))
+        return bytes(received)
 
     def gather(self, array: Array) -> list[Array]:
         """Every rank's host array on the first rank; nothing on the others."""

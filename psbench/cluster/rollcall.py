@@ -35,7 +35,7 @@ class RollCall:
 
     def _senders(self, tag: int) -> list[int]:
         senders, status = [], MPI.Status()
-        while self._comm.Iprobe(tag=tag, status=status):
-            self._comm.Recv(bytearray(), status.source, tag)
+        while message := self._comm.Improbe(tag=tag, status=status):  # two threads may listen
+            message.Recv(bytearray())
             senders.append(status.source)
         return senders

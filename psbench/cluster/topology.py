@@ -29,6 +29,7 @@ class Team:
     roles: Roles
     members: Group | None  # the workers, then the servers
     workers: Group | None
+    servers: Group | None
     threads: int
     worker_nodes: list[list[int]]  # workers by node, numbered as in `workers`
     # With several ranks a trainer: this worker's trainer, and the team of trainers' first workers.
@@ -111,6 +112,7 @@ class Cluster:
             roles=roles,
             members=self.everyone.subgroup(roles.workers + roles.servers, waiter),
             workers=self.everyone.subgroup(roles.workers, waiter),
+            servers=self.everyone.subgroup(roles.servers, waiter),
             threads=threads,
             worker_nodes=[node for node in nodes if node],
         )

@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from psbench.cluster.codecs import Codec
-from psbench.cluster.group import Group
+from psbench.cluster.group import PIECE_BYTES, Group
 from psbench.cluster.meter import Meter
 from psbench.cluster.staging import Staging
 from psbench.tables.keys import even_slices
@@ -17,7 +17,6 @@ from psbench_kernels import Array
 if TYPE_CHECKING:
     from psbench.cluster.gpu_staging import GpuStaging
 
-PIECE_BYTES = 2**30  # Open MPI refuses counts from 2**31
 _DATA_TAG, _HEADER_TAG = 1, 2
 
 
@@ -149,6 +148,10 @@ class Transport:
         """Replace an array by the first rank's."""
         self.meter.sent(array.nbytes if self.rank else 0)
         self._copy_first(array)
+
+    def free(self) -> None:
+        """Give back the communicator: MPI has only a few thousand."""
+        self._comm.Free()
 
     def _sum(self, array: Array) -> None:
         self._in_place(

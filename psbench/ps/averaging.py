@@ -4,29 +4,39 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from psbench.cluster.group import Group
 from psbench.ps.peer import Peer
 from psbench.tables.backend import Backend, Buffer
+from psbench.tables.clipping import clipping
 from psbench.tables.keys import Merger, slices
 from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
 
 
 class Averager:
-    def __init__(self, store: Store, backend: Backend) -> None:
+    def __init__(
+        self, store: Store, backend: Backend, clip_norm: float | None, servers: Group
+    ) -> None:
+        self._clip_norm, self._servers = clip_norm, servers
         self._store, self._kernels = store, backend.kernels
         self._mergers = {name: Merger(table.spec, backend) for name, table in store.sparse.items()}
         self._numbers = Buffer(backend, np.int64)
         self._first_row = backend.xp.zeros(1, np.int32)
 
     def apply(self, peers: Sequence[Peer]) -> None:
-        step = self._store.next_step(
-            sum(peer.request.samples for peer in peers), peers[0].request.lr_scale
-        )
-        for name in self._store.tables:
-            pushers = [peer for peer in peers if peer.request.samples and name in peer.grads]
-            if pushers:
-                apply = self._apply_sparse if name in self._mergers else self._apply_dense
-                apply(name, pushers, step)
+        # A worker that only joins a step may be behind in its schedule.
+        first = next((peer for peer in peers if peer.request.samples), peers[0]).request
+        samples = sum(peer.request.samples for peer in peers)
+        step = self._store.next_step(samples, first.lr_scale, tuple(first.terms))
+        with clipping(step, self._clip_norm, self._total_squares) as step:
+            for name in self._store.tables:
+                pushers = [peer for peer in peers if peer.request.samples and name in peer.grads]
+                if pushers:
+                    apply = self._apply_sparse if name in self._mergers else self._apply_dense
+                    apply(name, pushers, step)
+
+    def _total_squares(self, dense: float, sparse: float) -> float:
+        return sum(self._servers.allgather(dense + sparse))
 
     def _apply_dense(self, name: str, pushers: list[Peer], step: Step) -> None:
         # Summing into the first push spares a pass over the weights.

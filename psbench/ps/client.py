@@ -9,7 +9,7 @@ from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transfers, Transport
 from psbench.ps.wire import ABSENT, Flag, Request, blank_reply
 from psbench.tables.backend import Backend, Buffer
-from psbench.tables.keys import Deduplicator, even_slices, slices
+from psbench.tables.keys import Deduplicator, dense_parts, slices
 from psbench.tables.spec import Params, Push, Rows, TableSpec
 from psbench_kernels import Array
 
@@ -24,20 +24,20 @@ class Client:
         transport: Transport,
         codecs: Mapping[str, Codec],
         workers: int,
+        terms: int,
     ) -> None:
         self._tables, self._backend = {table.name: table for table in tables}, backend
         self._transport, self._codecs = transport, codecs
         self._servers = range(workers, transport.size)
-        self._headers = [Request.blank(len(tables)) for _ in self._servers]
+        self._headers = [Request.blank(len(tables), terms) for _ in self._servers]
+        self._ahead: list[Array] = []  # headers, kept until they have left
         self._replies = [blank_reply(len(tables)) for _ in self._servers]
         self.dense = {t.name: backend.xp.empty(t.width, t.dtype) for t in tables if not t.sparse}
         self._values = {t.name: Buffer(backend, t.dtype) for t in tables if t.sparse}
         self._changed_keys = {name: Buffer(backend, np.uint64) for name in self._values}
         self._deduplicators = {name: Deduplicator(backend) for name in self._values}
         # Each server's part of a dense table, or of a sparse table's last pull.
-        self._parts = {
-            name: even_slices(len(w), len(self._servers)) for name, w in self.dense.items()
-        }
+        self._parts = {n: dense_parts(self._tables[n], len(self._servers)) for n in self.dense}
         self._transfers, self._background = Transfers(), Transfers()
         self._spares: dict[str, Array] = {}  # where dense weights arrive in the background
         self._due: list[str] = []  # dense tables to ask for in the background
@@ -101,6 +101,17 @@ class Client:
             self._arriving = {}
         return params
 
+    def send_ahead(self, name: str, grads: Array) -> None:
+        """Start a dense gradient on its way. The next push counts it in."""
+        absent = [ABSENT] * len(self._tables)
+        for server, part in zip(self._servers, self._cut({name: grads})[name], strict=True):
+            if len(part):
+                self._ahead.append(header := np.zeros_like(self._headers[0]))
+                pushed = [len(part) if other == name else ABSENT for other in self._tables]
+                Request(Flag.AHEAD, 0, 0, 1.0, pushed, absent).write(header)
+                self._transport.send_header(header, server, self._transfers)
+                self._transport.send(part, server, self._transfers, self._codecs.get(name))
+
     def pull_in_background(self, dense: Collection[str]) -> None:
         """Have the next push ask for these tables too, without waiting for them."""
         self._due = list(dense)
@@ -155,6 +166,7 @@ class Client:
                 *((push.samples, push.steps, push.lr_scale) if push else (0, 0, 1.0)),
                 [len(grads[name][shard]) if name in grads else ABSENT for name in self._tables],
                 [len(pulled[name][shard]) if name in pulled else ABSENT for name in self._tables],
+                push.terms if push else (),
             ).write(self._headers[shard])
             transport.receive_header(self._replies[shard], server, transfers)
             for name in sorted(answers | late, key=self._reply_order):
@@ -169,6 +181,7 @@ class Client:
                 transport.send(parts[shard], server, transfers)
         transport.meter.switch("wait")
         transport.wait(transfers, "the servers' reply")
+        self._ahead.clear()
 
     def _reply_order(self, name: str) -> tuple[bool, str]:
         return name in self.dense, name

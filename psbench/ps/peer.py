@@ -20,26 +20,30 @@ class Peer:
         backend: Backend,
         transport: Transport,
         codecs: Mapping[str, Codec],
+        terms: int,
     ) -> None:
         self.rank, self._store, self._transport, self._codecs = rank, store, transport, codecs
         self.readers = {name: Reader(table, backend) for name, table in store.sparse.items()}
         self._grads = {name: Buffer(backend, t.spec.dtype) for name, t in store.tables.items()}
         self._keys = {name: Buffer(backend, np.uint64) for name in store.sparse}
         self._copies = {name: Buffer(backend, t.spec.dtype) for name, t in store.dense.items()}
-        self.header, self._reply = Request.blank(len(store.tables)), blank_reply(len(store.tables))
+        self.header = Request.blank(len(store.tables), terms)
+        self._reply = blank_reply(len(store.tables))
         self.transfers = Transfers()
 
         self.clock = 0  # steps since the last flush
         self.version = 0  # the server's updates when this worker last pulled
-        self.request = Request.read(self.header)
+        self.request = Request.read(self.header, len(store.tables))
         self.grads: dict[str, Array] = {}
         self.keys: dict[str, Array] = {}
         self._dense: list[str] = []  # the dense tables that it asked for
 
     def begin(self) -> None:
         """Start receiving the arrays that the header announces."""
-        self.request = Request.read(self.header)
-        self.grads, self.keys, self._dense = {}, {}, []
+        if Flag.STEP in self.request.flags:  # otherwise some may have come ahead of their step
+            self.grads = {}
+        self.request = Request.read(self.header, len(self._store.tables))
+        self.keys, self._dense = {}, []
         for (name, table), count in zip(
             self._store.tables.items(), self.request.pushed, strict=True
         ):

@@ -10,7 +10,7 @@ from psbench.ps.peer import Peer
 from psbench.ps.wire import Flag
 from psbench.tables.backend import Backend
 from psbench.tables.dense import DenseTable
-from psbench.tables.keys import even_slices
+from psbench.tables.keys import dense_parts
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Holding, Store
@@ -29,19 +29,21 @@ class Server:
         tables: Sequence[TableSpec],
         backend: Backend,
         members: Group,
+        servers: Group,
         transport: Transport,
         codecs: Mapping[str, Codec],
         *,
-        workers: int,
         synchronous: bool,
         bound: float,
+        terms: int,
+        clip_norm: float | None,
     ) -> None:
-        shard, shards = members.rank - workers, members.size - workers
+        shard, shards, workers = servers.rank, servers.size, members.size - servers.size
         self.store = Store(
             [
                 SparseTable(spec, backend)
                 if spec.sparse
-                else DenseTable(spec, backend, even_slices(spec.width, shards)[shard])
+                else DenseTable(spec, backend, dense_parts(spec, shards)[shard])
                 for spec in tables
             ],
             backend,
@@ -49,9 +51,10 @@ class Server:
         self._transport, self._waiter, self.meter = (transport, members.waiter, transport.meter)
         self.backend = backend
         self._synchronous, self._bound = synchronous, bound
-        self._averager = Averager(self.store, backend)
+        self._averager = Averager(self.store, backend, clip_norm, servers)
         self.peers = [
-            Peer(rank, self.store, backend, self._transport, codecs) for rank in range(workers)
+            Peer(rank, self.store, backend, self._transport, codecs, terms)
+            for rank in range(workers)
         ]
         self._listener = Listener(members)
         self._stops = 0
@@ -98,6 +101,9 @@ class Server:
         return None
 
     def _handle(self, peer: Peer) -> None:
+        if Flag.AHEAD in peer.request.flags:
+            self._listener.listen(peer.header, peer.rank)
+            return
         self._unanswered.append(peer)
         if Flag.STOP in peer.request.flags:
             self._stops += 1

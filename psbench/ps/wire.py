@@ -8,6 +8,7 @@ rows of the last pull, whose numbers the server has kept.
 Ranks are numbered within the team: workers first, then servers.
 """
 
+from collections.abc import Sequence
 from enum import IntFlag
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ class Flag(IntFlag):
     FLUSH = 8  # reply once every worker has flushed
     STOP = 16  # the worker asks nothing more until the server serves again
     TRADE = 32  # the keys are the push's own; reply with the rows that changed, and their keys
+    AHEAD = 64  # dense gradients of a step that has not ended; there is no reply
 
 
 class Request(NamedTuple):
@@ -37,26 +39,22 @@ class Request(NamedTuple):
     # For each table, its number of rows (of weights, if dense), or ABSENT.
     pushed: list[int]
     pulled: list[int]
+    terms: Sequence[float] = ()
 
     @staticmethod
-    def blank(tables: int) -> Array:
-        return np.zeros(4 + 2 * tables, np.float64)
+    def blank(tables: int, terms: int) -> Array:
+        return np.zeros(4 + 2 * tables + terms, np.float64)
 
     def write(self, header: Array) -> None:
-        header[:] = [
-            self.lr_scale,
-            self.flags,
-            self.samples,
-            self.steps,
-            *self.pushed,
-            *self.pulled,
-        ]
+        counts = self.flags, self.samples, self.steps, *self.pushed, *self.pulled
+        header[: 1 + len(counts) + len(self.terms)] = self.lr_scale, *counts, *self.terms
 
     @classmethod
-    def read(cls, header: Array) -> "Request":
-        flags, samples, steps, *counts = map(int, header[1:].tolist())
-        tables = len(counts) // 2
-        return cls(Flag(flags), samples, steps, float(header[0]), counts[:tables], counts[tables:])
+    def read(cls, header: Array, tables: int) -> "Request":
+        values = header.tolist()
+        flags, samples, steps, *counts = map(int, values[1 : 4 + 2 * tables])
+        pushed, pulled, terms = counts[:tables], counts[tables:], values[4 + 2 * tables :]
+        return cls(Flag(flags), samples, steps, values[0], pushed, pulled, terms)
 
 
 def blank_reply(tables: int) -> Array:

@@ -1,7 +1,6 @@
 """Ways to distribute training, and the one loop that trains under all of them."""
 
 from psbench.strategies.allreduce import Allreduce
-from psbench.strategies.base import Strategy
 from psbench.strategies.downpour import Downpour
 from psbench.strategies.geo import Geo
 from psbench.strategies.heter import Heter
@@ -12,19 +11,22 @@ from psbench.strategies.parameter_server import (
     BoundedServer,
     SynchronousServer,
 )
+from psbench.strategies.registry import Registry
 from psbench.strategies.sharded import Sharded
 from psbench.strategies.single import Single
 
-STRATEGIES: dict[str, type[Strategy]] = {
-    "single": Single,
-    "allreduce": Allreduce,
-    "hogwild": Hogwild,
-    "ps-sync": SynchronousServer,
-    "ps-ssp": BoundedServer,
-    "ps-async": AsynchronousServer,
-    "downpour": Downpour,
-    "geo": Geo,
-    "sharded": Sharded,
-    "hybrid": Hybrid,
-    "heter": Heter,
-}
+STRATEGIES = Registry(
+    {
+        "single": Single,
+        "allreduce": Allreduce,
+        "hogwild": Hogwild,
+        "ps-sync": SynchronousServer,
+        "ps-ssp": BoundedServer,
+        "ps-async": AsynchronousServer,
+        "downpour": Downpour,
+        "geo": Geo,
+        "sharded": Sharded,
+        "hybrid": Hybrid,
+        "heter": Heter,
+    }
+)

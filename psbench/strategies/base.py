@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from psbench.cluster.codecs import CODECS, Codec
 from psbench.cluster.devices import Devices
@@ -12,10 +12,12 @@ from psbench.cluster.meter import Meter
 from psbench.cluster.roles import Roles, all_workers
 from psbench.cluster.topology import Cluster, Team
 from psbench.cluster.transport import Transport
-from psbench.config import Settings, compression
+from psbench.config import Settings, compression, listed
+from psbench.errors import InputError
 from psbench.ps.server import Server
 from psbench.strategies.topk import TopK
 from psbench.tables.backend import Backend
+from psbench.tables.clipping import clip_factor, squares
 from psbench.tables.spec import Contents, Params, Push, TableSpec
 from psbench.tables.store import Holding
 from psbench_kernels import Array
@@ -32,6 +34,10 @@ class Job:
     settings: Settings
     devices: Devices = field(default_factory=Devices)
     meter: Meter = field(default_factory=Meter)
+    terms: tuple[float, ...] = ()  # a framework's hyperparameters, which travel with each push
+    clip_norm: float | None = None  # the limit on the norm of an update's gradient
+    overlap: bool = False  # whether workers will call `send_ahead`
+    piecemeal: bool = False  # whether a step needs only the dense tables that it pushed anew
 
     def transport(self, group: Group | None, collective: bool = False) -> Transport:
         assert group is not None
@@ -51,6 +57,10 @@ class Turn(NamedTuple):
     parts: int = 1
 
 
+def _parsed(text: str, like: Any) -> Any:
+    return {"true": True, "false": False}[text.lower()] if type(like) is bool else type(like)(text)
+
+
 class Strategy(ABC):
     """Decides where parameters live, what travels, and who waits for whom.
 
@@ -65,6 +75,27 @@ class Strategy(ABC):
     sends_gradients: ClassVar[bool] = True
     runs_on_gpus: ClassVar[bool] = True
     uses_collectives: ClassVar[bool] = False
+    # Options of its own, with their defaults. An instance finds the user's values in `options`.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+
+    @classmethod
+    def options_from(cls, text: str | None) -> dict[str, Any]:
+        """The defaults, under any NAME=VALUE in `text` that is meant for this strategy."""
+        options = dict(cls.defaults)
+        for name, _, value in (option.partition("=") for option in listed(text or "")):
+            if (name := name.strip()) in options:
+                try:
+                    options[name] = _parsed(value.strip(), like=options[name])
+                except (ValueError, KeyError):
+                    raise InputError(
+                        f"the option {name} is {value!r}, but needs a value like {options[name]!r}."
+                    ) from None
+        return options
+
+    @classmethod
+    def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
+        """Whether it applies a job's `clip_norm` to the mean of all workers' gradients."""
+        return False
 
     @classmethod
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
@@ -87,6 +118,10 @@ class Strategy(ABC):
         self.backend, self.meter = job.backend, job.meter
         self.holding: Holding | None = None  # the tables or shards that this worker holds
         self.lr_scale = 1.0  # a schedule sets it before a step ends
+        self.terms = job.terms  # likewise
+        self.options = self.options_from(job.settings.strategy_options)
+        self._marks = {table.name: table.marks for table in job.tables}
+        self._own_clip_norm = None if self.clips_mean(job.tables) else job.clip_norm
         self.pass_steps = 0  # how many steps' keys it wants announced at a time
         _, share = compression(job.settings.compress)
         self._top_k = (
@@ -108,6 +143,12 @@ class Strategy(ABC):
         self.workers.waiter.roll_call.answer()
         params = self.fetch(keys, train)
         self._pulled.update(params.keys)
+        return params._replace(more=self._pull_more)
+
+    def _pull_more(self, keys: Mapping[str, Array], train: bool) -> Params:
+        self.meter.switch("pull")
+        params = self.pull(keys, train)
+        self.meter.switch("compute")
         return params
 
     @abstractmethod
@@ -125,11 +166,23 @@ class Strategy(ABC):
         self._grads.update(grads)
         self._samples = samples
 
+    def send_ahead(self, name: str, grads: Array, samples: int) -> None:  # noqa: B027 (optional)
+        """A dense gradient that this step will push is ready, and may start to travel.
+
+        Tables come in the job's order, and only if the job has `overlap`.
+        """
+
     def end_step(self) -> None:
-        push = Push(self._grads if self._samples else {}, self._samples, self.lr_scale)
+        grads = self._grads if self._samples else {}
+        push = Push(grads, self._samples, self.lr_scale, terms=self.terms)
         self._grads, self._samples = {}, 0
         self.meter.tally.pushes_sent += 1
         self.meter.tally.samples += push.samples
+        if self._own_clip_norm:
+            parts = [grad[self._marks[name] :] for name, grad in grads.items()]
+            factor = clip_factor(sum(map(squares, parts)), self._own_clip_norm)
+            for part in parts if factor < 1 else ():
+                part *= factor
         if self._top_k:
             self._top_k.thin(push.grads, self._pulled)
         self.commit(push)

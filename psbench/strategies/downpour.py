@@ -19,6 +19,8 @@ USUAL_MERGE_STEPS = 13
 
 
 class Downpour(AsynchronousServer):
+    sends_ahead = False
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         settings, names = job.settings, [table.name for table in job.tables]
@@ -64,7 +66,9 @@ class Downpour(AsynchronousServer):
 
     def _add_sums(self) -> None:
         if self._summed:
-            push = self.unsent or Push({}, samples=1, lr_scale=self.lr_scale, steps=0)
+            push = self.unsent or Push(
+                {}, samples=1, lr_scale=self.lr_scale, steps=0, terms=self.terms
+            )
             grads = {**push.grads, **{name: self._sums[name] for name in self._summed}}
             self.unsent = push._replace(grads=grads, samples=max(push.samples, 1))
         self._summed, self._steps_summed = set(), 0

@@ -24,7 +24,7 @@ USUAL_GEO_STEPS = 100
 
 class Geo(AsynchronousServer):
     server_class = ChangesServer
-    sends_gradients = False
+    sends_gradients = sends_ahead = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -54,7 +54,7 @@ class Geo(AsynchronousServer):
 
     def commit(self, push: Push) -> None:
         self.meter.switch("update")
-        self._own.update(push.grads, self._own.next_step(push.samples, push.lr_scale))
+        self._own.update(push.grads, self._own.next_step(push.samples, push.lr_scale, push.terms))
         self._steps += push.steps
         self._steps_since += 1
         if self._steps_since == self._period:

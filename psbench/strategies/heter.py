@@ -44,7 +44,7 @@ class Heter(Sharded):
         self._steps_announced = 0
 
     def announce(self, coming: Sequence[Mapping[str, Array]]) -> None:
-        self._steps_announced = len(coming)
+        self._steps_announced = len(coming) if any(coming) else 0
         by_table = {name: [keys[name] for keys in coming if name in keys] for name in self._passes}
         self._begin_pass(
             {name: self.backend.xp.concatenate(parts) for name, parts in by_table.items() if parts}

@@ -69,7 +69,7 @@ class Hogwild(Strategy):
     def commit(self, push: Push) -> None:
         self.meter.switch("update")
         updates = atomics.add(self._counters, _UPDATES, 1)
-        self._store.update(push.grads, Step(updates + 1, push.samples, push.lr_scale))
+        self._store.update(push.grads, Step(updates + 1, push.samples, push.lr_scale, push.terms))
         atomics.add(self._counters, _APPLIED, 1)
         self.meter.applied(1, staleness=updates - self._version)
 

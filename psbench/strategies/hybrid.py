@@ -3,7 +3,7 @@
 Each kind of parameter takes the path that suits it. Every step waits for the slowest worker.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from psbench.cluster.roles import Roles
@@ -15,12 +15,12 @@ from psbench.strategies.lockstep import Lockstep
 from psbench.strategies.parameter_server import SynchronousServer
 from psbench.strategies.rounds import Round
 from psbench.tables.optimizers import Step
-from psbench.tables.spec import Params, Push
+from psbench.tables.spec import Params, Push, TableSpec
 from psbench_kernels import Array
 
 
 def _sparse_part(job: Job) -> Job:
-    return replace(job, tables=[table for table in job.tables if table.sparse])
+    return replace(job, tables=[table for table in job.tables if table.sparse], clip_norm=None)
 
 
 class Hybrid(Lockstep):
@@ -31,6 +31,10 @@ class Hybrid(Lockstep):
     @classmethod
     def server(cls, job: Job) -> Server:
         return SynchronousServer.server(_sparse_part(job))
+
+    @classmethod
+    def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
+        return not any(table.sparse for table in tables)  # nobody would see the whole gradient
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -46,7 +50,9 @@ class Hybrid(Lockstep):
 
     def step_sparse(self, round_: Round, step: Step) -> None:
         grads = {n: grad for n, grad in round_.own.grads.items() if n not in self.store.dense}
-        self._servers.commit(round_.own._replace(grads=grads, lr_scale=step.lr_scale))
+        self._servers.commit(
+            round_.own._replace(grads=grads, lr_scale=step.lr_scale, terms=step.terms)
+        )
         if not round_.own.steps:  # this worker only joins, and will not pull
             self._servers.send_unsent()
 

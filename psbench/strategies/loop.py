@@ -53,10 +53,10 @@ def turns(
 
 def predict(strategy: Strategy, model: Model, rows: Batch, batch_size: int) -> Array:
     """Collective. The logits of this worker's rows, on the host. It changes no table."""
-    logits = np.empty(len(rows), np.float32)
+    parts = []
     for start in range(0, len(rows), batch_size):
         batch = rows.slice(start, min(start + batch_size, len(rows))).on(strategy.backend)
         params = strategy.pull(model.keys(batch), train=False)
-        logits[start : start + len(batch)] = strategy.backend.to_host(model.logits(params, batch))
+        parts.append(strategy.backend.to_host(model.logits(params, batch)).astype(np.float32))
     strategy.flush()
-    return logits
+    return np.concatenate(parts or [np.empty(0, np.float32)])

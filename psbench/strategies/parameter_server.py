@@ -2,7 +2,7 @@
 its gradients and next keys go out, and the weights come back."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from psbench.cluster.roles import Roles, with_servers
@@ -12,12 +12,13 @@ from psbench.ps.client import Client
 from psbench.ps.server import Server
 from psbench.ps.wire import Flag
 from psbench.strategies.base import Job, Strategy, Turn
-from psbench.tables.spec import Params, Push
+from psbench.tables.spec import Params, Push, TableSpec
 from psbench_kernels import Array
 
 
 class ParameterServer(Strategy):
     server_class: ClassVar[type[Server]] = Server
+    sends_ahead: ClassVar[bool] = True
 
     @classmethod
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
@@ -26,27 +27,37 @@ class ParameterServer(Strategy):
     @classmethod
     def server(cls, job: Job) -> Server:
         assert job.team.members is not None
+        assert job.team.servers is not None
         bound = cls.lead_bound(job.settings)
         return cls.server_class(
             job.tables,
             job.backend,
             job.team.members,
+            job.team.servers,
             job.transport(job.team.members),
             job.codecs() if cls.sends_gradients else {},
-            workers=len(job.team.roles.workers),
             synchronous=cls.synchronous,
             bound=math.inf if bound is None else bound,
+            terms=len(job.terms),
+            clip_norm=job.clip_norm if cls.synchronous else None,
         )
+
+    @classmethod
+    def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
+        return cls.synchronous
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         codecs = job.codecs() if self.sends_gradients else {}
         transport = job.transport(job.team.members)
-        self.client = Client(job.tables, job.backend, transport, codecs, self.workers.size)
+        self.client = Client(
+            job.tables, job.backend, transport, codecs, self.workers.size, len(job.terms)
+        )
         if self.workers.rank == 0:
             self.client.initialise(job.initial)
         self.unsent: Push | None = None
         self.stale = set(self.client.dense)  # the dense tables that the next pull must fetch
+        self._piecemeal, self._gone_ahead = job.piecemeal, set[str]()
         self._turn: int | None = self.workers.rank
 
     def next_turn(self) -> Turn:
@@ -68,9 +79,21 @@ class ParameterServer(Strategy):
             self._turn = self.client.turn
         return params
 
+    def send_ahead(self, name: str, grads: Array, samples: int) -> None:
+        if self.sends_ahead:
+            self.send_unsent()
+            self.client.send_ahead(name, grads)
+            self._gone_ahead.add(name)
+
     def commit(self, push: Push) -> None:
         self.send_unsent()  # after a step without a pull
-        self.unsent, self.stale = push, set(self.client.dense)
+        self.stale = self.client.dense.keys() & (
+            push.grads if self._piecemeal else self.client.dense
+        )
+        if self._gone_ahead:
+            rest = {name: grad for name, grad in push.grads.items() if name not in self._gone_ahead}
+            push, self._gone_ahead = push._replace(grads=rest), set()
+        self.unsent = push
 
     def send_unsent(self) -> None:
         if self.unsent:

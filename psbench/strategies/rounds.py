@@ -43,19 +43,28 @@ class Round(NamedTuple):
     samples: list[int]
     steps: int
     lr_scale: float
+    terms: tuple[float, ...]
     own: Push  # this worker's gradients, if this is the step that it asked for
 
 
 class Rounds:
     def __init__(
-        self, transport: Transport, tables: Sequence[str], carry_out: Callable[[Round], None]
+        self,
+        transport: Transport,
+        tables: Sequence[str],
+        terms: int,
+        carry_out: Callable[[Round], None],
     ) -> None:
+        self._counted = 4 + len(tables)  # the columns before the terms
+        self._columns = self._counted + terms
         self._transport, self._tables, self._carry_out = transport, tables, carry_out
 
     def hold(self, wish: Wish, parts: Mapping[str, Sequence[slice]], push: Push = NO_PUSH) -> None:
         """Take part in rounds until this wish has had its own. `parts` has a slice a worker."""
-        said = np.full((self._transport.size, 4 + len(self._tables)), float(_ABSENT))
+        said = np.full((self._transport.size, self._columns), float(_ABSENT))
         said[:, :4] = wish, push.samples, push.steps, push.lr_scale
+        if push.terms:
+            said[:, self._counted :] = push.terms
         for column, name in enumerate(self._tables, start=4):
             if name in parts:
                 said[:, column] = [part.stop - part.start for part in parts[name]]
@@ -69,7 +78,8 @@ class Rounds:
 
     def _agreed(self, heard: Array, wish: Wish, push: Push) -> Round:
         urgent = Wish(int(heard[:, 0].max()))
-        lr_scale = float(heard[heard[:, 0].argmax(), 3])
+        first = heard[heard[:, 0].argmax()].tolist()
+        lr_scale, terms, heard = first[3], tuple(first[self._counted :]), heard[:, : self._counted]
         heard[heard[:, 0] != urgent, 1:] = _ABSENT
         samples, steps, _, *counts = np.maximum(heard[:, 1:], 0).astype(int).T.tolist()
         presence = (heard[:, 4:] != _ABSENT).T.tolist()
@@ -79,5 +89,11 @@ class Rounds:
             if any(present)
         }
         return Round(
-            urgent, traffic, samples, sum(steps), lr_scale, push if urgent == wish else NO_PUSH
+            urgent,
+            traffic,
+            samples,
+            sum(steps),
+            lr_scale,
+            terms,
+            push if urgent == wish else NO_PUSH,
         )

@@ -17,28 +17,36 @@ class Session:
     """
 
     def __init__(self, kind: type[Strategy], job: Job) -> None:
-        self._strategy = kind(job) if job.team.workers else None
+        self.strategy = kind(job) if job.team.workers else None
         self._server = kind.server(job) if job.team.members and not job.team.workers else None
-        holder = self._strategy or self._server
+        holder = self.strategy or self._server
         self.holding = holder.holding if holder else None
 
     def run(self, work: Callable[[Strategy], Outcome]) -> Outcome | None:
         """Workers call `work`, while servers serve them."""
+        self.serve()
+        if not self.strategy:
+            return None
+        outcome = work(self.strategy)
+        self.strategy.pause()
+        return outcome
+
+    def serve(self) -> None:
+        """On a server, returns once the workers have paused."""
         if self._server:
             self._server.serve()
-        if not self._strategy:
-            return None
-        outcome = work(self._strategy)
-        self._strategy.pause()
-        return outcome
+
+    def close(self) -> None:
+        if self.strategy:
+            self.strategy.close()
 
     def __enter__(self) -> "Session":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # CannotRunError is raised on all workers alike. After any other error they cannot meet.
-        if self._strategy and (error is None or isinstance(error, CannotRunError)):
-            self._strategy.close()
+        if error is None or isinstance(error, CannotRunError):
+            self.close()
 
 
 def run_job(

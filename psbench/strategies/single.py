@@ -30,5 +30,6 @@ class Single(Strategy):
 
     def commit(self, push: Push) -> None:
         self.meter.switch("update")
-        self._store.update(push.grads, self._store.next_step(push.samples, push.lr_scale))
+        step = self._store.next_step(push.samples, push.lr_scale, push.terms)
+        self._store.update(push.grads, step)
         self.meter.applied(push.steps)

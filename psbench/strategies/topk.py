@@ -18,7 +18,7 @@ class TopK:
     def __init__(self, tables: Sequence[TableSpec], backend: Backend, share: float) -> None:
         self._backend, self._share, host = backend, share, cpu_backend()
         self._counts = {table.name: table.counts for table in tables}
-        self._dense = {t.name: np.zeros(t.width, t.dtype) for t in tables if not t.sparse}
+        self._dense = {t.name: np.zeros(t.width - t.marks, t.dtype) for t in tables if not t.sparse}
         self._sparse = {
             t.name: Reader(SparseTable(t.plain(init_scale=0), host), host)
             for t in tables
@@ -30,7 +30,7 @@ class TopK:
         for name, grad in grads.items():
             own = self._backend.to_host(grad)
             if name in self._dense:
-                self._split(own, self._dense[name])
+                self._split(own[-len(self._dense[name]) :], self._dense[name])
             else:
                 reader = self._sparse[name]
                 held = reader.read(self._backend.to_host(keys[name]), create=True)

@@ -31,6 +31,7 @@ def in_trainer_groups(kind: type[Strategy]) -> type[Strategy]:
         "runs_on_gpus",
         "uses_collectives",
         "roles",
+        "clips_mean",
     )
     return type(kind.__name__, (Trainer,), {"inner": kind} | {t: getattr(kind, t) for t in traits})
 
@@ -58,7 +59,7 @@ class Trainer(Strategy):
         self._leader = self.inner(_leaders_job(job)) if self._transport.rank == 0 else None
         self.holding = self._leader.holding if self._leader else None
         self._rounds = Rounds(
-            self._transport, [table.name for table in job.tables], self._carry_out
+            self._transport, [table.name for table in job.tables], len(job.terms), self._carry_out
         )
         sparse = [table for table in job.tables if table.sparse]
         dense = [table for table in job.tables if not table.sparse]
@@ -163,7 +164,9 @@ class Trainer(Strategy):
             if self._leader:
                 merged[name] = self._mean(name, keys, grads, round_)
         if self._leader:
-            self._leader.commit(Push(merged, sum(round_.samples), round_.lr_scale, round_.steps))
+            self._leader.commit(
+                Push(merged, sum(round_.samples), round_.lr_scale, round_.steps, round_.terms)
+            )
         self._dense_is_stale = True
 
     def _mean(self, name: str, keys: Array | None, grads: Array, round_: Round) -> Array:

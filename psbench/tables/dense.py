@@ -1,12 +1,13 @@
 """A flat buffer of dense weights, or one shard of it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from psbench.tables.backend import Backend
 from psbench.tables.memory import zeros
-from psbench.tables.optimizers import Step
+from psbench.tables.optimizers import Held, Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 
@@ -28,10 +29,21 @@ class DenseTable:
             memory = zeros(spec, backend, 0, (1, self._optimizer.row_width(size)), spec.dtype)
         self._row, self._number = memory, backend.xp.zeros(1, np.int64)
         self.weights: Array = self._row[0, :size]
+        self.foreign = spec.foreign(self.weights) if spec.foreign and size else None
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
-        grads = grads.reshape(1, len(grads))
-        self._optimizer.apply(self._backend.kernels, self._row, self._number, grads, scale, step)
+        if step.held is not None:
+            step.held.append(Held(partial(self.update, grads), grads[self.spec.marks :], scale))
+        elif self.foreign:
+            self.foreign.update(grads, scale, step)
+        elif len(grads):
+            kernels, grads = self._backend.kernels, grads.reshape(1, len(grads))
+            self._optimizer.apply(kernels, self._row, self._number, grads, scale, step)
+
+    @property
+    def planes(self) -> Array:
+        """The weights, and below them a line for each part of their state."""
+        return self._row.reshape(self.columns, len(self.weights))
 
     @property
     def columns(self) -> int:
@@ -40,21 +52,18 @@ class DenseTable:
 
     def export(self, most: int) -> Iterator[Array]:
         """Runs of at most so many weights with their state, `[columns, run]`, on the host."""
-        planes = self._row.reshape(self.columns, len(self.weights))
         for start in range(0, len(self.weights), most):
-            yield self._backend.to_host(planes[:, start : start + most].copy())
+            yield self._backend.to_host(self.planes[:, start : start + most].copy())
 
     def restore(self, start: int, run: Array) -> None:
         """Replace weights and state with such a run, from this shard's weight `start`."""
-        planes = self._row.reshape(self.columns, len(self.weights))
         run = self._backend.to_device(np.ascontiguousarray(run))
-        planes[:, start : start + run.shape[1]] = run
+        self.planes[:, start : start + run.shape[1]] = run
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(self._backend.to_host(self._row.sum())))
 
     def contents(self) -> Contents:
-        shape = (self._optimizer.row_width(1), len(self.weights))
-        rows = self._backend.to_host(self._row).reshape(shape).T.copy()
+        rows = self._backend.to_host(self.planes).T.copy()
         keys = np.arange(self._part.start, self._part.stop, dtype=np.uint64)
         return Contents(keys, rows[:, :1], rows[:, 1:])

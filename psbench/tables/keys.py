@@ -19,6 +19,13 @@ def even_slices(size: int, parts: int) -> list[slice]:
     return [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
 
 
+def dense_parts(spec: TableSpec, shards: int) -> list[slice]:
+    """Each server's part of a dense table."""
+    if spec.home is None:
+        return even_slices(spec.width, shards)
+    return slices([spec.width * (shard == spec.home) for shard in range(shards)])
+
+
 class Deduplicator:
     """Each result lasts until the next call."""
 

@@ -1,12 +1,13 @@
 """A table with a row for each 64-bit key that it has seen."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from psbench.tables import memory
 from psbench.tables.backend import Backend
-from psbench.tables.optimizers import Step
+from psbench.tables.optimizers import Held, Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.ctr_row import SEED_WIDTH, UNSEEN
@@ -62,6 +63,9 @@ class SparseTable:
         self._rows[numbers] = rows
 
     def update(self, numbers: Array, grads: Array, scale: float, step: Step) -> None:
+        if step.held is not None:
+            step.held.append(Held(partial(self.update, numbers, grads), grads, scale))
+            return
         rule = self.spec.ctr or self.spec.optimizer
         rule.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
 

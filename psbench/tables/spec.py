@@ -1,14 +1,14 @@
 """What a table is, apart from where it lives; and what a pull of tables returns."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from psbench.tables.ctr import Ctr
-from psbench.tables.optimizers import Optimizer
+from psbench.tables.optimizers import ForeignRule, Optimizer
 from psbench_kernels import Array, ctr_row
 
 
@@ -26,6 +26,11 @@ class TableSpec:
     # Makes a sparse table's columns (show, click, w, x...), and replaces the optimizer and the
     # initial scale.
     ctr: Ctr | None = None
+    # For dense tables of whole tensors: the one server that holds them, a framework's optimizer in
+    # place of ours, and how many leading values are no weights but mark the tensors that were used.
+    home: int | None = None
+    foreign: Callable[[Array], ForeignRule] | None = None
+    marks: int = 0
 
     @property
     def counts(self) -> int:
@@ -46,7 +51,7 @@ class TableSpec:
 
     def plain(self, **changes: Any) -> "TableSpec":
         """A table of the same weights, with no state beside them."""
-        return replace(self, optimizer=TableSpec.optimizer, ctr=None, **changes)
+        return replace(self, optimizer=TableSpec.optimizer, ctr=None, foreign=None, **changes)
 
 
 class Rows(NamedTuple):
@@ -62,6 +67,8 @@ class Params(NamedTuple):
     dense: dict[str, Array]
     rows: dict[str, Rows]
     keys: dict[str, Array]  # of each table's `values`
+    # A further pull in the same step, for a model that finds its keys only as it runs.
+    more: "Callable[[Mapping[str, Array], bool], Params] | None" = None
 
 
 class Push(NamedTuple):
@@ -71,6 +78,7 @@ class Push(NamedTuple):
     samples: int
     lr_scale: float
     steps: int = 1  # how many workers' steps it stands for
+    terms: tuple[float, ...] = ()
 
 
 class Contents(NamedTuple):

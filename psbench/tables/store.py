@@ -1,16 +1,16 @@
 """The tables that one process holds, read and updated in place."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.dense import DenseTable
-from psbench.tables.keys import Deduplicator
+from psbench.tables.keys import Deduplicator, Merger
 from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Contents, Params, Rows, TableSpec
+from psbench.tables.spec import Contents, Params, Push, Rows, TableSpec
 from psbench_kernels import Array
 
 
@@ -88,15 +88,32 @@ class Store:
             )
         return params
 
-    def next_step(self, samples: int, lr_scale: float) -> Step:
+    def next_step(self, samples: int, lr_scale: float, terms: tuple[float, ...] = ()) -> Step:
         self.updates[0] += 1
-        return Step(int(self.updates[0]), samples, lr_scale)
+        return Step(int(self.updates[0]), samples, lr_scale, terms)
 
     def update(self, grads: Mapping[str, Array], step: Step) -> None:
         """Apply gradients to dense tables, and to the rows of the last pull."""
         for name, grad in grads.items():
             target = self.dense[name] if name in self.dense else self.readers[name]
             target.update(grad, 1.0, step)
+
+    def apply_mean(self, pushes: Sequence[tuple[Push, Mapping[str, Array]]]) -> None:
+        """One update from pushes, weighted by samples. Each comes with its rows' keys."""
+        first, _ = max(pushes, key=lambda pair: pair[0].samples > 0)
+        step = self.next_step(sum(p.samples for p, _ in pushes), first.lr_scale, first.terms)
+        for name, table in self.tables.items():
+            parts = [(push, keys) for push, keys in pushes if name in push.grads]
+            grads = [push.grads[name].astype(table.spec.dtype, copy=False) for push, _ in parts]
+            weights = [push.samples / step.samples for push, _ in parts]
+            if parts and isinstance(table, DenseTable):
+                table.update(
+                    np.sum([g * w for g, w in zip(grads, weights, strict=True)], 0), 1.0, step
+                )
+            elif parts:
+                keys = np.concatenate([keys[name] for _, keys in parts])
+                merged = Merger(table.spec, self._backend).merge(keys, grads, weights)
+                self.readers[name].update_keys(*merged, step)
 
     def is_finite(self) -> bool:
         return all(table.is_finite() for table in self.tables.values())

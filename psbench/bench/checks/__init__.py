@@ -1,5 +1,7 @@
 """Short runs, off the clock, that prove that a strategy computes the right thing."""
 
+from dataclasses import replace
+
 from threadpoolctl import threadpool_limits
 
 from psbench.bench.checks.holdings import Mismatch
@@ -14,7 +16,7 @@ from psbench.record import Check
 
 def check(plan: Plan, entrant: Entrant) -> Check:
     """Collective. Each check ends with a verdict on the first worker, which all then share."""
-    plan = plan.compressing(None)
+    plan = replace(plan.compressing(None), checking=True)
     checks = [check_equals_serial] if entrant.kind.synchronous else [check_ledger]
     if not entrant.kind.synchronous and entrant.kind.lead_bound(plan.settings) is not None:
         checks.append(check_lead)

@@ -11,7 +11,7 @@ strategy would fail. The third runs in float32, on the very code that is timed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -25,10 +25,10 @@ from psbench.strategies.base import Job, Strategy
 from psbench.strategies.loop import train
 from psbench.strategies.session import run_job
 from psbench.tables.backend import reference_backend
-from psbench.tables.keys import Merger, slices
-from psbench.tables.spec import Contents
-from psbench.tables.store import Reader, Store
-from psbench_kernels import ctr_row
+from psbench.tables.keys import slices
+from psbench.tables.spec import Contents, Params, Push
+from psbench.tables.store import Store
+from psbench_kernels import Array, ctr_row
 
 TOLERANCE = 1e-3  # of the norm of the serial run's change
 _LARGEST_BATCH = 128
@@ -109,27 +109,24 @@ def _serial(job: Job, model: Model, steps: Sequence[Sequence[Batch]]) -> tuple[T
     untrained.set_dense(job.initial)
     store.set_dense(job.initial)
     for batches in steps:
-        step = store.next_step(sum(map(len, batches)), lr_scale=1.0)
-        pushes = []
-        for batch in batches:
-            keys = model.keys(batch)
-            untrained.pull(keys, create=True)
-            _, grads = model.gradients(store.pull(keys, create=True), batch)
-            pushes.append((keys, {name: grad.copy() for name, grad in grads.items()}))
-        weights = [len(batch) / step.samples for batch in batches]
-        for name, dense in store.dense.items():
-            weighted = [w * g[name] for w, (_, g) in zip(weights, pushes, strict=True)]
-            dense.update(np.sum(weighted, axis=0), 1.0, step)
-        for name, table in store.sparse.items():
-            # The reference lists a pull's distinct keys in sorted order.
-            pulled = np.concatenate([np.unique(keys[name]) for keys, _ in pushes])
-            merged, sums = Merger(table.spec, backend).merge(
-                pulled, [g[name] for _, g in pushes], weights
-            )
-            reader = Reader(table, backend)
-            reader.locate(merged)
-            reader.update(sums, 1.0, step)
+        store.apply_mean([_replayed(model, batch, store, untrained) for batch in batches])
     return untrained.contents(), store.contents()
+
+
+def _replayed(
+    model: Model, batch: Batch, store: Store, untrained: Store
+) -> tuple[Push, dict[str, Array]]:
+    """A batch's gradients, and the keys of their rows."""
+    pulled: dict[str, Array] = {}
+
+    def pull(keys: Mapping[str, Array], train: bool) -> Params:
+        untrained.pull(keys, create=train)
+        params = store.pull(keys, create=train)
+        pulled.update({name: distinct.copy() for name, distinct in params.keys.items()})
+        return params._replace(more=pull)
+
+    _, grads = model.gradients(pull(model.keys(batch), True), batch)
+    return Push({name: grad.copy() for name, grad in grads.items()}, len(batch), 1.0), pulled
 
 
 def _error(job: Job, what: str, part: str, actual: Tables, start: Tables, serial: Tables) -> float:

@@ -1,0 +1,102 @@
+"""Training from plain NumPy arrays, with psbench's own optimizers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from psbench.config import choose
+from psbench.errors import InputError
+from psbench.library.bundles import Tensor, bundled
+from psbench.library.lookups import Lookup
+from psbench.library.placement import Placement
+from psbench.library.worker import Worker
+from psbench.strategies.base import Strategy
+from psbench.tables.optimizers import RULES, Optimizer
+from psbench_kernels import Array
+
+
+class ArrayWorker(Worker):
+    """Trains dense `weights`, and `sparse` tables (name: width) with a row for any 64-bit key."""
+
+    weights: dict[str, Array]  # as of the last step; borrowed, so read but do not change them
+    lr: float  # a schedule may set it before any step
+
+    def __init__(
+        self,
+        weights: Mapping[str, Array],
+        sparse: Mapping[str, int] | None = None,
+        *,
+        strategy: str | type[Strategy] = "allreduce",
+        optimizer: str = "sgd",
+        lr: float,
+        init_scale: float = 0.01,
+        clip_norm: float | None = None,
+        comm: object = None,
+        **options: Any,
+    ) -> None:
+        placement, self.lr = Placement(strategy, comm, options), lr
+        widths = sparse or {}
+        placement.agree({n: f"{w.shape} {w.dtype}" for n, w in weights.items()} | dict(widths))
+        rule = Optimizer(name=choose("optimizer", optimizer, RULES), lr=lr, lr_term=0)
+        tensors = [Tensor(name, w.shape, w.dtype.name) for name, w in weights.items()]
+        bundles, dtype = (
+            bundled(tensors, placement.servers),
+            tensors[0].dtype if tensors else "float32",
+        )
+        self._lookups = {n: Lookup(n, width, dtype, init_scale) for n, width in widths.items()}
+        tables = [b.spec(rule) for b in bundles] + [t.spec(rule) for t in self._lookups.values()]
+        initial = {bundle.name: bundle.packed(weights) for bundle in bundles}
+        self._join(
+            placement, bundles, placement.job(tables, initial, terms=(lr,), clip_norm=clip_norm)
+        )
+        self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
+        self._refresh()
+
+    def rows(self, table: str, keys: Array, train: bool = True) -> Array:
+        """A copy of each key's row. Unless `train`, a key that has none reads as zeros."""
+        values, inverse = self._lookup(table).read(self._strategy.pull, _keys(keys), train)
+        return values[inverse].reshape(*keys.shape, values.shape[1])
+
+    def step(self, grads: Mapping[str, Array | tuple[Array, Array]], samples: int = 1) -> None:
+        """Take mean gradients over so many samples. A sparse one is `(keys, a row for each)`."""
+        for name, grad in grads.items():
+            if isinstance(grad, tuple):
+                given, shape = np.shape(grad[1]), (*grad[0].shape, self._lookup(name).width)
+            elif name in self.weights:
+                given, shape = np.shape(grad), self.weights[name].shape
+            else:
+                raise InputError(f"there is no dense weight {name!r} for this gradient.")
+            if given != shape:
+                raise InputError(f"the gradient of {name} is {given}, but must be {shape}.")
+        for name, lookup in self._lookups.items():
+            if name in grads:
+                lookup.add(_keys(grads[name][0]), np.asarray(grads[name][1]))
+        pushed = {
+            n: t.gradient(self._strategy.pull) for n, t in self._lookups.items() if n in grads
+        }
+        for bundle in self._bundles:
+            if any(tensor.name in grads for tensor in bundle.tensors):
+                pushed[bundle.name] = self._grads[bundle.name]
+                for name, view in bundle.views(pushed[bundle.name]).items():
+                    view[...] = grads.get(name, 0)
+        self._step(pushed, samples, (self.lr,))
+
+    def _lookup(self, table: str) -> Lookup:
+        if table not in self._lookups:
+            raise InputError(f"there is no sparse table {table!r}. Name it in `sparse`.")
+        return self._lookups[table]
+
+    def _refresh(self, train: bool = True) -> None:
+        for lookup in self._lookups.values():
+            lookup.forget_pull()
+        self.weights = self._pull_weights(train)
+
+    def _detach(self) -> None:
+        self.weights = {name: weights.copy() for name, weights in self.weights.items()}
+
+
+def _keys(keys: Array) -> Array:
+    if keys.dtype.kind not in "iu":
+        raise InputError(f"keys are {keys.dtype}, but must be whole numbers.")
+    return keys.astype(np.uint64).ravel()

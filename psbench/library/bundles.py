@@ -1,0 +1,93 @@
+"""A model's dense tensors, packed whole into a few tables."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from psbench.errors import InputError
+from psbench.tables.optimizers import ForeignRule, Optimizer
+from psbench.tables.spec import TableSpec
+from psbench_kernels import Array
+
+_ALIGNMENT = 16  # values
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    kind: Hashable = None  # only tensors of one kind share a table
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ("float32", "float64"):
+            raise InputError(f"{self.name} is {self.dtype}: convert it to float32 or float64.")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Bundle:
+    """One table. Its gradient starts with a mark for each tensor: not zero if it was used."""
+
+    def __init__(self, number: int, tensors: list[Tensor], home: int) -> None:
+        self.name, self.tensors, self.home = f"dense {number}", tensors, home
+        self._starts = [_aligned(len(tensors))]
+        for tensor in tensors:
+            self._starts.append(self._starts[-1] + _aligned(tensor.size))
+
+    def plain_spec(self) -> TableSpec:
+        """For our own rules, which need no marks, and let servers cut it anywhere."""
+        width, dtype = self._starts[-1], self.tensors[0].dtype
+        return TableSpec(name=self.name, sparse=False, width=width, dtype=dtype)
+
+    def spec(self, rule: "Optimizer | Callable[[Bundle, Array], ForeignRule]") -> TableSpec:
+        spec = replace(self.plain_spec(), home=self.home, marks=self._starts[0])
+        if isinstance(rule, Optimizer):
+            return replace(spec, optimizer=rule)
+        return replace(spec, foreign=partial(rule, self))
+
+    def views(self, flat: Array) -> dict[str, Array]:
+        return {
+            tensor.name: flat[start : start + tensor.size].reshape(tensor.shape)
+            for tensor, start in zip(self.tensors, self._starts, strict=False)
+        }
+
+    def zeros(self) -> Array:
+        return np.zeros(self._starts[-1], self.tensors[0].dtype)
+
+    def packed(self, arrays: Mapping[str, Array]) -> Array:
+        flat = self.zeros()
+        for name, view in self.views(flat).items():
+            view[...] = arrays[name]
+        return flat
+
+
+def bundled(tensors: Iterable[Tensor], servers: int, most_values: float = math.inf) -> list[Bundle]:
+    """Each tensor on the least loaded server, and bundles in the order of their last tensors.
+
+    A bundle is closed once it has `most_values`.
+    """
+    tensors = list(tensors)
+    loads, homes = [0] * max(servers, 1), {}
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.size):
+        homes[tensor.name] = home = loads.index(min(loads))
+        loads[home] += tensor.size
+    full: list[list[Tensor]] = []
+    filling: dict[Hashable, list[Tensor]] = {}
+    for tensor in tensors:
+        key = homes[tensor.name], tensor.dtype, tensor.kind
+        filling.setdefault(key, []).append(tensor)
+        if sum(member.size for member in filling[key]) >= most_values:
+            full.append(filling.pop(key))
+    places = {tensor.name: place for place, tensor in enumerate(tensors)}
+    groups = sorted([*full, *filling.values()], key=lambda group: places[group[-1].name])
+    return [Bundle(number, group, homes[group[0].name]) for number, group in enumerate(groups)]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,291 @@
+"""What a worker can do in every framework."""
+
+import atexit
+import gc
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+from threadpoolctl import threadpool_limits
+
+from psbench.errors import InputError, PsbenchError, ServerDone
+from psbench.library.bundles import Bundle
+from psbench.library.holder import VERSION, Holder, State
+from psbench.library.placement import Placement
+from psbench.library.trees import decoded, encoded
+from psbench.strategies.base import Job, Strategy
+from psbench.strategies.session import Session
+from psbench_kernels import Array
+
+Item = TypeVar("Item")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def counted(samples: Any) -> int:
+    if not isinstance(samples, Integral) or samples < 0:
+        raise InputError(f"samples is {samples!r}, but must be a whole number from 0.")
+    return int(samples)
+
+
+class Worker:
+    """One worker of a distributed training. Each framework has a subclass.
+
+    Every rank constructs one. On servers, and on ranks that the strategy leaves idle, the
+    constructor does not return: it raises ServerDone once the workers have closed.
+
+    Every worker must call `validate`, `get_state`, `save`, `load` and `close`, in the same order.
+    Between them, workers may make unequally many steps.
+    """
+
+    index: int  # of this worker, from 0
+    workers: int
+    _open = False
+
+    def share(self, batches: Iterable[Item]) -> Iterator[Item]:
+        """This worker's share of batches that all workers have: every `workers`-th."""
+        return islice(batches, self.index, None, self.workers)
+
+    def validate(
+        self, batches: Iterable[Item], score: Callable[[Item], tuple[Mapping[str, Any], int]]
+    ) -> dict[str, float]:
+        """Each metric's mean over all workers' batches, weighted by samples, at fresh weights.
+
+        `score` returns a batch's metrics and its number of samples.
+        """
+        self._meet("validate")
+        self._refresh(train=False)
+        sums: dict[str, list[float]] = {}
+        for batch in batches:
+            metrics, samples = score(batch)
+            for name, value in metrics.items() if samples else ():
+                total, count = sums.get(name, (0.0, 0))
+                sums[name] = [total + float(value) * samples, count + int(samples)]
+        self._meet("validate")
+        everyones = self._strategy.workers.allgather(sums)
+        self._refresh()
+        by_name = {n: [own[n] for own in everyones if n in own] for o in everyones for n in o}
+        return {
+            n: sum(s for s, _ in parts) / sum(c for _, c in parts) for n, parts in by_name.items()
+        }
+
+    def register(self, name: str, stateful: Stateful) -> None:
+        """Save and load this object too, by its `state_dict` and `load_state_dict`."""
+        if name in self._registered:
+            raise InputError(f"{name!r} is registered already. Choose another name.")
+        self._registered[name] = stateful
+
+    def get_state(self) -> dict[str, Any]:
+        """Weights, optimizer state, sparse rows and what is registered, whole on every worker."""
+        state = self._get("get_state", self._sparse)
+        return state | {"registered": self._from_first(self._registered_state())}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a checkpoint. Sparse rows go from their holders straight to the disk."""
+        self._meet("save")
+        self._command("save", str(Path(folder).absolute()))
+        self._holder.save(Path(folder), self._registered_state())
+        self._refresh()
+
+    def load(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        """Take up a checkpoint's folder, or what `get_state` returned, under any strategy."""
+        self._meet("load")
+        if isinstance(source, Mapping):
+            state = self._checked(self._from_first(source))
+            self._restart()
+        else:
+            folder = Path(source).absolute()
+            self._command("read", str(folder))
+            state = self._checked(self._from_first(self._holder.read(folder)))
+            self._restart()
+            self._command("load", str(folder))
+            self._holder.load(folder)
+        self._command("put")
+        self._holder.put(state if self.index == 0 else {})
+        for name, stateful in self._registered.items():
+            stateful.load_state_dict(state["registered"][name])
+        self._refresh()
+
+    def close(self) -> None:
+        """Wait for the other workers, take the final weights, and let the servers end.
+
+        It is called at the program's end, and at the end of a `with` block.
+        """
+        if self._open:
+            self._meet("close")
+            self._refresh(train=False)
+            self._keep()
+            self._detach()
+            self._command("close")
+            self._open = False
+            atexit.unregister(self._close_at_exit)
+            self._end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if error is None:
+            self.close()
+
+    def _refresh(self, train: bool = True) -> None:
+        """Pull the dense weights, and hand them to the framework."""
+        raise NotImplementedError
+
+    def _pull_weights(self, train: bool) -> dict[str, Array]:
+        dense = self._strategy.pull({}, train).dense
+        return {n: w for b in self._bundles for n, w in b.views(dense[b.name]).items()}
+
+    def _step(self, grads: Mapping[str, Array], samples: int, terms: Sequence[float] = ()) -> None:
+        self._strategy.terms = tuple(terms)
+        self._strategy.push(grads, counted(samples))
+        self._strategy.end_step()
+        self._refresh()
+
+    def _keep(self) -> None:
+        """Fetch whatever must outlast `close`."""
+
+    def _detach(self) -> None:
+        """Stop pointing into the strategy's memory."""
+
+    def _shed(self) -> None:
+        """On a rank that is no worker: free the model."""
+
+    def _join(self, placement: Placement, bundles: Sequence[Bundle], job: Job) -> None:
+        """Begin the job. Only workers return."""
+        self._placement, self._bundles, self._job = placement, bundles, job
+        self._sparse = {table.name: table for table in job.tables if table.sparse}
+        self._registered: dict[str, Stateful] = {}
+        self._limits = threadpool_limits(job.team.threads)
+        if not job.team.workers:
+            self._shed()
+        self._begin()
+        if not job.team.workers:
+            while job.team.members and self._obey():
+                pass
+            self._end()
+            raise ServerDone
+        self.index, self.workers = job.team.workers.rank, job.team.workers.size
+        self._open = True
+        atexit.register(self._close_at_exit)
+
+    def _begin(self) -> None:
+        self._session = Session(self._placement.kind, self._job)
+        if self._job.team.members:
+            self._holder = Holder(self._job.team.members, self._session.holding, self._bundles)
+
+    def _end(self) -> None:
+        self._session.close()
+        self._limits.restore_original_limits()
+        self._placement.cluster.everyone.barrier()
+
+    def _restart(self) -> None:
+        """Empty tables in place of the old ones."""
+        self._detach()
+        self._command("restart")
+        self._renew()
+
+    def _renew(self) -> None:
+        self._session.close()
+        del self._session, self._holder
+        gc.collect()
+        self._begin()
+
+    def _obey(self) -> bool:
+        """A server serves until the workers pause, and then does its part of their command."""
+        assert self._job.team.members is not None
+        self._session.serve()
+        command, argument = self._job.team.members.broadcast(("", ""))
+        actions: dict[str, Callable[[], object]] = {
+            "get": lambda: self._holder.get(argument),
+            "put": lambda: self._holder.put({}),
+            "save": lambda: self._holder.save(Path(argument), {}),
+            "read": lambda: self._holder.read(Path(argument)),
+            "load": lambda: self._holder.load(Path(argument)),
+            "restart": self._renew,
+        }
+        with suppress(PsbenchError):  # workers have it too, and may go on
+            actions.get(command, tuple)()
+        return command != "close"
+
+    def _command(self, command: str, argument: object = "") -> None:
+        assert self._job.team.members is not None
+        self._strategy.pause()
+        self._job.team.members.broadcast((command, argument))
+
+    @property
+    def _strategy(self) -> Strategy:
+        if not self._open:
+            raise InputError("this training is closed. Do that before close().")
+        assert self._session.strategy is not None
+        return self._session.strategy
+
+    def _meet(self, call: str) -> None:
+        self._strategy.flush()
+        calls = self._strategy.workers.allgather(call)
+        if other := next((i for i, theirs in enumerate(calls) if theirs != calls[0]), 0):
+            raise InputError(
+                f"worker 0 called {calls[0]}() where worker {other} called {calls[other]}(). "
+                "Every worker must make these calls, in the same order."
+            )
+
+    def _get(self, call: str, sparse: Collection[str]) -> State:
+        self._meet(call)
+        self._command("get", list(sparse))
+        state = self._from_first(self._holder.get(sparse))
+        self._refresh()
+        return state
+
+    def _put(self, call: str, states: Iterable[State]) -> None:
+        """Replace parts of the state with the first worker's. All workers have as many parts."""
+        self._meet(call)
+        for state in states:
+            self._command("put")
+            self._holder.put(state if self.index == 0 else {})
+        self._refresh()
+
+    def _from_first(self, tree: Any) -> Any:
+        workers = self._strategy.workers
+        content = workers.together(lambda: encoded(tree) if self.index == 0 else b"")
+        return decoded(workers.broadcast_bytes(content))
+
+    def _registered_state(self) -> State:
+        return {name: stateful.state_dict() for name, stateful in self._registered.items()}
+
+    def _checked(self, state: State) -> State:
+        if state.get("version") != VERSION:
+            raise InputError(
+                f"the state has version {state.get('version')!r}; this psbench reads {VERSION}. "
+                "Give what get_state() or save() made, or upgrade psbench."
+            )
+        ours: dict[str, object] = {
+            tensor.name: tensor.shape for bundle in self._bundles for tensor in bundle.tensors
+        }
+        theirs = {name: tensor.shape for name, tensor in state["weights"].items()}
+        ours |= {name: ("rows", table.row_width) for name, table in self._sparse.items()}
+        theirs |= {name: ("rows", rows["values"].shape[1]) for name, rows in state["rows"].items()}
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise InputError(
+                    f"{name} is {theirs.get(name, 'absent')} in the saved state, but "
+                    f"{ours.get(name, 'absent')} here. Use the model and optimizer that saved it."
+                )
+        for name in self._registered.keys() - state["registered"].keys():
+            raise InputError(f"the saved state has no {name!r}. Register it after loading.")
+        return state
+
+    def _close_at_exit(self) -> None:
+        if not hasattr(sys, "last_value"):  # set by an uncaught exception
+            try:
+                self.close()
+            except Exception:
+                sys.excepthook(*sys.exc_info())

@@ -1,0 +1,133 @@
+"""A user's own model in the benchmark: `--model module:function`."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from psbench.data import metrics
+from psbench.data.batch import Batch
+from psbench.errors import InputError
+from psbench.importing import imported
+from psbench.models.base import Model
+from psbench_kernels import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataShape:
+    """What each row of `--data` or of a workload has."""
+
+    dense_features: int
+    slots: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnRows(Batch):
+    """The user's batches, end to end. `labels` holds their targets."""
+
+    inputs: tuple[Array, ...]
+
+    @classmethod
+    def of(cls, batches: Iterable[Sequence[Any]], what: str) -> "OwnRows":
+        try:
+            *inputs, targets = (np.concatenate(parts) for parts in zip(*batches, strict=True))
+            if not inputs or any(len(part) != len(targets) for part in inputs):
+                raise ValueError("a batch's arrays differ in length, or there is only one")
+        except (ValueError, TypeError) as error:
+            raise InputError(
+                f"the task's {what} batches must be tuples (inputs..., targets) of arrays that "
+                f"differ only in their number of rows: {error}."
+            ) from error
+        dense, keys = np.empty((len(targets), 0), np.float32), np.empty(0, np.uint64)
+        return cls(labels=targets, dense=dense, keys=keys, slots=0, inputs=tuple(inputs))
+
+    def slice(self, start: int, stop: int) -> "OwnRows":
+        return self._rows(np.s_[start:stop])
+
+    def take(self, rows: Array) -> "OwnRows":
+        return self._rows(rows)
+
+    def _rows(self, which: Any) -> "OwnRows":
+        inputs = tuple(part[which] for part in self.inputs)
+        return replace(self, labels=self.labels[which], dense=self.dense[which], inputs=inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    """`loss(outputs, targets)` is a mean over rows, by default the log loss of logits.
+
+    `metric(outputs, targets)` gets NumPy arrays and is better when higher, by default AUC. `train`
+    and `test` are the user's own batches, in place of `--data`.
+    """
+
+    loss: Callable[[Any, Any], Any] | None = None
+    metric: Callable[[Array, Array], float] | None = None
+    train: Iterable[Sequence[Any]] | None = None
+    test: Iterable[Sequence[Any]] | None = None
+
+    @abstractmethod
+    def _model(self, example: Batch, dtype: str, checking: bool) -> Model:
+        """If `checking`, a row's output depends on nothing but that row and the weights."""
+
+    @abstractmethod
+    def _own_loss(self, outputs: Array, targets: Array) -> float: ...
+
+
+def scores(task: Task | None, targets: Array, outputs: Array) -> tuple[float | None, float | None]:
+    """The metric and the loss, or None where they are undefined."""
+    if not (len(outputs) and np.isfinite(outputs).all()):
+        return None, None
+    own_metric, own_loss = (task.metric, task.loss) if task else (None, None)
+    if not (own_metric and own_loss) and outputs.size != len(targets):
+        raise InputError(
+            "the model gives more than a logit a row: give its task a loss and a metric."
+        )
+    metric = (
+        own_metric(outputs, targets)
+        if own_metric
+        else metrics.auc(targets.ravel(), outputs.ravel())
+    )
+    loss = (
+        task._own_loss(outputs, targets)
+        if task and own_loss
+        else metrics.log_loss(targets.ravel(), outputs.ravel())
+    )
+    return _finite(metric), _finite(loss)
+
+
+def brings_batches(reference: str) -> bool:
+    return not inspect.signature(_function(reference)).parameters
+
+
+def load_task(reference: str, example: Batch | None) -> Task:
+    shape = (
+        []
+        if example is None
+        else [DataShape(dense_features=example.dense.shape[1], slots=example.slots)]
+    )
+    task = _function(reference)(*shape)
+    if not isinstance(task, Task):
+        raise InputError(
+            f"{reference} returned a {type(task).__name__}. Return a psbench.torch.Task or a "
+            "psbench.jax.Task."
+        )
+    if (task.train is None, task.test is None) != (bool(shape),) * 2:
+        raise InputError(
+            f"{reference} must either take one argument, the shape of psbench's data, or take none "
+            "and give its task both train and test batches."
+        )
+    return task
+
+
+def _function(reference: str) -> Callable[..., object]:
+    if not callable(function := imported("model", reference)):
+        raise InputError(f"{reference} is no function. Name one that returns a Task.")
+    return function
+
+
+def _finite(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -1,0 +1,144 @@
+"""A torch.optim optimizer where the weights are: itself, or psbench's matching rule."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from psbench.errors import InputError
+from psbench.library.bundles import Bundle
+from psbench.tables.optimizers import Optimizer, Step
+from psbench_kernels import Array
+
+Group = dict[str, Any]
+
+_MATCHES = {
+    torch.optim.SGD: "sgd",
+    torch.optim.Adagrad: "adagrad",
+    torch.optim.Adam: "adam",
+    torch.optim.AdamW: "adam",
+    torch.optim.SparseAdam: "adam",
+}
+_UNMATCHED = (
+    *("weight_decay", "dampening", "nesterov", "maximize", "amsgrad", "lr_decay"),
+    "initial_accumulator_value",
+)
+
+
+class Groups:
+    """The parameter groups of all optimizers. Their numbers, end to end, are a step's terms."""
+
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        self.optimizers = [optimizer for optimizer in optimizers for _ in optimizer.param_groups]
+        self.groups: list[Group] = [g for optimizer in optimizers for g in optimizer.param_groups]
+        self.number = {p: number for number, g in enumerate(self.groups) for p in g["params"]}
+        self._places: list[tuple[int, str, int | None]] = []
+        for number, group in enumerate(self.groups):
+            for key in sorted(group.keys() & self.optimizers[number].defaults.keys()):
+                if isinstance(group[key], tuple | list):
+                    self._places += [
+                        (number, key, i) for i, v in enumerate(group[key]) if _is_number(v)
+                    ]
+                elif _is_number(group[key]):
+                    self._places.append((number, key, None))
+        self._fixed: dict[int, tuple[str, Optimizer]] = {}
+
+    def terms(self) -> list[float]:
+        for number, (name, rule) in self._fixed.items():
+            if self._matching(number, name) != rule:
+                raise InputError(f"for {name}, a schedule may change only the learning rate.")
+        values = ((self.groups[number][key], part) for number, key, part in self._places)
+        return [float(value if part is None else value[part]) for value, part in values]
+
+    def write(self, terms: Sequence[float], copies: Mapping[int, Group]) -> None:
+        for (number, key, part), term in zip(self._places, terms, strict=True):
+            if number in copies:
+                old = copies[number][key]
+                if part is None:
+                    copies[number][key] = (
+                        int(term) if type(old) is int and term.is_integer() else term
+                    )
+                else:
+                    copies[number][key] = (*old[:part], term, *old[part + 1 :])
+
+    def built_in(self, number: int, name: str) -> Optimizer:
+        """psbench's rule for the parameter `name` of this group."""
+        self._fixed[number] = name, self._matching(number, name)
+        return self._fixed[number][1]
+
+    def _matching(self, number: int, name: str) -> Optimizer:
+        group, kind = self.groups[number], type(self.optimizers[number])
+        odd = [kind.__name__] * (kind not in _MATCHES) + [k for k in _UNMATCHED if group.get(k)]
+        if odd:
+            raise InputError(
+                f"{name} is updated by psbench's own rules, as sparse tables are and everything "
+                f"under hogwild, and they have no {odd[0]}. Give it plain SGD, Adagrad or Adam."
+            )
+        return Optimizer(
+            name="momentum" if group.get("momentum") else _MATCHES[kind],
+            lr=0.0,
+            lr_term=self._places.index((number, "lr", None)),
+            eps_before_unbiasing=kind is torch.optim.SparseAdam,
+            **{key: group[key] for key in ("momentum", "betas", "eps") if key in group},
+        )
+
+
+class OwnOptimizer:
+    """Copies of the user's optimizers, for the tensors of one table."""
+
+    def __init__(
+        self, groups: Groups, parameters: Mapping[str, torch.Tensor], bundle: Bundle, weights: Array
+    ) -> None:
+        self._groups, self._bundle = groups, bundle
+        self._tensors = {n: torch.from_numpy(view) for n, view in bundle.views(weights).items()}
+        self._copies: dict[int, Group] = {}
+        self._optimizers: dict[torch.optim.Optimizer, torch.optim.Optimizer] = {}
+        self._state: defaultdict[torch.Tensor, Any] = defaultdict(dict)
+        for name, tensor in self._tensors.items():
+            number = groups.number[parameters[name]]
+            original = groups.optimizers[number]
+            if original not in self._optimizers:
+                self._optimizers[original] = self._without_parameters(original)
+            if number not in self._copies:
+                self._copies[number] = groups.groups[number] | {"params": []}
+                self._optimizers[original].param_groups.append(self._copies[number])
+            self._copies[number]["params"].append(tensor)
+
+    def update(self, grads: Array, scale: float, step: Step) -> None:
+        self._groups.write(step.terms, self._copies)
+        used = grads[: len(self._tensors)].tolist()
+        if scale != 1:
+            grads *= scale
+        for (name, view), mark in zip(self._bundle.views(grads).items(), used, strict=True):
+            self._tensors[name].grad = torch.from_numpy(view) if mark else None
+        for optimizer in self._optimizers.values():
+            optimizer.step()
+
+    def state(self) -> dict[str, Array]:
+        return {
+            f"{name}/{slot}": np.asarray(value)
+            for name, tensor in self._tensors.items()
+            for slot, value in self._state.get(tensor, {}).items()
+            if value is not None
+        }
+
+    def load(self, state: Mapping[str, Array]) -> None:
+        self._state.clear()
+        for key, value in state.items():
+            name, _, slot = key.rpartition("/")
+            if name in self._tensors:
+                self._state[self._tensors[name]][slot] = torch.tensor(value)
+
+    def _without_parameters(self, original: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        # Its constructor's arguments are unknown. A scheduler has replaced its `step`.
+        copy = object.__new__(type(original))
+        copy.__dict__ = {key: value for key, value in vars(original).items() if key != "step"}
+        copy.param_groups, copy.state = [], self._state
+        return copy
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real | torch.Tensor) and not isinstance(value, bool)
