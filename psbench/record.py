@@ -1,10 +1,14 @@
 """The result of a run: one versioned JSON file, from which every report is made."""
 
 import json
-from dataclasses import asdict, dataclass, field
+import sys
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
 
+from psbench.errors import InputError
 from psbench.files import replacing
 
 SCHEMA = 1
@@ -19,6 +23,21 @@ class Point:
     auc: float | None
     log_loss: float | None
     validation_log_loss: float | None
+    validation_auc: float | None = None
+
+
+def crossing(curve: list[Point], target: float | None) -> tuple[float, float] | None:
+    """The seconds and samples at which AUC first reaches the target, between the curve's points."""
+    for before, after in pairwise(curve):
+        if target is not None and before.auc is not None and (after.auc or 0) >= target:
+            if before.auc >= target:  # untrained weights are good enough: nothing was reached
+                return None
+            share = (target - before.auc) / ((after.auc or 0) - before.auc)
+            return (
+                before.seconds + share * (after.seconds - before.seconds),
+                before.samples + share * (after.samples - before.samples),
+            )
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +49,35 @@ class Repeat:
     log_loss: float | None
     time_to_target_s: float | None
     curve: list[Point]
+
+    def __post_init__(self) -> None:
+        if 0 in (self.seconds, self.samples_per_s, self.time_to_target_s):
+            raise ValueError("a repeat has a time or a speed of 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """What one rank did in a run: medians over the repeats."""
+
+    rank: int
+    samples: int  # 0 on a server
+    sent_bytes: int
+    compute_s: float
+    wait_s: float
+    busy_s: float  # on the clock and not waiting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One training of a search, scored on validation rows."""
+
+    lr: float
+    sparse_lr: float
+    servers: int
+    validation_auc: float | None  # the best of its curve; None if it diverged
+    samples_to_goal: float | None
+    seconds_to_goal: float | None
+    chosen: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +118,15 @@ class Result:
     staleness: dict[str, float] | None = None
     peak_rss_bytes: dict[str, int | None] | None = None
     check: Check | None = None
+    worker_loads: list[Load] = field(default_factory=list)
+    server_loads: list[Load] = field(default_factory=list)
+    # The mean worker's seconds in phases that send or wait; and of those, the seconds by which
+    # the slowest worker's compute held it up.
+    exchange_s: float | None = None
+    straggling_s: float | None = None
+    # Pushes over all repeats that were 0, 1, 2 to 3, 4 to 7, ... updates stale.
+    staleness_histogram: list[int] = field(default_factory=list)
+    tuning: list[Trial] = field(default_factory=list)
 
     @property
     def spread(self) -> float:
@@ -93,6 +150,7 @@ class ClusterFacts:
     mpi: str
     cuda_aware: bool
     versions: dict[str, str]
+    network: str | None = None  # the user's own words, from PSBENCH_NETWORK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +166,15 @@ class DataFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """Where a run stands in a sweep."""
+
+    point: dict[str, Any]  # the value on each axis
+    scaling: str | None  # strong or weak, if ranks are an axis
+    shared: dict[str, Any]  # what all its points were asked for
+
+
+@dataclass(frozen=True, kw_only=True)
 class Record:
     schema: int = SCHEMA
     started: str
@@ -118,8 +185,58 @@ class Record:
     target_auc: float | None
     warnings: list[str]
     results: list[Result]
+    sweep: Sweep | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
+        """Fields that a later release added within this schema are ignored."""
+        remedy = "Give a .json file that psbench run or psbench sweep wrote."
+        try:
+            stored = json.loads(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}. {remedy}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not JSON, or is cut short: {error}. {remedy}") from error
+        schema = stored.get("schema") if isinstance(stored, dict) else None
+        if type(schema) is int and schema > SCHEMA:
+            raise InputError(
+                f"{path} has schema {schema}; this psbench reads {SCHEMA}. Upgrade it."
+            )
+        if schema != SCHEMA or "results" not in stored:
+            raise InputError(f"{path} is not the record of a run. {remedy}")
+        try:
+            return _typed(cls, stored, "record")
+        except ValueError as error:
+            raise InputError(f"{path} is damaged: {error}. Restore it, or run again.") from error
 
     def write(self, path: Path) -> None:
         """Atomically, so that a run that is killed leaves its last whole record."""
         with replacing(path) as file:
             file.write(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
+
+
+def _typed(kind: Any, value: Any, where: str) -> Any:
+    """A JSON value as an instance of the annotation `kind`. `where` names it in a ValueError."""
+    origin, inner = get_origin(kind), get_args(kind)
+    if kind is Any or (value is None and NoneType in inner):
+        return value
+    if origin is UnionType:
+        return _typed(inner[0], value, where)
+    if origin is list and isinstance(value, list):
+        return [_typed(inner[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {key: _typed(inner[1], item, f"{where}.{key}") for key, item in value.items()}
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        known = {}
+        for entry in fields(kind):
+            if entry.name in value:
+                known[entry.name] = _typed(entry.type, value[entry.name], f"{where}.{entry.name}")
+            elif entry.default is MISSING and entry.default_factory is MISSING:
+                raise ValueError(f"{where} has no {entry.name}")
+        return kind(**known)
+    if kind in (str, bool) and type(value) is kind:
+        return value
+    # Every number is a count, a time or a score. NaN fails the comparison too.
+    if kind in (int, float) and type(value) in (int, kind) and 0 <= value <= sys.float_info.max:
+        return value
+    raise ValueError(f"{where} cannot be {value!r:.40}")
