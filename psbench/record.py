@@ -6,12 +6,20 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 from psbench.errors import InputError
 from psbench.files import replacing
 
 SCHEMA = 1
+# Settings that say where results go or how long to wait, and change no result.
+INCIDENTAL = ("out", "html", "trace", "dry_run", "timeout", "cache_dir")
+_SETTINGS_SHOWN = {
+    "samples": int,
+    "repeats": int,
+    "batch_size": int | None,
+    "global_batch": int | None,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +31,6 @@ class Point:
     auc: float | None
     log_loss: float | None
     validation_log_loss: float | None
-    validation_auc: float | None = None
 
 
 def crossing(curve: list[Point], target: float | None) -> tuple[float, float] | None:
@@ -174,6 +181,17 @@ class Sweep:
     shared: dict[str, Any]  # what all its points were asked for
 
 
+class Estimate(NamedTuple):
+    """What a dry run expects of one strategy. It is printed, and never part of a record."""
+
+    strategy: str
+    skipped: str | None
+    table_bytes: int = 0  # in the fullest machine or GPU
+    samples_per_s: float = 0.0
+    trainings: int = 0
+    seconds: float = 0.0  # of all its trainings
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
     schema: int = SCHEMA
@@ -205,7 +223,10 @@ class Record:
         if schema != SCHEMA or "results" not in stored:
             raise InputError(f"{path} is not the record of a run. {remedy}")
         try:
-            return _typed(cls, stored, "record")
+            record: Record = _typed(cls, stored, "record")
+            for name, kind in _SETTINGS_SHOWN.items():
+                _typed(kind, record.config.get(name), f"record.config.{name}")
+            return record
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}. Restore it, or run again.") from error
 

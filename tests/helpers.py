@@ -92,8 +92,12 @@ def entrant_or_skip(plan, kind):
         pytest.skip(str(reason))
 
 
-def launch(*arguments, ranks=None, cwd=None, env=None, program=("-m", "psbench"), prefix=()):
-    """Run psbench as a user does."""
+def launch(
+    *arguments, ranks=None, cwd=None, env=None, program=("-m", "psbench"), prefix=(), page=False
+):
+    """Run psbench as a user does, but without the page, which takes seconds to draw."""
+    if (not arguments or str(arguments[0]).startswith("--")) and not page:
+        arguments = ("--html", "none", *arguments)
     mpirun = ["mpirun", "-n", str(ranks)] if ranks else []
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120
     return subprocess.run(

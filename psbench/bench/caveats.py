@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from psbench.bench.plan import Plan
+from psbench.bench.stragglers import Straggler
+from psbench.bench.tuning import soonest
 from psbench.record import Result
 
 _SHORT_RUN_S = 0.5
@@ -19,6 +21,8 @@ def caveats(plan: Plan, results: list[Result]) -> list[str]:
         + _of_the_gpus(plan)
         + _of_the_data(plan)
         + _of_the_results(results)
+        + _of_the_stragglers(plan, results)
+        + _of_the_tuning(plan, results)
     )
 
 
@@ -103,3 +107,36 @@ def _of_the_results(results: list[Result]) -> list[str]:
             f"AUC varied between repeats: {', '.join(ranges)}. Lower --lr, or use more rows."
         )
     return found
+
+
+def _of_the_stragglers(plan: Plan, results: list[Result]) -> list[str]:
+    slow = Straggler.parse(plan.settings.straggler, plan.cluster.size).ranks
+    spared = [r.strategy for r in results if slow & {server.rank for server in r.server_loads}]
+    if not spared:
+        return []
+    return [
+        f"Under {', '.join(spared)} a slowed rank is a server, which computes no gradients and so "
+        "is not slowed. For a like comparison, slow one of a node's first ranks."
+    ]
+
+
+def _of_the_tuning(plan: Plan, results: list[Result]) -> list[str]:
+    edges: dict[str, list[str]] = {}
+    for result in results:
+        if not (best := next((trial for trial in result.tuning if trial.chosen), None)):
+            continue
+        # The first trials differ in their rate alone; the later ones in their servers.
+        rates = [trial for trial in result.tuning if trial.servers == result.tuning[0].servers]
+        rate = rates[soonest(rates, lambda trial: trial.samples_to_goal)].lr
+        counts = {trial.servers for trial in result.tuning}
+        troubles = {
+            "The best learning rate of {} is the highest that was tried. Raise --lr, which centres "
+            "the search.": rate == max(trial.lr for trial in rates),
+            "The best learning rate of {} is the lowest that was tried. Lower --lr, which centres "
+            "the search.": rate == min(trial.lr for trial in rates),
+            "The best server count of {} is the highest that was tried. Try more with "
+            "--servers.": len(counts) > 1 and best.servers == max(counts) < plan.cluster.size - 1,
+        }
+        for message in filter(troubles.__getitem__, troubles):
+            edges.setdefault(message, []).append(result.strategy)
+    return [message.format(", ".join(names)) for message, names in edges.items()]

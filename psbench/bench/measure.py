@@ -3,18 +3,19 @@
 import gc
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from psbench import machine
 from psbench.bench.plan import Entrant, Plan
-from psbench.cluster.meter import Tally
+from psbench.bench.stragglers import Straggler
+from psbench.cluster.meter import Meter, Tally
 from psbench.data.batch import Batch
 from psbench.data.metrics import auc, log_loss
 from psbench.data.store import release_pages
-from psbench.errors import CannotRunError
+from psbench.errors import CannotRunError, PsbenchError
 from psbench.models.base import Model
 from psbench.record import Point
 from psbench.strategies.base import Strategy
@@ -35,6 +36,8 @@ class Measurement:
     peak_rss_bytes: list[int]  # by rank
     diverged: bool
     threads: int  # the first worker's, for BLAS
+    straggling_s: float  # by which the slowest worker's compute held up the mean worker
+    timelines: list[Array]  # on the first rank, if traced: each rank's rows of phase, start, end
 
     @property
     def seconds(self) -> float:
@@ -46,14 +49,25 @@ class Measurement:
 
 
 def measure(
-    plan: Plan, entrant: Entrant, model: Model, marks: Sequence[int], repeat: int
+    plan: Plan,
+    entrant: Entrant,
+    model: Model,
+    marks: Sequence[int],
+    repeat: int,
+    most_spans: int = 0,
 ) -> Measurement:
-    """Collective. Trains from fresh weights, and stops the clock at each mark to evaluate."""
+    """Collective. Trains from fresh weights, and stops the clock at each mark to evaluate.
+
+    Each rank traces its first `most_spans` phases.
+    """
     seed = plan.settings.seed + repeat
     offset = (
         repeat * len(plan.dataset.train) // plan.settings.repeats
     )  # each round starts elsewhere
-    job = plan.job(entrant, model, seed)
+    job = replace(plan.job(entrant, model, seed), meter=Meter(most_spans))
+    cluster, roles = plan.cluster, entrant.team.roles
+    straggler = Straggler.parse(plan.settings.straggler, cluster.size)
+    model = straggler.slowing(model, entrant.backend, cluster.rank, seed)
 
     def work(strategy: Strategy) -> list[Point]:
         curve = [_evaluate(strategy, model, plan, samples=0, seconds=0.0)]
@@ -87,6 +101,11 @@ def measure(
             finite = session.holding is None or session.holding.store.is_finite()
     except CannotRunError as error:
         shortage = str(error)
+    except (PsbenchError, MemoryError) as error:
+        # A lone rank waits for nobody, so it has run out of memory, and leaves nobody waiting.
+        if len(roles.workers + roles.servers) > 1:
+            raise
+        shortage = str(error).rstrip(".") or "it ran out of memory"
     own = [
         [vars(point) for point in curve or []],
         asdict(job.meter.tally),
@@ -100,7 +119,6 @@ def measure(
     )
     if any(shortages):
         raise CannotRunError(next(filter(None, shortages)))
-    roles = entrant.team.roles
     return Measurement(
         seed=seed,
         curve=[Point(**point) for point in curves[roles.workers[0]]],
@@ -108,9 +126,34 @@ def measure(
         servers=[Tally(**tallies[rank]) for rank in roles.servers],
         peak_rss_bytes=list(peaks),
         threads=threads[roles.workers[0]],
+        straggling_s=_straggling_s(plan, entrant, job.meter),
+        timelines=cluster.everyone.gather(_timeline(job.meter)) if most_spans else [],
         diverged=not all(finites)
         or any(point["log_loss"] is None for point in curves[roles.workers[0]]),
     )
+
+
+def _straggling_s(plan: Plan, entrant: Entrant, meter: Meter) -> float:
+    """Collective. Workers in step wait for the slowest of each step, workers under a bound for
+    the slowest over the run, and others for nobody."""
+    workers, everyone = entrant.team.roles.workers, plan.cluster.everyone
+    if entrant.kind.lead_bound(plan.settings) is None or len(workers) == 1:
+        return 0.0
+    totals = np.array(everyone.allgather(meter.tally.wall_s["compute"]))[list(workers)]
+    if not entrant.kind.synchronous:
+        return float(totals.max() - totals.mean())
+    lag = 0.0
+    if by_rank := everyone.gather(np.array(meter.compute_s)):
+        kept = min(len(by_rank[rank]) for rank in workers)
+        steps = np.array([by_rank[rank][:kept] for rank in workers])
+        lag = steps.max(axis=0).sum() / steps.mean(axis=0).sum() - 1 if steps.any() else 0.0
+    return float(everyone.broadcast(lag) * totals.mean())
+
+
+def _timeline(meter: Meter) -> Array:
+    """By the time of day, which machines share as closely as their clocks are set."""
+    epoch_s = time.time() - time.perf_counter()
+    return np.array(meter.timeline).reshape(-1, 3) + np.array([0, epoch_s, epoch_s])
 
 
 def _evaluate(strategy: Strategy, model: Model, plan: Plan, samples: int, seconds: float) -> Point:

@@ -1,5 +1,6 @@
 """The record of a run, as it stands."""
 
+import os
 import platform
 from dataclasses import asdict
 from datetime import datetime
@@ -12,6 +13,11 @@ from psbench.bench.plan import Plan
 from psbench.bench.results import Standing, result, target_auc
 from psbench.cluster.launch import library_name
 from psbench.record import ClusterFacts, DataFacts, Record
+
+
+def network_label() -> str | None:
+    """psbench cannot see how links are shaped, so whoever starts it may say."""
+    return os.environ.get("PSBENCH_NETWORK", "").strip() or None
 
 
 def record_of(plan: Plan, standings: list[Standing], started: datetime, complete: bool) -> Record:
@@ -38,6 +44,7 @@ def record_of(plan: Plan, standings: list[Standing], started: datetime, complete
             mpi=library_name(),
             cuda_aware=devices.direct,
             versions={"python": platform.python_version()} | {p: version(p) for p in packages},
+            network=network_label(),
         ),
         data=DataFacts(
             name=settings.workload or Path(settings.data or "").name,

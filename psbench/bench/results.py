@@ -1,16 +1,21 @@
 """From measurements to a strategy's entry in the record."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from statistics import fmean, median
+from typing import Any
+
+import numpy as np
 
 from psbench.bench import defaults
 from psbench.bench.measure import Measurement
-from psbench.bench.plan import Entrant
-from psbench.cluster.meter import PHASES
+from psbench.bench.plan import Entrant, Plan
+from psbench.cluster.meter import PHASES, Tally
 from psbench.config import Settings
-from psbench.record import Check, Point, Repeat, Result
+from psbench.errors import CannotRunError
+from psbench.record import Check, Load, Point, Repeat, Result, Trial, crossing
 from psbench.strategies.base import Strategy
 
 _TARGET_SHARE = 0.9  # of the baseline's gain in AUC
@@ -28,6 +33,23 @@ class Standing:
     skipped: str | None = None
     check: Check | None = None
     measurements: list[Measurement] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    tuned: dict[str, Any] = field(default_factory=dict)  # the settings of the best trial
+
+    def settings(self, shared: Settings) -> Settings:
+        return replace(shared, compress=self.compress, **self.tuned)
+
+    def plan(self, shared: Plan) -> Plan:
+        return replace(shared, settings=self.settings(shared.settings))
+
+    @contextmanager
+    def skipping(self) -> Iterator[None]:
+        """A strategy that turns out unable to run is skipped, and the run goes on."""
+        try:
+            yield
+        except CannotRunError as error:
+            self.skipped = str(error)
+            self.measurements.clear()
 
 
 def target_auc(standings: list[Standing], settings: Settings) -> float | None:
@@ -60,11 +82,12 @@ def result(standing: Standing, settings: Settings, target: float | None) -> Resu
         compress=standing.compress,
         skipped=standing.skipped,
         check=standing.check,
+        tuning=standing.trials,
     )
     if entrant is None:
         return entry
     roles = entrant.team.roles
-    lr, sparse_lr = defaults.learning_rates(settings, entrant.global_batch)
+    lr, sparse_lr = defaults.learning_rates(standing.settings(settings), entrant.global_batch)
     entry = replace(
         entry,
         workers=len(roles.workers),
@@ -106,18 +129,37 @@ def result(standing: Standing, settings: Settings, target: float | None) -> Resu
             role: max((run.peak_rss_bytes[rank] for run in runs for rank in ranks), default=None)
             for role, ranks in (("worker", roles.workers), ("server", roles.servers))
         },
+        worker_loads=_loads(roles.workers, [run.workers for run in runs]),
+        server_loads=_loads(roles.servers, [run.servers for run in runs]),
+        exchange_s=median(fmean(map(_exchange_s, run.workers)) for run in runs),
+        straggling_s=max(0.0, median(run.straggling_s for run in runs)),
+        staleness_histogram=np.trim_zeros(
+            np.sum([tally.staleness_histogram for tally in tallies], axis=0), "b"
+        ).tolist(),
     )
 
 
 def time_to_target(curve: list[Point], target: float | None) -> float | None:
-    """When the curve first reaches the target, on a straight line between its points."""
-    for before, after in pairwise(curve):
-        if target is not None and before.auc is not None and (after.auc or 0) >= target:
-            if before.auc >= target:  # untrained weights are good enough: nothing was reached
-                return None
-            share = (target - before.auc) / ((after.auc or 0) - before.auc)
-            return before.seconds + share * (after.seconds - before.seconds)
-    return None
+    reached = crossing(curve, target)
+    return reached[0] if reached else None
+
+
+def _loads(ranks: tuple[int, ...], runs: list[list[Tally]]) -> list[Load]:
+    return [
+        Load(
+            rank=rank,
+            samples=round(median(t.samples for t in tallies)),
+            sent_bytes=round(median(t.sent_bytes for t in tallies)),
+            compute_s=median(t.wall_s["compute"] for t in tallies),
+            wait_s=median(t.wall_s["wait"] for t in tallies),
+            busy_s=median(sum(s for p, s in t.wall_s.items() if p != "wait") for t in tallies),
+        )
+        for rank, *tallies in zip(ranks, *runs, strict=True)
+    ]
+
+
+def _exchange_s(worker: Tally) -> float:
+    return sum(s for phase, s in worker.wall_s.items() if phase == "wait" or worker.sends_in[phase])
 
 
 def _repeat(run: Measurement, target: float | None) -> Repeat:

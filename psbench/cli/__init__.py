@@ -1,6 +1,7 @@
 """The command line: flags in, exit codes out."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 
 import typer
@@ -8,19 +9,24 @@ import typer
 from psbench.cli.data import data
 from psbench.cli.doctor import DOCTOR_SETTINGS, doctor
 from psbench.cli.flags import with_flags, with_settings
-from psbench.cli.run import run
+from psbench.cli.report import compare, report
+from psbench.cli.run import SWEEP_SETTINGS, run, sweep
 from psbench.cli.train import infer, train
 from psbench.cluster.launch import launch, wait_for_first_rank
 from psbench.config import COMPARING, InferSettings, TrainSettings
 from psbench.errors import PsbenchError
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "run": with_settings(run),
+    "sweep": with_flags(sweep, SWEEP_SETTINGS),
+    "report": report,
+    "compare": compare,
     "train": with_flags(train, [s for s in fields(TrainSettings) if s.name not in COMPARING]),
     "infer": with_flags(infer, fields(InferSettings)),
     "data": data,
     "doctor": with_settings(doctor, only=DOCTOR_SETTINGS),
 }
+_WITHOUT_MPI = ("data", "report", "compare")
 
 app = typer.Typer(
     help="Parameter server, allreduce or Hogwild? Start with: mpirun -n 8 python -m psbench. "
@@ -38,7 +44,7 @@ def main() -> None:
     if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help")):
         arguments = ["run", *arguments]
     first_rank = launch().rank == 0
-    if not first_rank and (arguments[0] == "data" or {"-h", "--help"} & set(arguments)):
+    if not first_rank and (arguments[0] in _WITHOUT_MPI or {"-h", "--help"} & set(arguments)):
         return
     try:
         sys.exit(app(arguments, prog_name="psbench", standalone_mode=False))
@@ -49,6 +55,6 @@ def main() -> None:
         message, exit_code = f"{error.format_message()} See psbench {name} --help.", 2
     if first_rank:
         print(f"psbench: {message}", file=sys.stderr, flush=True)
-    if arguments[0] != "data":
+    if arguments[0] not in _WITHOUT_MPI:
         wait_for_first_rank()
     sys.exit(exit_code)

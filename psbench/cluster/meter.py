@@ -1,9 +1,11 @@
 """What one rank did during a measurement."""
 
 import time
+from array import array
 from dataclasses import dataclass, field
 
 PHASES = ("compute", "pull", "push", "wait", "update")
+_TIMED_STEPS = 4096  # so many steps' compute times are kept
 
 
 @dataclass
@@ -18,13 +20,20 @@ class Tally:
     staleness_sum: int = 0
     staleness_count: int = 0
     staleness_max: int = 0
+    # Pushes by the bit length of their staleness: 0, 1, 2 to 3, 4 to 7 and so on.
+    staleness_histogram: list[int] = field(default_factory=lambda: [0] * 32)
+    sends_in: dict[str, bool] = field(default_factory=lambda: dict.fromkeys(PHASES, False))
 
 
 class Meter:
     """Charges time and bytes to the current phase. With none, the rank is off the clock."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_spans: int = 0) -> None:
+        """The timeline keeps the first `most_spans` phases."""
         self.tally = Tally()
+        self.compute_s = array("d")  # of each of the first steps
+        self.timeline = array("d")  # for each span: its place in PHASES, its start and its end
+        self._spans_left = most_spans
         self.phase: str | None = None
         self._wall_s = self._cpu_s = 0.0
 
@@ -34,6 +43,11 @@ class Meter:
         if self.phase is not None:
             self.tally.wall_s[self.phase] += wall_s - self._wall_s
             self.tally.cpu_s[self.phase] += cpu_s - self._cpu_s
+            if self.phase == "compute" and len(self.compute_s) < _TIMED_STEPS:
+                self.compute_s.append(wall_s - self._wall_s)
+            if self._spans_left:
+                self._spans_left -= 1
+                self.timeline.extend((PHASES.index(self.phase), self._wall_s, wall_s))
         self.phase, self._wall_s, self._cpu_s = phase, wall_s, cpu_s
 
     def switch(self, phase: str) -> None:
@@ -44,6 +58,8 @@ class Meter:
     def sent(self, size_bytes: int) -> None:
         if self.phase is not None:
             self.tally.sent_bytes += size_bytes
+            if size_bytes:
+                self.tally.sends_in[self.phase] = True
 
     def applied(self, pushes: int, staleness: int = 0) -> None:
         """One update took in these pushes, whose weights were `staleness` updates old."""
@@ -52,4 +68,5 @@ class Meter:
         tally.pushes_applied += pushes
         tally.staleness_sum += staleness * pushes
         tally.staleness_count += pushes
+        tally.staleness_histogram[min(int(staleness).bit_length(), 31)] += pushes
         tally.staleness_max = max(tally.staleness_max, staleness)

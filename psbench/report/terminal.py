@@ -1,17 +1,24 @@
-"""A record as a table for the terminal, within 100 columns."""
+"""Records as tables for the terminal, within 100 columns."""
 
-from collections.abc import Iterator
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from psbench.record import Record, Result
-from psbench.report.verdict import counted, next_command, scope, verdict
+from psbench.record import Estimate, Record, Result
+from psbench.report.bottlenecks import bottlenecks
+from psbench.report.compare import Change
+from psbench.report.study import Study, outcome
+from psbench.report.verdict import LEAST_REPEATS, counted, next_command, scope, verdict
 
 WIDTH = 100
-_PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}
+PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}
+TITLES = ("roles", "samples/s", "±", "vs single", "AUC", "time to target", "bytes/sample", "check")
 _LEGEND = (
     "roles: workers (w) compute gradients, servers (s) hold weights. ±: half the range over "
     "repeats. AUC: accuracy on held-out rows, from 0.5 (guessing) to 1. % of a worker's time: "
@@ -34,33 +41,91 @@ def printable(text: str) -> str:
 
 def print_record(record: Record) -> None:
     out = console()
-    out.print(_setup(record))
+    out.print("\n".join(map(printable, setup(record))))
     out.print()
     out.print(_table(record))
     out.print()
     for line in _footnotes(record):
-        out.print(line)
+        out.print(printable(line))
     out.print(_LEGEND)
     out.print()
-    out.print(f"Verdict: {verdict(record)}")
+    out.print(f"Verdict: {printable(verdict(record))}")
+    for found in bottlenecks(record):
+        line = printable(f"{found.strategy}, {found.cause}: {found.evidence}.")
+        out.print(textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    "))
     out.print(f"Next: {next_command(record)}")
-    out.print(f"Record: {record.config['out']}", soft_wrap=True)
+    out.print(printable(f"Record: {record.config.get('out')}"), soft_wrap=True)
     for warning in record.warnings:
         console(stderr=True).print(f"Warning: {printable(warning)}")
 
 
-def _setup(record: Record) -> str:
-    config, data = record.config, record.data
-    optimizers = config["optimizer"]
+def print_study(study: Study) -> None:
+    outcomes = [(run.label(), *outcome(run.record)[1:]) for run in study.runs]
+    _print_table(("run", "first to the target", ""), outcomes)
+    console().print(f"Verdict: {printable(study.verdict())}")
+    places: dict[str, list[str]] = {}
+    for run in study.runs:
+        for warning in run.record.warnings:
+            places.setdefault(warning, []).append(run.label())
+    for warning, labels in places.items():
+        where = "" if len(labels) == len(study.runs) else f" ({'; '.join(labels)})"
+        console(stderr=True).print(printable(f"Warning{where}: {warning}"))
+
+
+def print_estimates(estimates: list[Estimate]) -> None:
+    able = [estimate for estimate in estimates if not estimate.skipped]
+    _print_table(
+        ("strategy", "tables, MB", "samples/s", "trainings", "seconds"),
+        [
+            (name, f"~{size / 1e6:,.1f}", f"~{speed:,.0f}", str(trainings), f"~{seconds:,.1f}")
+            for name, _, size, speed, trainings, seconds in able
+        ],
+    )
+    out = console()
+    for estimate in estimates:
+        if estimate.skipped:
+            out.print(printable(f"{estimate.strategy} would be skipped: {estimate.skipped}."))
+    out.print(
+        f"Estimate: about {sum(estimate.seconds for estimate in able):,.1f} s of training, scaled "
+        "from the first few steps; preparing, checks and evaluation add to it. Memory is an "
+        "estimate for the tables in the fullest machine or GPU; each rank's program, batches and "
+        "buffers add to it. No record was written."
+    )
+
+
+def print_changes(changes: list[Change], differences: list[str]) -> None:
+    _print_table(("strategy", "figure", "old", "new", "change (95%)", ""), changes)
+    out = console()
+    for difference in differences:
+        out.print(printable(difference))
+    worse = dict.fromkeys(change.strategy for change in changes if change.regressed)
+    out.print(printable(f"Regression: {', '.join(worse)}.") if worse else "No regression shown.")
+    if any(change.judgement == "too few repeats" for change in changes):
+        out.print(f"Noise cannot be told from fewer than {LEAST_REPEATS} repeats. Raise --repeats.")
+
+
+def _print_table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> None:
+    table = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for line in lines:
+        table.add_row(*map(printable, line))
+    console().print(table, "")
+
+
+def setup(record: Record) -> list[str]:
+    """What was trained, on what and how."""
+    config: dict[str, Any] = defaultdict(lambda: None, record.config)
+    data = record.data
+    optimizers = str(config["optimizer"])
     if config.get("table") == "ctr":
         optimizers += f" (rows: CTR, CVM {config['cvm']})"
     elif config["sparse_optimizer"] != optimizers:
         optimizers += f" (rows: {config['sparse_optimizer']})"
     per = "worker and step" if config["batch_size"] else "update"
-    batch = f"{config['batch_size'] or config['global_batch']:,} per {per}"
+    batch = f"{config['batch_size'] or config['global_batch'] or 0:,} per {per}"
+    epochs = config["samples"] / max(data.train_rows, 1)
     lines = [
         f"{config['model']} with {optimizers} on {printable(data.name)}, {scope(record)}",
-        f"{counted(config['samples'], 'sample')} ({config['samples'] / data.train_rows:.3g} × "
+        f"{counted(config['samples'], 'sample')} ({epochs:.3g} × "
         f"{counted(data.train_rows, 'row')}), {batch}, {counted(config['repeats'], 'repeat')}",
     ]
     scoring = f"Scored on {counted(data.test_rows, 'held-out row')}"
@@ -75,13 +140,13 @@ def _setup(record: Record) -> str:
     lines.append(scoring)
     schedules: dict[str, list[str]] = {}
     for r in record.results:
-        if r.updates is not None:
+        if r.updates is not None and None not in (r.lr, r.sparse_lr, r.global_batch):
             rate = f"{r.lr:.3g}" + (f" (rows: {r.sparse_lr:.3g})" if r.sparse_lr != r.lr else "")
             schedule = (
                 f"{counted(r.updates, 'update')} of {r.global_batch:,} at learning rate {rate}"
             )
             schedules.setdefault(schedule, []).append(r.strategy)
-    return "\n".join(lines + [f"  {', '.join(names)}: {text}" for text, names in schedules.items()])
+    return lines + [f"  {', '.join(names)}: {text}" for text, names in schedules.items()]
 
 
 def _footnotes(record: Record) -> Iterator[str]:
@@ -97,24 +162,38 @@ def _footnotes(record: Record) -> Iterator[str]:
 def _table(record: Record) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     table.add_column("strategy", no_wrap=True)
-    times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in _PHASES.values())
+    times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in PHASES.values())
     titles = ["roles", "samples/s", "±", "vs\nsingle", "AUC", "time to\ntarget", "bytes/\nsample"]
     for title in (*titles, times, "check"):
         table.add_column(title if title is times else " " + title, justify="right", no_wrap=True)
-    single = next((r.samples_per_s for r in record.results if r.strategy == "single"), None)
-    for result in record.results:
+    for result, cells in rows(record):
         # A compressed entry stands right under its plain twin.
         name = " +" + result.strategy.rpartition("+")[2] if result.compress else result.strategy
         if record.cluster.gpus and result.device == "cpu":
             name += "*"
-        table.add_row(name, *_cells(result, single, record.target_auc is not None))
+        table.add_row(printable(name), *cells[:-1], _shares(result), cells[-1])
     return table
 
 
+def rows(record: Record) -> list[tuple[Result, list[str]]]:
+    """Each strategy with its cells under `TITLES`."""
+    single = next((r.samples_per_s for r in record.results if r.strategy == "single"), None)
+    return [(r, _cells(r, single, record.target_auc is not None)) for r in record.results]
+
+
+def _shares(result: Result) -> str:
+    phases = result.phases_s or {}
+    if not (total_s := sum(phases.values())):
+        return ""
+    return " ".join(
+        f"{100 * phases.get(phase, 0) / total_s:{max(4, len(name))}.0f}"
+        for phase, name in PHASES.items()
+    )
+
+
 def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list[str]:
-    if not (result.samples_per_s and result.phases_s and result.check):
-        return ["", "skipped" if result.skipped else "not run"]
-    total_s = sum(result.phases_s.values())
+    if not (result.samples_per_s and result.repeats and result.check):
+        return ["", "skipped" if result.skipped else "not run", *[""] * (len(TITLES) - 2)]
     reached = sum(repeat.time_to_target_s is not None for repeat in result.repeats)
     to_target = "-"
     if has_target:
@@ -133,10 +212,6 @@ def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list
         "-" if result.diverged or result.auc is None else f"{result.auc:.4f}",
         "diverged" if result.diverged else to_target,
         _short(result.bytes_per_sample or 0),
-        " ".join(
-            f"{100 * result.phases_s[phase] / total_s:{max(4, len(name))}.0f}"
-            for phase, name in _PHASES.items()
-        ),
         "ok" if result.check.passed else "FAILED",
     ]
 

@@ -12,14 +12,17 @@ LEAST_REPEATS = 3
 _T_95 = {math.inf: 1.960, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303}
 
 
+def t_95(freedom: float) -> float:
+    return float(np.interp(1 / freedom, [1 / df for df in _T_95], list(_T_95.values())))
+
+
 def ratio_interval(
     numerators: list[float], denominators: list[float]
 ) -> tuple[float, float, float]:
     """The geometric mean of paired ratios, and the ends of its 95% interval."""
     logs = [math.log(a / b) for a, b in zip(numerators, denominators, strict=False)]
-    t = np.interp(1 / (len(logs) - 1), [1 / df for df in _T_95], list(_T_95.values()))
-    centre, margin = fmean(logs), t * stdev(logs) / math.sqrt(len(logs))
-    return math.exp(centre), math.exp(centre - margin), math.exp(centre + margin)
+    centre, half = fmean(logs), t_95(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    return math.exp(centre), math.exp(centre - half), math.exp(centre + half)
 
 
 def ranking(record: Record) -> list[Result]:
@@ -37,7 +40,24 @@ def leaders(ranked: list[Result]) -> list[Result]:
     return [ranked[0], *(rival for rival in ranked[1:] if not _beats(ranked[0], rival))]
 
 
+def winners(record: Record) -> list[Result]:
+    """The leaders, if there were enough repeats to tell."""
+    ranked = ranking(record)
+    enough = all(len(result.repeats) >= LEAST_REPEATS for result in ranked)
+    return leaders(ranked) if enough else []
+
+
+def margin(first: Result, rival: Result) -> tuple[float, float, float]:
+    """How many times as long the rival takes, with its interval. A miss counts as its whole run."""
+    theirs, ours = (
+        [r.time_to_target_s or r.seconds for r in side.repeats] for side in (rival, first)
+    )
+    return ratio_interval(theirs, ours)
+
+
 def verdict(record: Record) -> str:
+    if not record.complete:
+        return f"{_race(record)} The run did not finish."
     cluster = record.cluster
     understated = [r for r in ranking(record) if r.uses_collectives and r.workers > 1]
     if cluster.gpus and cluster.collectives != "nccl" and understated:
@@ -67,7 +87,7 @@ def _race(record: Record) -> str:
         sentence = (
             f"{_listed(best)} tie to AUC {record.target_auc:.4f} {where}: {first.strategy} got "
             f"there soonest ({first.time_to_target_s:.2f} s), but within the noise of "
-            f"{len(first.repeats)} repeats."
+            f"{len(first.repeats)} repeats: {_longer(first, best[1])}."
         )
     else:
         sentence = (
@@ -82,8 +102,12 @@ def _race(record: Record) -> str:
             sentences.append(f"Of the strategies that can span nodes, {_listed(able)} {leads}.")
         else:
             sentences.append("No strategy that can span nodes reached the target.")
-    if record.config["lr"] is None:
+    if record.config.get("tune"):
+        sentences.append("Each strategy was tuned on validation rows.")
+    elif record.config.get("lr") is None:
         sentences.append("Learning rates are defaults, not tuned.")
+    else:
+        sentences.append("All have the same learning rate, not tuned.")
     return " ".join(sentences)
 
 
@@ -95,7 +119,11 @@ def scope(record: Record) -> str:
     verb = "sharing" if cluster.oversubscribed else "on"
     ranks, cores = counted(cluster.ranks, "rank"), counted(cluster.cores, "core")
     gpus = f" and {counted(cluster.gpus, 'GPU')}" if cluster.gpus else ""
-    return f"on {machines}, with {ranks} {verb} {cores}{gpus}"
+    notes = [f"network: {cluster.network}"] if cluster.network else []
+    if straggler := record.config.get("straggler"):
+        notes.append(f"straggler {straggler}")
+    aside = f" ({'; '.join(notes)})" if notes else ""
+    return f"on {machines}, with {ranks} {verb} {cores}{gpus}{aside}"
 
 
 def next_command(record: Record) -> str:
@@ -107,7 +135,9 @@ def next_command(record: Record) -> str:
         return f"start it with mpirun -n {cluster.cores}, so that each rank has a core."
     if len(leaders(ranking(record))) > 1:
         return f"add --repeats {2 * repeats + 1}, to break the tie."
-    if record.config["data"] is None:
+    if not record.config.get("tune"):
+        return "add --tune, to give each strategy its best learning rate and server count."
+    if record.config.get("data") is None:
         return "add --data YOUR_FILE, to race on your own rows."
     return "start it on two machines (mpirun --hosts A,B), to see what the network changes."
 
@@ -124,22 +154,25 @@ def _beats(first: Result, rival: Result) -> bool:
         return True
     if not all(ours):
         return False
-    at_least = [r.time_to_target_s or r.seconds for r in rival.repeats]
-    return ratio_interval(at_least, [time or 0 for time in ours])[1] > 1
+    return margin(first, rival)[1] > 1
+
+
+def _longer(first: Result, rival: Result) -> str:
+    ratio, low, high = margin(first, rival)
+    missed = not all(repeat.time_to_target_s for repeat in first.repeats + rival.repeats)
+    note = ", a miss counting as its whole run" if missed else ""
+    return (
+        f"{rival.strategy} takes {ratio:.2f} times as long "
+        f"(95% interval {low:.2f} to {high:.2f}{note})"
+    )
 
 
 def _why(first: Result, others: list[Result]) -> str:
     if not others:
         return ", with no rival"
-    second = others[0]
-    if second.time_to_target_s is None or first.time_to_target_s is None:
+    if others[0].time_to_target_s is None:
         return "; the others did not get there"
-    sooner = second.time_to_target_s / first.time_to_target_s
-    speed = (first.samples_per_s or 0) / (second.samples_per_s or 1)
-    return (
-        f": {sooner:.1f} times as soon as {second.strategy}, because it trains at {speed:.1f} "
-        f"times the speed and needs {speed / sooner:.1f} times the samples"
-    )
+    return f"; {_longer(first, others[0])}"
 
 
 def _listed(results: list[Result]) -> str:

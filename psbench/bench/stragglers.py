@@ -1,0 +1,76 @@
+"""Slowing chosen ranks' compute, as a slower or busier machine would."""
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from psbench.data.batch import Batch
+from psbench.errors import InputError
+from psbench.models.base import Model
+from psbench.tables.backend import Backend
+from psbench.tables.spec import Params
+from psbench_kernels import Array
+
+_RANKS, _NUMBER = r"\d{1,9}(?:-\d{1,9})?", r"\d*\.?\d+"
+_MOST_FACTOR = 1000
+
+
+@dataclass(frozen=True)
+class Straggler:
+    ranks: frozenset[int] = frozenset()
+    factor: float = 1.0
+    chance: float = 1.0  # that a step is slow
+
+    @classmethod
+    def parse(cls, text: str | None, ranks: int) -> "Straggler":
+        """From RANKS:FACTOR[:CHANCE], on a cluster of this many ranks."""
+        if text is None:
+            return cls()
+        parts = re.fullmatch(rf"({_RANKS}(?:[,+]{_RANKS})*):({_NUMBER})(?::({_NUMBER}))?", text)
+        if not parts or not (
+            1 <= float(parts[2]) <= _MOST_FACTOR and 0 < float(parts[3] or 1) <= 1
+        ):
+            raise InputError(
+                f"--straggler {text} must be RANKS:FACTOR or RANKS:FACTOR:CHANCE, such as 1:4 or "
+                f"1,3-5:4:0.1, with FACTOR from 1 to {_MOST_FACTOR} and CHANCE above 0 and up to 1."
+            )
+        spans = [[int(end) for end in span.split("-")] for span in re.split("[,+]", parts[1])]
+        if not all(span[0] <= span[-1] < ranks for span in spans):
+            raise InputError(f"--straggler {text} must name ranks from 0 up to {ranks - 1}.")
+        slow = frozenset(rank for span in spans for rank in range(span[0], span[-1] + 1))
+        return cls(slow, float(parts[2]), float(parts[3] or 1))
+
+    def slowing(self, model: Model, backend: Backend, rank: int, seed: int) -> Model:
+        if rank not in self.ranks:
+            return model
+        return cast(Model, _Slowed(model, backend, self, np.random.default_rng([seed, rank])))
+
+
+class _Slowed:
+    """Sleeps after a gradient. Spinning would slow the ranks that share its core as well."""
+
+    def __init__(
+        self, model: Model, backend: Backend, straggler: Straggler, rng: np.random.Generator
+    ) -> None:
+        self._model, self._backend, self._straggler, self._rng = model, backend, straggler, rng
+        self._owed_s = 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
+        if self._rng.random() >= self._straggler.chance:
+            return self._model.gradients(params, batch)
+        self._backend.synchronize()
+        started = time.perf_counter()
+        outcome = self._model.gradients(params, batch)
+        self._backend.synchronize()
+        finished = time.perf_counter()
+        self._owed_s += (self._straggler.factor - 1) * (finished - started)
+        if self._owed_s > 0:
+            time.sleep(self._owed_s)
+            self._owed_s -= time.perf_counter() - finished  # a sleep overshoots; the next repays it
+        return outcome

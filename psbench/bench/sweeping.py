@@ -1,0 +1,178 @@
+"""One run for each point of a grid of settings, into one folder."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any, get_args
+from urllib.parse import quote
+
+from psbench.bench import runner
+from psbench.bench.recording import network_label
+from psbench.cluster.topology import Cluster
+from psbench.config import Settings, choose, flag, listed, overlay
+from psbench.errors import InputError
+from psbench.record import INCIDENTAL, Record, Sweep
+
+_MOST_POINTS = 10_000
+_TRUTHS = {"true": True, "on": True, "false": False, "off": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Stop:
+    """One point of the sweep."""
+
+    sweep: Sweep
+    ranks: int
+    settings: Settings
+    path: Path
+
+
+def axes_of(text: str, ranks: int) -> dict[str, list[Any]]:
+    """From NAME=VALUE,VALUE,NAME=VALUE. Without any, the ranks double up to all of them."""
+    kinds = {f.name: (*get_args(f.type), f.type)[0] for f in fields(Settings)} | {"ranks": int}
+    axes: dict[str, list[Any]] = {}
+    name = None
+    for item in listed(text):
+        if "=" in item:
+            name, _, item = item.partition("=")
+            name = choose("axis", name.replace("-", "_"), [k for k in kinds if k not in INCIDENTAL])
+            if name in axes:
+                raise InputError(f"--over names {name} twice. Give all its values at once.")
+            axes[name] = []
+        if name is None:
+            raise InputError(f"--over {text} must be NAME=VALUE,VALUE, such as ranks=2,4,8.")
+        if (value := _value(name, kinds[name], item)) not in axes[name]:
+            axes[name].append(value)
+    if not all(count and 1 <= count <= ranks for count in axes.get("ranks", [])):
+        raise InputError(f"--over ranks must be from 1 to {ranks}. For more, raise mpirun -n.")
+    if prod(map(len, axes.values())) > _MOST_POINTS:
+        raise InputError(f"--over makes more than {_MOST_POINTS:,} points. Give fewer values.")
+    return axes or {"ranks": sorted({2**power for power in range(1, ranks.bit_length())} | {ranks})}
+
+
+def _value(name: str, kind: Any, text: str) -> Any:
+    if text == "none" and getattr(Settings, name, 0) is None:
+        return None
+    if name == "strategies":
+        return text.replace("+", ",")
+    try:
+        return _TRUTHS[text] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        needed = {int: "a whole number", float: "a number", bool: "true or false"}[kind]
+        raise InputError(f"--over gives {name} {text!r}, but it must be {needed}.") from None
+
+
+def sweep(
+    cluster: Cluster,
+    given: dict[str, Any],
+    over: str,
+    scaling: str,
+    folder: Path,
+    progress: runner.Progress,
+) -> list[Path]:
+    """Collective. Runs the points that the folder lacks, and returns every point's file."""
+    everyone = cluster.everyone
+    stops = list(_stops(given, axes_of(over, cluster.size), scaling, folder, cluster.size))
+    finished = everyone.broadcast(
+        everyone.together(lambda: [] if cluster.rank else _finished(folder, stops[0]))
+    )
+    parts: dict[int, Cluster | None] = {cluster.size: cluster}
+    for ranks in sorted({stop.ranks for stop in stops} - {cluster.size}):
+        group = everyone.subgroup(range(ranks), everyone.waiter)
+        parts[ranks] = Cluster(group.comm, everyone.waiter.timeout_s) if group else None
+    largest = max(stop.ranks for stop in stops)
+
+    for number, stop in enumerate(stops):
+        where = ", ".join(f"{name} {value}" for name, value in stop.sweep.point.items())
+
+        def told(doing: str, done: float, number: int = number, where: str = where) -> None:
+            progress(f"{where}: {doing}", (number + done) / len(stops))
+
+        if stop.path.name in finished:
+            told("already measured", 1)
+            continue
+        settings = stop.settings
+        # Ranks outside a part sleep in `together`, for as long as it takes.
+        if stop.sweep.scaling:
+            told("sizing the job", 0)
+            sizes = everyone.broadcast(everyone.together(partial(_sizes, parts[largest], settings)))
+            if stop.sweep.scaling == "weak":
+                sizes["samples"] = max(1, sizes["samples"] * stop.ranks // largest)
+            settings = replace(settings, epochs=None, **sizes)
+        everyone.together(partial(_run, parts[stop.ranks], settings, told, stop.sweep))
+        gc.collect()
+    return [stop.path for stop in stops]
+
+
+def _stops(
+    given: dict[str, Any], axes: dict[str, list[Any]], scaling: str, folder: Path, ranks: int
+) -> Iterator[_Stop]:
+    scaling = choose("--scaling", scaling, ["strong", "weak"])
+    if scaling == "weak" and "ranks" not in axes:
+        raise InputError("--scaling weak needs ranks as an axis: add --over ranks=2,4,8.")
+    if both := axes.keys() & given.keys():
+        raise InputError(f"{flag(min(both))} is both set and an axis of --over. Drop one.")
+    shared = {
+        name: value
+        for name, value in given.items()
+        if name not in INCIDENTAL and value != getattr(Settings, name)
+    } | {
+        "axes": sorted(axes),
+        "ranks": max(axes.get("ranks", [ranks])),
+        "scaling": scaling,
+        "network": network_label(),
+    }
+    for values in product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        own = {name: value for name, value in point.items() if name != "ranks"}
+        named = (f"{name}={quote(str(point[name]), safe='')}" for name in sorted(point))
+        path = folder / f"{','.join(named)}.json"
+        settings = replace(Settings(**overlay(given, own)), out=str(path), html="none")
+        yield _Stop(
+            sweep=Sweep(point=point, scaling=scaling if "ranks" in axes else None, shared=shared),
+            ranks=point.get("ranks", ranks),
+            settings=runner.checked(settings, point.get("ranks", ranks)),
+            path=path,
+        )
+
+
+def _finished(folder: Path, stop: _Stop) -> list[str]:
+    """The names of the folder's complete records. All must belong to this sweep."""
+    runner.require_writable("--out", stop.path, ".json")
+    finished, ours = [], stop.sweep.shared
+    for path in sorted(folder.glob("*.json")):
+        record = Record.read(path)
+        if record.sweep is None:
+            raise InputError(
+                f"{folder} holds {path.name}, which no sweep made. Give another --out."
+            )
+        theirs = record.sweep.shared
+        if changes := [
+            f"{name} was {theirs.get(name, 'the default')} and is {ours.get(name, 'the default')}"
+            for name in sorted(ours.keys() | theirs.keys())
+            if ours.get(name) != theirs.get(name)
+        ]:
+            raise InputError(
+                f"{folder} holds a sweep with other settings: {'; '.join(changes)}. Repeat that "
+                "sweep's command to resume it, or give another --out."
+            )
+        if record.complete:
+            finished.append(path.name)
+    return finished
+
+
+def _sizes(part: Cluster | None, settings: Settings) -> dict[str, Any]:
+    """The defaults that depend on the rank count. Those of the largest hold for every count."""
+    if part is None:
+        return {}
+    settled = runner.planned(part, settings).settings
+    return {name: getattr(settled, name) for name in ("samples", "batch_size", "validation_rows")}
+
+
+def _run(part: Cluster | None, settings: Settings, progress: runner.Progress, at: Sweep) -> None:
+    if part:
+        runner.run(part, settings, progress, at)

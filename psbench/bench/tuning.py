@@ -1,0 +1,123 @@
+"""The same search for every strategy: first the learning rate, then the number of servers.
+
+It never looks at the test rows, and it trains from weights that no measured round starts from.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from psbench.bench import defaults
+from psbench.bench.measure import Measurement, measure
+from psbench.bench.plan import Entrant, Plan
+from psbench.bench.results import Standing, target_auc
+from psbench.bench.warming import warmed_up
+from psbench.errors import CannotRunError
+from psbench.record import Trial, crossing
+
+# Times the untuned rate. Nearest first, since the earlier of two equal trials wins.
+LR_FACTORS = (1, 1 / 3, 3, 1 / 9, 9)
+
+
+def server_counts(plan: Plan, entrant: Entrant) -> list[int]:
+    """The counts to try beside the entrant's own: powers of two, and half the ranks."""
+    servers, half = len(entrant.team.roles.servers), plan.cluster.size // 2
+    if not servers or plan.settings.servers:
+        return []
+    return sorted(({2**power for power in range(half.bit_length())} | {half}) - {servers})
+
+
+def tune(plan: Plan, standings: list[Standing], progress: Callable[[str], None]) -> None:
+    """Collective. Gives each standing its trials, and the settings of the best."""
+    rows = plan.dataset.validation
+    plan = replace(plan, dataset=replace(plan.dataset, test=rows, validation=rows.slice(0, 0)))
+    # A strategy that is entered twice is searched once, so that both entries stay the same.
+    firsts: dict[object, Standing] = {}
+    for standing in standings:
+        if standing.entrant and not standing.skipped:
+            firsts.setdefault((standing.kind, standing.compress), standing)
+    marks = plan.marks([standing.entrant for standing in firsts.values() if standing.entrant])
+
+    searches = []
+    for standing in firsts.values():
+        progress(f"{standing.name}: trying {len(LR_FACTORS)} learning rates")
+        with standing.skipping():
+            search = _Search(plan, standing, marks)
+            search.try_rates()
+            searches.append(search)
+    # One goal for all, set on validation rows as the target is on test rows.
+    at_their_best = [
+        replace(search.standing, measurements=[max(search.runs, key=lambda r: _best_auc(r) or 0)])
+        for search in searches
+    ]
+    goal = target_auc(at_their_best, plan.settings)
+    for search in searches:
+        search.choose(goal, progress)
+
+    for standing in standings:
+        if first := firsts.get((standing.kind, standing.compress)):
+            standing.tuned, standing.trials = first.tuned, first.trials
+            standing.skipped = standing.skipped or first.skipped
+
+
+class _Search:
+    def __init__(self, plan: Plan, standing: Standing, marks: list[int]) -> None:
+        assert standing.entrant is not None
+        self.standing, self.runs = standing, list[Measurement]()
+        self._plan, self._entrant, self._marks = standing.plan(plan), standing.entrant, marks
+        self._tried: list[dict[str, Any]] = []
+
+    def try_rates(self) -> None:
+        for factor in LR_FACTORS:
+            self._try(self._plan, self._entrant, factor)
+
+    def choose(self, goal: float | None, progress: Callable[[str], None]) -> None:
+        # A rate is judged by samples, which no other work on the machine can disturb.
+        best = soonest(self._trials(goal), lambda trial: trial.samples_to_goal)
+        for count in server_counts(self._plan, self._entrant):
+            progress(f"{self.standing.name}: trying {count} server(s)")
+            plan = replace(self._plan, settings=replace(self._plan.settings, servers=count))
+            with suppress(CannotRunError):  # this count does not suit the cluster; others may
+                entrant = warmed_up(plan, plan.entrant(self.standing.name, self.standing.kind))
+                self._try(plan, entrant, LR_FACTORS[best])
+        trials = self._trials(goal)
+        rivals = [best, *range(len(LR_FACTORS), len(trials))]
+        best = rivals[soonest([trials[i] for i in rivals], lambda trial: trial.seconds_to_goal)]
+        trials[best] = replace(trials[best], chosen=True)
+        self.standing.tuned, self.standing.trials = self._tried[best], trials
+
+    def _try(self, plan: Plan, entrant: Entrant, factor: float) -> None:
+        lr, sparse_lr = defaults.learning_rates(plan.settings, entrant.global_batch)
+        tried: dict[str, Any] = {"lr": factor * lr, "sparse_lr": factor * sparse_lr}
+        plan = replace(plan, settings=replace(plan.settings, **tried))
+        model = plan.model(entrant.backend)
+        self.runs.append(measure(plan, entrant, model, self._marks, plan.settings.repeats))
+        self._tried.append(tried | {"servers": plan.settings.servers})
+
+    def _trials(self, goal: float | None) -> list[Trial]:
+        trials = []
+        for tried, run in zip(self._tried, self.runs, strict=True):
+            reached = None if run.diverged else crossing(run.curve, goal)
+            trials.append(
+                Trial(
+                    lr=tried["lr"],
+                    sparse_lr=tried["sparse_lr"],
+                    servers=len(run.servers),
+                    validation_auc=_best_auc(run),
+                    seconds_to_goal=reached[0] if reached else None,
+                    samples_to_goal=reached[1] if reached else None,
+                )
+            )
+        return trials
+
+
+def soonest(trials: list[Trial], cost: Callable[[Trial], float | None]) -> int:
+    """The place of the first to the goal or, if none got there, of the most accurate."""
+    orders = [(cost(trial) or math.inf, -(trial.validation_auc or 0)) for trial in trials]
+    return orders.index(min(orders))
+
+
+def _best_auc(run: Measurement) -> float | None:
+    return None if run.diverged else max(point.auc or 0 for point in run.curve[1:]) or None

@@ -1,0 +1,115 @@
+"""A study as one HTML page, as Markdown, and as CSV. Users' text stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from psbench.record import Result
+from psbench.report import terminal
+from psbench.report.bottlenecks import bottlenecks
+from psbench.report.study import Study, outcome
+from psbench.report.terminal import printable
+from psbench.report.verdict import ranking, scope, verdict, winners
+
+_MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
+_PLAIN_COLUMNS = (
+    *("strategy", "workers", "servers", "skipped", "diverged", "lr", "sparse_lr", "global_batch"),
+    *("updates", "samples", "samples_per_s", "auc", "log_loss", "time_to_target_s"),
+    *("bytes_per_sample", "exchange_s", "straggling_s"),
+)
+
+
+def html(study: Study) -> str:
+    from psbench.report import figures  # only a page pays for importing matplotlib
+
+    def plot(name: str, *arguments: Any) -> Markup:
+        return Markup(figures.svg(getattr(figures, name), *arguments))  # matplotlib escapes text
+
+    def shown(value: Any) -> Any:
+        return printable(value) if type(value) is str else value
+
+    extras = {"plot": plot, "colour": figures.colour, "most_drawn": _MOST_DRAWN}
+    return _rendered("report.html", study, shown, **extras)
+
+
+def markdown(study: Study) -> str:
+    def escaped(value: Any) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$#@]|:(?=//)|(?<=www)\.)", r"\\\1", printable(str(value)))
+
+    return _rendered("report.md", study, escaped)
+
+
+def spreadsheet(study: Study) -> str:
+    """A row for each strategy of each run."""
+    rows = []
+    for run in study.runs:
+        record, cluster = run.record, run.record.cluster
+        causes = {found.strategy: found.cause for found in bottlenecks(record)}
+        shared = {
+            "started": record.started,
+            "data": record.data.name,
+            "ranks": cluster.ranks,
+            "nodes": cluster.nodes,
+            "network": cluster.network,
+            "straggler": record.config.get("straggler"),
+            "target_auc": record.target_auc,
+        }
+        # An axis such as `servers` or `lr` is what was asked; the column of that name is what ran.
+        shared |= {f"axis_{axis}": value for axis, value in run.at.items() if axis not in shared}
+        for result in record.results:
+            row = shared | {name: getattr(result, name) for name in _PLAIN_COLUMNS}
+            row |= {f"{phase}_s": (result.phases_s or {}).get(phase) for phase in terminal.PHASES}
+            row |= {
+                "repeats": len(result.repeats),
+                "staleness_mean": (result.staleness or {}).get("mean"),
+                "check_passed": result.check and result.check.passed,
+                "wins": result in winners(record),
+                "bottleneck": causes.get(result.strategy),
+            }
+            rows.append({_inert(name): _inert(value) for name, value in row.items()})
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, list(rows[0]) if rows else [], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return stream.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    if not isinstance(value, str):
+        return value
+    return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
+
+
+def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **extras: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("psbench.report"),
+        autoescape=template.endswith(".html"),
+        finalize=finalize,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    helpers = (
+        verdict,
+        scope,
+        outcome,
+        bottlenecks,
+        ranking,
+        winners,
+        terminal.setup,
+        terminal.rows,
+    )
+    environment.globals |= {helper.__name__: helper for helper in helpers} | extras
+    environment.globals |= {"titles": terminal.TITLES, "stale": _stale}
+    return environment.get_template(template).render(study=study)
+
+
+def _stale(results: list[Result]) -> list[Result]:
+    return [result for result in results if any(result.staleness_histogram[1:])]
