@@ -17,6 +17,7 @@ from psbench.errors import CannotRunError
 
 # Never write this again: later releases must open it. 3 ranks trained it, 2 of them servers.
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+RECORD_1 = VERSION_1.with_name("record-v1.json")  # nor this
 
 
 def random_rows(rows, seed=0, slots=3, features=2, ragged=True, ids=40):
@@ -109,6 +110,13 @@ def launch(
         text=True,
         timeout=300,
     )
+
+
+def invoke(*arguments):
+    """Run a command in this process, which is far quicker. Bad input raises InputError."""
+    from psbench.cli import app
+
+    return app(list(map(str, arguments)), standalone_mode=False) or 0
 
 
 def write_table(path, rows, seed=0):

@@ -74,7 +74,7 @@ def overview(study: Study, kind: str) -> bytes:
     """The one picture that says the most: a run's race, a sweep's lines, or who wins where."""
     if len(study.runs) > 1 and not (len(study.axes) == 1 and study.series()):
         columns, rows = study.grid()
-        with _figure(1.2 + 2.2 * len(columns), 1.1 + 1.1 * len(rows)) as figure:
+        with _figure(1.2 + 2.5 * len(columns), 0.9 + 1.15 * len(rows)) as figure:
             _winners(figure.subplots(), columns, rows)
             figure.suptitle("First to the target AUC", fontweight="bold")
             return _saved(figure, kind)
@@ -217,14 +217,15 @@ def _winners(axes: Axes, columns: list[str], rows: dict[str, list[Run | None]]) 
         for x, run in enumerate(row):
             if run is None:
                 continue
-            leader, title, detail = outcome(run.record)
+            leader, title, detail, across = outcome(run.record)
             shade = colour(leader) if leader else "#9ca3af"
             axes.add_patch(Rectangle((x - 0.48, y - 0.46), 0.96, 0.92, fc=shade, alpha=0.16, lw=0))
             axes.add_patch(Rectangle((x - 0.48, y - 0.46), 0.03, 0.92, fc=shade, lw=0))
             size = 12 if len(title) <= 18 else 8.5
-            heading = _wrapped(title, 26)
-            axes.text(x, y - 0.14, heading, ha="center", va="center", size=size, weight="bold")
-            axes.text(x, y + 0.23, _wrapped(detail, 28), ha="center", va="center", size=8.5)
+            heading = _wrapped(title, 28)
+            axes.text(x, y - 0.2, heading, ha="center", va="center", size=size, weight="bold")
+            notes = "\n".join(_wrapped(note, 34) for note in (detail, across) if note)
+            axes.text(x, y + 0.02, notes, ha="center", va="top", size=8.5)
     axes.set_xticks(range(len(columns)), [_wrapped(column, 24) for column in columns])
     _name_rows(axes, list(rows))
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from psbench.errors import InputError
 from psbench.record import INCIDENTAL, Record
-from psbench.report.verdict import counted, margin, ranking, winners
+from psbench.report.verdict import counted, leaders, margin, ranking, winners
 
 
 class Outcome(NamedTuple):
@@ -15,6 +15,7 @@ class Outcome(NamedTuple):
     leader: str | None
     title: str
     detail: str
+    across: str = ""  # the best that can span nodes, where the winner cannot
 
 
 class Run(NamedTuple):
@@ -100,8 +101,11 @@ def outcome(record: Record) -> Outcome:
     if len(best) > 1:
         detail += ", a tie"
     elif len(ranked) > 1 and ranked[1].time_to_target_s:
-        detail += f", {margin(best[0], ranked[1])[0]:.1f}× ahead of {ranked[1].strategy}"
-    return Outcome(best[0].strategy, title, detail)
+        detail += f", {margin(best[0], ranked[1])[0]:.1f}× as soon as the next"
+    across, able = "", leaders([result for result in ranked if result.crosses_nodes])
+    if able and not any(result.crosses_nodes for result in best):
+        across = f"across nodes: {' = '.join(r.strategy for r in able)}"
+    return Outcome(best[0].strategy, title, detail, across)
 
 
 def _facts(record: Record) -> dict[str, Any]:

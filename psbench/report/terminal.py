@@ -61,7 +61,7 @@ def print_record(record: Record) -> None:
 
 def print_study(study: Study) -> None:
     outcomes = [(run.label(), *outcome(run.record)[1:]) for run in study.runs]
-    _print_table(("run", "first to the target", ""), outcomes)
+    _print_table(("run", "first to the target", "", ""), outcomes)
     console().print(f"Verdict: {printable(study.verdict())}")
     places: dict[str, list[str]] = {}
     for run in study.runs:

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from helpers import launch, strict_json, the_message, write_table
+from helpers import RECORD_1, invoke, launch, strict_json, the_message, write_table
+from psbench.errors import InputError
 from psbench.strategies import STRATEGIES
 
 QUICK = ("--epochs", 3, "--repeats", 1)
@@ -24,7 +25,9 @@ def compare(table, *flags, ranks=None, **options):
 
 
 def test_a_whole_comparison(table):
-    done, record = compare(table, "--strategies", "all", "--samples", 8000, ranks=4)
+    trace = table.parent / "trace.json"
+    flags = ("--strategies", "all", "--samples", 8000, "--trace", trace)
+    done, record = compare(table, *flags, ranks=4, page=True, env={"PSBENCH_NETWORK": "<slow>"})
     assert [result["strategy"] for result in record["results"]] == list(STRATEGIES)
     for result in record["results"]:
         assert re.search(rf"^{result['strategy']} .* ok$", done.stdout, re.MULTILINE)
@@ -35,10 +38,19 @@ def test_a_whole_comparison(table):
             assert repeat["samples_per_s"] == pytest.approx(8000 / repeat["seconds"])
         assert sum(result["phases_s"].values()) <= max(r["seconds"] for r in result["repeats"])
         assert (result["bytes_per_sample"] > 0) == result["crosses_nodes"]
+        assert len(result["server_loads"]) == result["servers"]
+        assert sum(result["staleness_histogram"]) > 0
+    page = (table.parent / "record.html").read_text()
+    assert "network: &lt;slow&gt;" in page
+    assert "Load per server" in page
+    names = [e["args"]["name"] for e in strict_json(trace)["traceEvents"] if e["ph"] == "M"]
+    assert set(names) >= {*STRATEGIES, "rank 0: worker", "rank 2: worker", "rank 3: server"}
     assert (record["schema"], record["complete"], record["cluster"]["ranks"]) == (1, True, 4)
     assert done.stdout.count("Verdict:") == 1
     assert "[red]clicks.csv" in done.stdout
-    assert max(len(line) for line in done.stdout.splitlines() if "Record:" not in line) <= 100
+    assert (
+        max(len(line) for line in done.stdout.splitlines() if str(table.parent) not in line) <= 100
+    )
     rounds = re.findall(r"(\S+): round (\d)", done.stderr)
     assert rounds == [(name, repeat) for repeat in "123" for name in STRATEGIES]
 
@@ -55,9 +67,9 @@ def test_one_process_skips_servers_and_its_config_runs_again(table):
     config.write_text(
         "\n".join(f"{name} = {json.dumps(value)}" for name, value in settings.items())
     )
-    assert launch("--config", config).returncode == 0
+    assert invoke("run", "--config", config) == 0
     again = strict_json(table.parent / "record.json")
-    assert again["started"] != record["started"]
+    assert again["results"][0]["repeats"] != record["results"][0]["repeats"]
     assert (again["config"], again["results"][0]["auc"]) == (
         record["config"],
         record["results"][0]["auc"],
@@ -77,9 +89,10 @@ def test_epochs_count_exactly_with_test_data(tmp_path):
     assert {result["samples"] for result in record["results"]} == {6}
 
 
-def test_no_learning_names_no_winner(table):
-    done, _ = compare(table, "--lr", 0, "--epochs", 2, ranks=2)
-    assert "Verdict: No winner: no strategy measurably learned" in done.stdout
+def test_no_learning_names_no_winner(table, capsys):
+    flags = ("--lr", 0, "--epochs", 2, "--html", "none", "--out", table.parent / "r.json")
+    assert invoke("run", "--data", table, *flags) == 0
+    assert "Verdict: No winner: no strategy measurably learned" in capsys.readouterr().out
 
 
 def test_divergence_is_reported_and_the_record_stays_strict(table):
@@ -92,7 +105,8 @@ def test_divergence_is_reported_and_the_record_stays_strict(table):
 def test_ctr_is_learned_through_its_rows(tmp_path):
     shares = []
     for frozen in ((), ("--sparse-lr", 0)):
-        launch("--strategies", "single", "--repeats", 1, "--out", "r.json", *frozen, cwd=tmp_path)
+        flags = ("--strategies", "single", "--repeats", 1, "--threads", 1, "--html", "none")
+        invoke("run", *flags, "--out", tmp_path / "r.json", *frozen)
         record = strict_json(tmp_path / "r.json")
         shares.append((record["results"][0]["auc"] - 0.5) / (record["data"]["best_auc"] - 0.5))
     assert shares[0] >= 0.7
@@ -103,14 +117,29 @@ def test_ctr_is_learned_through_its_rows(tmp_path):
     ("flags", "expected"),
     [
         (["--strategies", "single,ps-asinc"], "Did you mean ps-async?"),
-        (["--batchsize", "4"], "--batch-size"),
         (["--lr", "nan"], "--lr is nan"),
         (["--repeats", "0"], "at least 1"),
         (["--samples", "9", "--epochs", "1"], "give only one"),
-        (["--data", "missing.csv"], "missing.csv"),
         (["--out", "table.csv"], "must name a .json file"),
         (["--config", "missing.toml"], "missing.toml"),
+        (["--html", "page.json"], "must name a .html file"),
+        (["--trace", "r.json", "--out", "r.json"], "the same file"),
+        (["--straggler", "0"], "must be RANKS:FACTOR"),
+        (["--straggler", "0:0.5"], "FACTOR from 1"),
+        (["--straggler", "0-1:2"], "ranks from 0 up to 0"),
+        (["--tune", "--validation-rows", "0"], "chooses on validation rows"),
     ],
+)
+def test_bad_input_is_refused(tmp_path, monkeypatch, flags, expected):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=re.escape(expected)):
+        invoke("run", *flags)
+
+
+# One that every rank sees before MPI starts, and one that only the first rank finds.
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [(["--batchsize", "4"], "--batch-size"), (["--data", "missing.csv"], "missing.csv")],
 )
 def test_bad_input_is_one_message_before_training(tmp_path, flags, expected):
     done = launch(*flags, ranks=3, cwd=tmp_path)
@@ -130,7 +159,8 @@ def test_bad_input_is_one_message_before_training(tmp_path, flags, expected):
 )
 def test_a_bad_config_is_refused(tmp_path, text, expected):
     (tmp_path / "c.toml").write_text(text)
-    assert expected in the_message(launch("--config", tmp_path / "c.toml"), 2)
+    with pytest.raises(InputError, match=re.escape(expected)):
+        invoke("run", "--config", tmp_path / "c.toml")
 
 
 def test_flags_override_a_config(table):
@@ -138,7 +168,9 @@ def test_flags_override_a_config(table):
     config.write_bytes(
         b'\xef\xbb\xbfstrategies = ["Single"]\r\nworkload = "ctr"\r\nsamples = 5\r\nWidth = 2\r\n'
     )
-    _, record = compare(table, "--config", config, *QUICK)
+    out = table.parent / "r.json"
+    invoke("run", "--config", config, "--data", table, "--out", out, "--html", "none", *QUICK)
+    record = strict_json(out)
     assert [record["config"][name] for name in ("strategies", "samples", "width")] == [
         "single",
         2400,
@@ -160,10 +192,11 @@ def test_a_launcher_of_another_mpi_is_explained_once(rank, ranks, launcher):
     assert (other.returncode, other.stdout, other.stderr) == (2, "", "")
 
 
-def test_without_mpi_help_and_data_work_and_run_says_what_to_install(table):
+def test_without_mpi_help_data_and_report_work_and_run_says_what_to_install(table):
     no_mpi = {"MPI4PY_LIBMPI": str(table.parent / "none.so")}
     assert "--strategies" in launch("run", "--help", env=no_mpi).stdout
     assert json.loads(launch("data", table, "--json", env=no_mpi).stdout)["rows"] == 1000
+    assert "Verdict:" in launch("report", RECORD_1, env=no_mpi).stdout
     assert "pip install mpich" in the_message(launch(env=no_mpi), 2)
 
 

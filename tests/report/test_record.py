@@ -1,17 +1,14 @@
 import json
-from pathlib import Path
 
 import pytest
 
+from helpers import RECORD_1
 from psbench.errors import InputError
 from psbench.record import Record
 
-# Never write this again: later releases must open it.
-VERSION_1 = Path(__file__).parents[1] / "fixtures" / "record-v1.json"
-
 
 def test_the_first_schema_is_read_and_survives_writing(tmp_path):
-    record = Record.read(VERSION_1)
+    record = Record.read(RECORD_1)
     assert record.results[1].repeats[2].curve[-1].samples == 393_216
     assert (record.cluster.network, record.sweep, record.results[3].tuning) == (None, None, [])
     record.write(tmp_path / "again.json")
@@ -19,8 +16,8 @@ def test_the_first_schema_is_read_and_survives_writing(tmp_path):
 
 
 def test_a_later_field_is_ignored(tmp_path):
-    (tmp_path / "r.json").write_text(json.dumps(json.loads(VERSION_1.read_text()) | {"new": 1}))
-    assert Record.read(tmp_path / "r.json") == Record.read(VERSION_1)
+    (tmp_path / "r.json").write_text(json.dumps(json.loads(RECORD_1.read_text()) | {"new": 1}))
+    assert Record.read(tmp_path / "r.json") == Record.read(RECORD_1)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +34,6 @@ def test_a_later_field_is_ignored(tmp_path):
     ],
 )
 def test_anything_else_is_refused(tmp_path, damage, expected):
-    (tmp_path / "r.json").write_text(damage(VERSION_1.read_text()))
+    (tmp_path / "r.json").write_text(damage(RECORD_1.read_text()))
     with pytest.raises(InputError, match=expected):
         Record.read(tmp_path / "r.json")

@@ -81,6 +81,7 @@ def test_a_clear_winner_is_named_with_its_scope_and_a_choice_for_many_nodes():
         "a reaches AUC 0.7500 first, in 1.10 s, on one machine, with 8 ranks sharing 2 cores"
     )
     assert "can span nodes, b leads" in text
+    assert "b takes 1.97 times as long (95% interval 1.84 to 2.11)" in text
     assert "not tuned" in text
 
 
