@@ -77,6 +77,7 @@ def overview(study: Study, kind: str) -> bytes:
         with _figure(1.2 + 2.5 * len(columns), 0.9 + 1.15 * len(rows)) as figure:
             _winners(figure.subplots(), columns, rows)
             figure.suptitle("First to the target AUC", fontweight="bold")
+            figure.supxlabel(_hardware(study), size=8.5)
             return _saved(figure, kind)
     with _figure(10, 4) as figure:
         left, right = figure.subplots(1, 2)
@@ -90,6 +91,7 @@ def overview(study: Study, kind: str) -> bytes:
             scaling(left, axis, runs, "time_to_target_s")
             scaling(right, axis, runs, "samples_per_s")
             figure.suptitle(printable(f"{record.data.name}, by {axis.replace('_', ' ')}"))
+            figure.supxlabel(_hardware(study), size=8.5)
         return _saved(figure, kind)
 
 
@@ -196,7 +198,7 @@ def scaling(axes: Axes, axis: str, runs: list[Run], figure: str) -> None:
         y = np.array([getattr(own.get(name), figure, None) for own in sound], float)
         _line(axes, x, y, name)
         missed = [at for at, v, own in zip(x, y, sound, strict=True) if np.isnan(v) and name in own]
-        top: Any = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        top: Any = {"transform": axes.get_xaxis_transform(), "in_layout": False}
         axes.plot(missed, [0.97] * len(missed), "x", ms=8, mew=2, color=colour(name), **top)
     if min(x) > 0 and max(x) / min(x) >= 4:
         axes.set_xscale("log")
@@ -231,6 +233,16 @@ def _winners(axes: Axes, columns: list[str], rows: dict[str, list[Run | None]]) 
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set_frame_on(False)
+
+
+def _hardware(study: Study) -> str:
+    """A picture travels without its report, so it carries its scope."""
+
+    def span(fact: str) -> str:
+        counts = sorted({getattr(run.record.cluster, fact) for run in study.runs})
+        return f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
+
+    return "; ".join(f"{fact}: {span(fact)}" for fact in ("ranks", "cores", "machines"))
 
 
 def _measured(record: Record) -> list[Result]:
