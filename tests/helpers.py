@@ -17,6 +17,7 @@ from psbench.errors import CannotRunError
 
 # Never write this again: later releases must open it. 3 ranks trained it, 2 of them servers.
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+RECORD_1 = VERSION_1.with_name("record-v1.json")  # nor this
 
 
 def random_rows(rows, seed=0, slots=3, features=2, ragged=True, ids=40):
@@ -92,8 +93,12 @@ def entrant_or_skip(plan, kind):
         pytest.skip(str(reason))
 
 
-def launch(*arguments, ranks=None, cwd=None, env=None, program=("-m", "psbench"), prefix=()):
-    """Run psbench as a user does."""
+def launch(
+    *arguments, ranks=None, cwd=None, env=None, program=("-m", "psbench"), prefix=(), page=False
+):
+    """Run psbench as a user does, but without the page, which takes seconds to draw."""
+    if (not arguments or str(arguments[0]).startswith("--")) and not page:
+        arguments = ("--html", "none", *arguments)
     mpirun = ["mpirun", "-n", str(ranks)] if ranks else []
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120
     return subprocess.run(
@@ -105,6 +110,13 @@ def launch(*arguments, ranks=None, cwd=None, env=None, program=("-m", "psbench")
         text=True,
         timeout=300,
     )
+
+
+def invoke(*arguments):
+    """Run a command in this process, which is far quicker. Bad input raises InputError."""
+    from psbench.cli import app
+
+    return app(list(map(str, arguments)), standalone_mode=False) or 0
 
 
 def write_table(path, rows, seed=0):
