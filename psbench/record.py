@@ -173,6 +173,25 @@ class DataFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TableFacts:
+    """A table's size, and how far the samples' keys overlap. A dense table is one row."""
+
+    name: str
+    sparse: bool
+    row_bytes: int  # the weights, as they travel
+    held_row_bytes: int  # with optimizer state and the row's share of the index
+    keys_per_sample: float = 0.0
+    # The first `samples[i]` training rows hold `distinct_keys[i]` keys.
+    samples: list[int] = field(default_factory=list)
+    distinct_keys: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        rising = all(a < b for a, b in pairwise([0, *self.samples]))
+        if not rising or len(self.samples) != len(self.distinct_keys):
+            raise ValueError("a table's samples must rise, and each have a count of keys")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sweep:
     """Where a run stands in a sweep."""
 
@@ -204,6 +223,7 @@ class Record:
     warnings: list[str]
     results: list[Result]
     sweep: Sweep | None = None
+    tables: list[TableFacts] = field(default_factory=list)  # of a built-in model, once complete
 
     @classmethod
     def read(cls, path: Path) -> "Record":
@@ -232,8 +252,39 @@ class Record:
 
     def write(self, path: Path) -> None:
         """Atomically, so that a run that is killed leaves its last whole record."""
-        with replacing(path) as file:
-            file.write(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
+        _write(asdict(self), path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommResult:
+    """One operation at one size. Times are medians over the trials."""
+
+    operation: str
+    size_bytes: int
+    workers: int
+    servers: int
+    seconds: float  # through psbench, without the optimizer
+    mpi_seconds: float
+    updating_seconds: float | None  # with the optimizer
+    share_of_mpi: float  # of its speed: the median over pairs of trials
+    wrong_values: int
+    trials_s: dict[str, list[float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommRecord:
+    comm_schema: int = 1
+    cluster: ClusterFacts
+    optimizer: str
+    results: list[CommResult]
+
+    def write(self, path: Path) -> None:
+        _write(asdict(self), path)
+
+
+def _write(content: dict[str, Any], path: Path) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
 def _typed(kind: Any, value: Any, where: str) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import fields
 
 import typer
 
+from psbench.cli.comm import COMM_SETTINGS, comm
 from psbench.cli.data import data
 from psbench.cli.doctor import DOCTOR_SETTINGS, doctor
 from psbench.cli.flags import with_flags, with_settings
@@ -21,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "sweep": with_flags(sweep, SWEEP_SETTINGS),
     "report": report,
     "compare": compare,
+    "comm": with_flags(comm, COMM_SETTINGS),
     "train": with_flags(train, [s for s in fields(TrainSettings) if s.name not in COMPARING]),
     "infer": with_flags(infer, fields(InferSettings)),
     "data": data,

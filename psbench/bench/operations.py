@@ -1,0 +1,205 @@
+"""The operations that `comm` times: each as a strategy does it, and as plain MPI would."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from psbench.bench.plan import Entrant
+from psbench.cluster.group import Group
+from psbench.cluster.transport import Lane
+from psbench.config import Settings
+from psbench.ps.server import Server
+from psbench.ps.wire import Flag
+from psbench.strategies.base import Job
+from psbench.strategies.parameter_server import SynchronousServer
+from psbench.tables.keys import even_slices
+from psbench.tables.optimizers import Optimizer
+from psbench.tables.spec import Push, TableSpec
+from psbench_kernels import Array
+
+_TABLE = "dense"
+_WEIGHTS = -1  # the sender of the pattern that servers hold
+
+
+class Operation(Protocol):
+    """All is collective over a team's members. Buffers are made beforehand."""
+
+    # By name, the ways to do it so many times: psbench, mpi, and updating if it has an optimizer.
+    ways: dict[str, Callable[[int], None]]
+
+    def wrong_values(self) -> int:
+        """Do it once with known values, psbench's way. Counts those that arrive here wrong."""
+
+
+def pattern(values: int, sender: int) -> Array:
+    """Small whole numbers, whose sums are exact. They differ by sender and by place."""
+    return (np.arange(values, dtype=np.uint32) % 251 + (sender + 2)).astype(np.float32)
+
+
+class _Receiver(Server):
+    def update(self, peers: Any) -> None:
+        """Leaves the pushes as they came, so that only their transport is timed."""
+
+
+class _WithoutUpdate(SynchronousServer):
+    server_class = _Receiver
+
+
+class RoundTrip:
+    """Every worker pushes a dense table to the servers of ps-sync, pulls it, or both at once."""
+
+    def __init__(
+        self, entrant: Entrant, settings: Settings, values: int, *, push: bool, pull: bool
+    ) -> None:
+        optimizer = Optimizer(name=settings.optimizer, lr=0.01)
+        table = TableSpec(name=_TABLE, sparse=False, width=values, optimizer=optimizer)
+        job, team = (
+            entrant.job([table], {_TABLE: pattern(values, _WEIGHTS)}, settings),
+            entrant.team,
+        )
+        assert team.members is not None
+        self._members, self._backend, self._values = team.members, job.backend, values
+        self._pushes, self._pulls = push, pull
+        self._grads = job.backend.to_device(np.ones(values, np.float32)) if team.workers else None
+        self._end = self._start(_WithoutUpdate, job)
+        self.ways = {"psbench": partial(self._through, self._end), "mpi": self._plain}
+        if push:
+            self.ways["updating"] = partial(self._through, self._start(SynchronousServer, job))
+
+        # For plain MPI: by peer, what goes to the server and what comes back. A direction that
+        # carries no table carries one value, as a request or a receipt.
+        workers, parts = len(team.roles.workers), even_slices(values, len(team.roles.servers))
+        self._part = parts[team.servers.rank] if team.servers else slice(0, 0)
+        shares = enumerate(parts, workers) if team.workers else enumerate([self._part] * workers)
+        sizes = {peer: part.stop - part.start for peer, part in shares}
+        self._up = {peer: np.ones(n if push else 1, np.float32) for peer, n in sizes.items()}
+        self._down = {peer: np.ones(n if pull else 1, np.float32) for peer, n in sizes.items()}
+        if team.servers:  # one copy of the weights serves all
+            self._down = dict.fromkeys(self._down, self._down[0])
+
+    def wrong_values(self) -> int:
+        end, backend = self._end, self._backend
+        if isinstance(end, Server):
+            end.serve()
+            return sum(
+                _differing(
+                    backend.to_host(peer.grads[_TABLE]),
+                    pattern(self._values, peer.rank)[self._part],
+                )
+                for peer in end.peers
+                if self._pushes and _TABLE in peer.grads
+            )
+        self._grads = backend.to_device(pattern(self._values, self._members.rank))
+        end.client.dense[_TABLE].fill(0)
+        self._through(end, 1)
+        pulled = backend.to_host(end.client.dense[_TABLE])
+        return _differing(pulled, pattern(self._values, _WEIGHTS)) if self._pulls else 0
+
+    @staticmethod
+    def _start(kind: type[SynchronousServer], job: Job) -> SynchronousServer | Server:
+        return kind(job) if job.team.workers else kind.server(job)
+
+    def _through(self, end: SynchronousServer | Server, times: int) -> None:
+        if isinstance(end, Server):
+            end.serve()
+            return
+        push = Push({_TABLE: self._grads}, samples=1, lr_scale=1.0) if self._pushes else None
+        for left in reversed(range(times)):
+            flags = Flag.TRAIN if left else Flag.FLUSH | Flag.STOP
+            end.client.exchange(flags, push, dense=[_TABLE] if self._pulls else [])
+
+    def _plain(self, times: int) -> None:
+        members, comm = self._members, self._members.comm
+        for _ in range(times):
+            if isinstance(self._end, Server):
+                _finish(members, [comm.Irecv(array, peer) for peer, array in self._up.items()])
+                _finish(members, [comm.Isend(array, peer) for peer, array in self._down.items()])
+            else:
+                requests = [comm.Irecv(array, peer) for peer, array in self._down.items()]
+                requests += [comm.Isend(array, peer) for peer, array in self._up.items()]
+                _finish(members, requests)
+
+
+class _Collective:
+    def __init__(self, entrant: Entrant, settings: Settings, values: int) -> None:
+        job = entrant.job([], {}, settings)
+        assert job.team.workers is not None
+        self._workers, self._backend = job.team.workers, job.backend
+        self._transport = job.transport(self._workers, collective=True)
+        # Zeros, so that repeated sums stay finite; written, so that their pages exist.
+        self._host = np.full(values, 0, np.float32)
+        self._array = job.backend.to_device(self._host.copy())
+
+
+class Allreduce(_Collective):
+    """The sum of a dense gradient over all ranks."""
+
+    def __init__(self, entrant: Entrant, settings: Settings, values: int) -> None:
+        super().__init__(entrant, settings, values)
+        self.ways: dict[str, Callable[[int], None]] = {"psbench": self._through, "mpi": self._plain}
+
+    def wrong_values(self) -> int:
+        values, ranks = len(self._host), self._workers.size
+        self._array = self._backend.to_device(pattern(values, self._workers.rank))
+        self._through(1)
+        expected = ranks * pattern(values, 0) + sum(range(ranks))
+        return _differing(self._backend.to_host(self._array), expected)
+
+    def _through(self, times: int) -> None:
+        for _ in range(times):
+            self._transport.allreduce(self._array)
+
+    def _plain(self, times: int) -> None:
+        workers = self._workers
+        for _ in range(times):  # None is MPI's "in place"
+            if workers.waiter.spin:
+                workers.comm.Allreduce(None, self._host)
+            else:
+                _finish(workers, [workers.comm.Iallreduce(None, self._host)])
+
+
+class Allgather(_Collective):
+    """Each rank sends its part of an array to all, as allreduce spreads merged sparse rows."""
+
+    def __init__(self, entrant: Entrant, settings: Settings, values: int) -> None:
+        super().__init__(entrant, settings, values)
+        self._parts = even_slices(values, self._workers.size)
+        self._counts = [part.stop - part.start for part in self._parts]
+        self._host_own = pattern(values, self._workers.rank)[self._parts[self._workers.rank]].copy()
+        self._own = self._backend.to_device(self._host_own.copy())
+        self.ways: dict[str, Callable[[int], None]] = {"psbench": self._through, "mpi": self._plain}
+
+    def wrong_values(self) -> int:
+        self._array.fill(0)
+        self._through(1)
+        gathered, first = self._backend.to_host(self._array), pattern(len(self._host), 0)
+        return sum(
+            _differing(gathered[part], first[part] + rank) for rank, part in enumerate(self._parts)
+        )
+
+    def _through(self, times: int) -> None:
+        lane = Lane([self._own] * self._workers.size, [self._array[part] for part in self._parts])
+        for _ in range(times):
+            self._transport.exchange(lane)
+
+    def _plain(self, times: int) -> None:
+        workers, gathered = self._workers, (self._host, self._counts)
+        for _ in range(times):
+            if workers.waiter.spin:
+                workers.comm.Allgatherv(self._host_own, gathered)
+            else:
+                _finish(workers, [workers.comm.Iallgatherv(self._host_own, gathered)])
+
+
+def _finish(group: Group, requests: list[Any]) -> None:
+    """Plain MPI at its best: it blocks on a core of its own, and polls on a shared one."""
+    if group.waiter.spin:
+        requests[0].Waitall(requests)
+    else:
+        group.waiter.until(partial(requests[0].Testall, requests), "plain MPI")
+
+
+def _differing(found: Array, expected: Array) -> int:
+    return int(np.count_nonzero(found != expected))
