@@ -10,6 +10,7 @@ from psbench.cli.comm import COMM_SETTINGS, comm
 from psbench.cli.data import data
 from psbench.cli.doctor import DOCTOR_SETTINGS, doctor
 from psbench.cli.flags import with_flags, with_settings
+from psbench.cli.predict import predict
 from psbench.cli.report import compare, report
 from psbench.cli.run import SWEEP_SETTINGS, run, sweep
 from psbench.cli.train import infer, train
@@ -22,13 +23,14 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "sweep": with_flags(sweep, SWEEP_SETTINGS),
     "report": report,
     "compare": compare,
+    "predict": predict,
     "comm": with_flags(comm, COMM_SETTINGS),
     "train": with_flags(train, [s for s in fields(TrainSettings) if s.name not in COMPARING]),
     "infer": with_flags(infer, fields(InferSettings)),
     "data": data,
     "doctor": with_settings(doctor, only=DOCTOR_SETTINGS),
 }
-_WITHOUT_MPI = ("data", "report", "compare")
+_WITHOUT_MPI = ("data", "report", "compare", "predict")
 
 app = typer.Typer(
     help="Parameter server, allreduce or Hogwild? Start with: mpirun -n 8 python -m psbench. "

@@ -1,0 +1,98 @@
+"""`psbench predict`: from a record to other clusters. It needs no MPI."""
+
+import json
+import re
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from psbench.config import choose, listed
+from psbench.errors import InputError
+from psbench.record import Record
+
+_BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
+_SECONDS = {"us": 1e-6, "ms": 1e-3}
+_MOST_NODES, _MOST_PER_NODE, _MOST_SITES = 4096, 1024, 256
+
+
+def predict(
+    record: Annotated[Path, typer.Argument(metavar="RECORD", help="What psbench run wrote.")],
+    nodes: Annotated[str, typer.Option(help="Nodes with workers.")] = "2,8,64",
+    bandwidth: Annotated[str, typer.Option(help="Of a node's link: mbit or gbit.")] = "25gbit",
+    latency: Annotated[str, typer.Option(help="One way: us or ms.")] = "50us",
+    ranks_per_node: Annotated[str, typer.Option(help="Ranks on each node.")] = "4",
+    cores_per_node: Annotated[str | None, typer.Option(help="Default: one a rank.")] = None,
+    server_nodes: Annotated[str, typer.Option(help="Spare nodes, for servers only.")] = "0",
+    servers: Annotated[int | None, typer.Option(min=1, help="Default: the best number.")] = None,
+    strategies: Annotated[str, typer.Option(help="Names, or all that cross nodes.")] = "all",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Estimate speed and memory on other clusters. A flag that describes one may be a list."""
+    from psbench.predict.accuracy import measured_error
+    from psbench.predict.costs import Calibration
+    from psbench.predict.forecast import crossovers, forecast
+    from psbench.predict.layout import Site
+    from psbench.predict.steps import SCHEMES
+
+    grid = product(
+        _counts("--nodes", nodes, 1, _MOST_NODES),
+        _quantities("--bandwidth", bandwidth, _BITS_PER_S),
+        _quantities("--latency", latency, _SECONDS),
+        _counts("--ranks-per-node", ranks_per_node, 1, _MOST_PER_NODE),
+        _counts("--cores-per-node", cores_per_node, 1, _MOST_PER_NODE) if cores_per_node else [0],
+        _counts("--server-nodes", server_nodes, 0, _MOST_NODES),
+    )
+    sites = [
+        Site(
+            nodes=count,
+            bits_per_s=bits_per_s,
+            latency_s=latency_s,
+            ranks_per_node=ranks,
+            cores_per_node=cores or ranks,
+            server_nodes=spare,
+        )
+        for count, bits_per_s, latency_s, ranks, cores, spare in grid
+    ]
+    if len(sites) > _MOST_SITES:
+        raise InputError(f"the lists make {len(sites)} clusters. Ask for at most {_MOST_SITES}.")
+    if not all(site.bits_per_s for site in sites):
+        raise InputError("--bandwidth must be above 0.")
+    names = [
+        choose("strategy across nodes", name, [*SCHEMES, "all"])
+        for name in listed(strategies) or [""]
+    ]
+    names = [name for name in SCHEMES if name in names or "all" in names]
+    source = Record.read(record)
+    calibration = Calibration(source)
+    forecasts = [forecast(calibration, site, names, servers) for site in sites]
+    changes = list(crossovers(forecasts))
+    if as_json:
+        content = {"prediction_schema": 1, "predicted": True, "measured_error": measured_error()}
+        content |= {"forecasts": [*map(asdict, forecasts)], "crossovers": [*map(asdict, changes)]}
+        print(json.dumps(content, indent=1, allow_nan=False))
+        return
+    from psbench.report.forecasts import print_forecasts
+
+    print_forecasts(source, calibration, names, forecasts, changes)
+
+
+def _counts(flag: str, text: str, least: int, most: int) -> list[int]:
+    items = listed(text) or [""]
+    for item in items:
+        if not re.fullmatch("[0-9]{1,9}", item) or not least <= int(item) <= most:
+            raise InputError(f"{flag} has {item!r}. Give whole numbers from {least} to {most}.")
+    return sorted(set(map(int, items)))
+
+
+def _quantities(flag: str, text: str, units: dict[str, float]) -> list[float]:
+    values = set()
+    for item in listed(text) or [""]:
+        found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) *([a-z]+)", item.lower())
+        if not found or found[2] not in units:
+            examples = " or ".join(f"10{unit}" for unit in units)
+            raise InputError(f"{flag} has {item!r}. Give a number and a unit, such as {examples}.")
+        values.add(float(found[1]) * units[found[2]])
+    return sorted(values)
