@@ -72,7 +72,7 @@ class Settings:
     samples: int | None = setting(None, "Samples to train on.", least=1, most=2**53)
     epochs: int | None = setting(None, "Passes over the training rows.", least=1, most=2**20)
     target_auc: float | None = setting(
-        None, "The accuracy to reach. Default: near single's best.", least=0.5, most=1
+        None, "The accuracy to reach. Default: near single's best.", least=-1e30
     )
     seed: int = setting(0, "Seeds the data and the initial weights.", least=0)
     servers: int | None = setting(None, "Server ranks. Default: a quarter of the ranks.", least=1)

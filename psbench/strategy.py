@@ -1,4 +1,4 @@
-"""For writing a strategy of your own. docs/own-strategy.md explains these names."""
+"""For writing a strategy of your own. docs/library.md explains these names."""
 
 from psbench.errors import CannotRunError
 from psbench.library.conformance import check_strategy

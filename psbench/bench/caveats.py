@@ -62,6 +62,8 @@ def _of_the_gpus(plan: Plan) -> list[str]:
 
 def _of_the_data(plan: Plan) -> list[str]:
     found = [f"Data: {note.rstrip('.')}." for note in plan.dataset.notes]
+    if plan.task and plan.task.metric:
+        return [*found, f"What is shown as AUC is the metric of {plan.settings.model}."]
     labels = plan.dataset.test.labels
     rarer = int(min(np.count_nonzero(labels), np.count_nonzero(labels == 0)))
     if rarer == 0:

@@ -70,6 +70,10 @@ def with_known_names(settings: AnySettings) -> AnySettings:
         name: choose(flag(name), getattr(settings, name), known) for name, known in _CHOICES.items()
     }
     settings = replace(settings, **chosen)
+    if ":" not in model and settings.target_auc is not None and not 0.5 <= settings.target_auc <= 1:
+        raise InputError(
+            f"--target-auc is {settings.target_auc}, but must be a number from 0.5 to 1."
+        )
     compression(settings.compress)
     require_known_options(
         settings.strategy_options, (STRATEGIES[n] for n in listed(settings.strategies))

@@ -13,10 +13,10 @@ from psbench.bench.plan import Entrant, Plan
 from psbench.bench.stragglers import Straggler
 from psbench.cluster.meter import Meter, Tally
 from psbench.data.batch import Batch
-from psbench.data.metrics import auc, log_loss
 from psbench.data.store import release_pages
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models.base import Model
+from psbench.models.task import scores
 from psbench.record import Point
 from psbench.strategies.base import Strategy
 from psbench.strategies.loop import predict, train, turns
@@ -159,15 +159,16 @@ def _timeline(meter: Meter) -> Array:
 def _evaluate(strategy: Strategy, model: Model, plan: Plan, samples: int, seconds: float) -> Point:
     """Only the first worker's point has the scores."""
     test, validation = plan.dataset.test, plan.dataset.validation
-    test_logits = gathered_logits(strategy, model, test)
-    validation_logits = gathered_logits(strategy, model, validation)
-    first = strategy.workers.rank == 0
+    auc, loss = scores(plan.task, test.labels, gathered_logits(strategy, model, test))
+    _, validation_loss = scores(
+        plan.task, validation.labels, gathered_logits(strategy, model, validation)
+    )
     return Point(
         samples=samples,
         seconds=seconds,
-        auc=auc(test.labels, test_logits) if first else None,
-        log_loss=log_loss(test.labels, test_logits),
-        validation_log_loss=log_loss(validation.labels, validation_logits),
+        auc=auc,
+        log_loss=loss,
+        validation_log_loss=validation_loss,
     )
 
 
@@ -177,5 +178,5 @@ def gathered_logits(strategy: Strategy, model: Model, rows: Batch) -> Array:
     if len(rows):
         own = even_slices(len(rows), strategy.workers.size)[strategy.workers.rank]
         logits = predict(strategy, model, rows.slice(own.start, own.stop), _EVALUATION_BATCH)
-        parts = strategy.workers.gather(logits)
+        parts = [part for part in strategy.workers.gather(logits) if len(part)]
     return np.concatenate(parts) if parts else np.empty(0)

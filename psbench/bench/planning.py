@@ -18,7 +18,7 @@ def make_plan(cluster: Cluster, settings: Settings, dataset: Dataset | None = No
     """Collective. `settings` must have known names."""
     task = None
     if settings.model and ":" in settings.model:
-        settings, dataset, task = _own_model(cluster, settings)
+        settings, dataset, task = _own_model(cluster, settings, dataset)
     devices = choose_devices(cluster, settings)
     settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
     dataset, backend = dataset or load_dataset(cluster, settings), devices.backend(cluster.rank)
@@ -41,20 +41,24 @@ def make_plan(cluster: Cluster, settings: Settings, dataset: Dataset | None = No
     return plan
 
 
-def _own_model(cluster: Cluster, settings: Settings) -> tuple[Settings, Dataset, Task]:
+def _own_model(
+    cluster: Cluster, settings: Settings, given: Dataset | None
+) -> tuple[Settings, Dataset, Task]:
     if settings.device == "cuda" or settings.table == "ctr":
         raise InputError(
             f"{settings.model} runs on the CPU with plain tables: drop --device and --table."
         )
     settings, reference = replace(settings, device="cpu"), settings.model or ""
     if settings.data or settings.workload:
-        dataset = load_dataset(cluster, settings)
+        dataset = given or load_dataset(cluster, settings)
         return (
             settings,
             dataset,
             cluster.everyone.together(lambda: load_task(reference, dataset.train)),
         )
     task = cluster.everyone.together(lambda: load_task(reference, None))
+    if given:
+        return settings, given, task
     rows = cluster.everyone.together(lambda: OwnRows.of(task.train or (), "train"))
     test = cluster.everyone.together(lambda: OwnRows.of(task.test or (), "test"))
     sums = [zlib.crc32(part.tobytes()) for part in (rows.labels, test.labels)]
@@ -63,7 +67,7 @@ def _own_model(cluster: Cluster, settings: Settings) -> tuple[Settings, Dataset,
     cut = len(rows) - defaults.validation_rows(settings, len(rows), cluster.size)
     if cut < 1:
         raise InputError(f"--validation-rows leaves none of the {len(rows)} rows to train on.")
-    test = test.slice(0, settings.eval_rows or len(test))
+    test = test.slice(0, min(settings.eval_rows or len(test), len(test)))
     return (
         settings,
         Dataset(train=rows.slice(0, cut), validation=rows.slice(cut, len(rows)), test=test),

@@ -61,7 +61,9 @@ def target_auc(standings: list[Standing], settings: Settings) -> float | None:
         curves = [measurement.curve for measurement in standing.measurements]
         end = _median([_chosen(curve).auc for curve in curves])
         if standing.entrant and standing.check and standing.check.passed and end is not None:
-            start = max(0.5, *(curve[0].auc or 0 for curve in curves))
+            start = max(curve[0].auc or 0 for curve in curves)
+            if ":" not in (settings.model or ""):  # a model's own metric may have any range
+                start = max(start, 0.5)
             if end - start >= _LEAST_GAIN and not any(
                 run.diverged for run in standing.measurements
             ):
