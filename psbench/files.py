@@ -1,10 +1,24 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
+
+from psbench.errors import InputError
+
+
+def require_writable(path: Path, flag: str) -> None:
+    """Find out before the work, and not after it, that the file of this flag can be written."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{flag} {path} is a folder or a device. Give {flag} a file's name.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Give another {flag}.") from error
 
 
 def sync(path: Path) -> None:

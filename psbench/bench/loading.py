@@ -1,8 +1,9 @@
 """One rank of each machine prepares the data, and all of them map it."""
 
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from psbench.bench import defaults
@@ -10,45 +11,68 @@ from psbench.cluster.topology import Cluster
 from psbench.config import Settings
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
+from psbench.data.prepare import prepared
+from psbench.data.progress import Bar
+from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
 
 
 def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
-    return share_dataset(cluster, settings.data, lambda to: _write(to, settings, cluster.size))
+    """Collective."""
+    if settings.workload:
+        return share_dataset(
+            cluster, settings.workload, lambda _: _generated(settings, cluster.size)
+        )
+    dataset = share_dataset(cluster, settings.data, lambda progress: prepared(settings, progress))
+    rows = len(dataset.train)
+    set_aside = defaults.validation_rows(settings, rows, cluster.size)
+    if set_aside >= rows:
+        raise InputError(
+            f"--validation-rows {set_aside} leaves none of {rows} training rows. Lower it."
+        )
+    if settings.model == "fm" and dataset.encoding and dataset.encoding.format == "libsvm":
+        note = "LIBSVM rows are one slot, so fm has no pairs of slots and learns what logistic does"
+        dataset = replace(dataset, notes=[*dataset.notes, note])
+    return dataset.setting_aside(set_aside)
 
 
-def share_dataset(cluster: Cluster, source: object, write: Callable[[Path], None]) -> Dataset:
-    """Collective. `write` fills a folder with the data set that comes from `source`."""
+def share_dataset(
+    cluster: Cluster, source: object, provide: Callable[[Progress], AbstractContextManager[Path]]
+) -> Dataset:
+    """Collective. `provide` gives the folder of the data set that comes from `source`."""
     everyone, leader = cluster.everyone, cluster.host[0]
     with ExitStack() as cleanup:
 
-        def prepared() -> str | None:
+        def folder() -> str | None:
             if cluster.rank != leader:
                 return None
-            try:
-                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="psbench-data-"))
-                write(Path(folder))
-            except OSError as error:
-                raise InputError(
-                    f"cannot prepare the data in {tempfile.gettempdir()}: {error}. Set TMPDIR to a "
-                    "local folder with room for it."
-                ) from error
-            return folder
+            return str(cleanup.enter_context(provide(Bar() if cluster.rank == 0 else quiet)))
 
-        dataset = Dataset.open(Path(everyone.allgather(everyone.together(prepared))[leader]))
+        dataset = Dataset.open(Path(everyone.allgather(everyone.together(folder))[leader]))
         # This also keeps the folder until all have mapped it.
-        sizes = everyone.allgather([len(dataset.train), len(dataset.train.keys), len(dataset.test)])
-    if any(size != sizes[0] for size in sizes):
+        marks = everyone.allgather(
+            [len(dataset.train), len(dataset.train.keys), len(dataset.test), dataset.crc32]
+        )
+    if any(mark != marks[0] for mark in marks):
         raise InputError(f"{source} differs between machines. Give each the same file.")
     return dataset
 
 
-def _write(folder: Path, settings: Settings, ranks: int) -> None:
-    if settings.workload:
-        rows = defaults.generated_rows(settings, ranks)
-        workload = WORKLOADS[settings.workload]
-        generate(folder, workload, rows, settings.validation_rows or 0, settings.seed)
-    else:
-        from psbench.data.prepare import prepare  # only this rank pays for importing DuckDB
-
-        prepare(folder, settings, lambda rows: defaults.validation_rows(settings, rows, ranks))
+@contextmanager
+def _generated(settings: Settings, ranks: int) -> Iterator[Path]:
+    assert settings.workload is not None
+    workload, rows = WORKLOADS[settings.workload], defaults.generated_rows(settings, ranks)
+    if settings.eval_rows:
+        workload = replace(workload, test_rows=min(workload.test_rows, settings.eval_rows))
+    with ExitStack() as cleanup:
+        try:
+            folder = Path(
+                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="psbench-data-"))
+            )
+            generate(folder, workload, rows, settings.validation_rows or 0, settings.seed)
+        except OSError as error:
+            raise InputError(
+                f"cannot prepare the data in {tempfile.gettempdir()}: {error}. Set TMPDIR to a "
+                "local folder with room for it."
+            ) from error
+        yield folder

@@ -1,7 +1,7 @@
 """The rows of a run, split by purpose."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +29,14 @@ class Dataset:
         facts = json.loads((folder / "facts.json").read_text())
         facts["encoding"] = facts["encoding"] and Encoding(**facts["encoding"])
         rows = map_rows(folder / "train")
-        cut = len(rows) - facts.pop("validation_rows")
-        train, validation = rows.slice(0, cut), rows.slice(cut, len(rows))
-        return cls(train=train, validation=validation, test=map_rows(folder / "test"), **facts)
+        validation_rows = facts.pop("validation_rows")
+        whole = cls(train=rows, validation=rows, test=map_rows(folder / "test"), **facts)
+        return whole.setting_aside(validation_rows)
+
+    def setting_aside(self, rows: int) -> "Dataset":
+        """With the last training rows as its validation rows."""
+        cut, end = len(self.train) - rows, len(self.train)
+        return replace(self, train=self.train.slice(0, cut), validation=self.train.slice(cut, end))
 
     def samples(self, start: int, stop: int, backend: Backend) -> Batch:
         """Part of the endless stream that goes through the training rows, epoch after epoch."""

@@ -1,5 +1,7 @@
-"""What the text of one field means. The patterns serve both Python's `re` and DuckDB."""
+"""What the text of one field means."""
 
+import functools
+import math
 import re
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", "\\n", "?", "-", ".")
@@ -21,21 +23,28 @@ def number_pattern(decimal_marks: str) -> str:
     return rf"[-+]?([0-9]+([{decimal_marks}][0-9]*)?|[{decimal_marks}][0-9]+)(e[-+]?[0-9]+)?"
 
 
-def kind_patterns(decimal_mark: str) -> dict[str, str]:
-    """A field in lower case is of the first kind that it matches, or else a word."""
-    return {
-        "numeric id": NUMERIC_ID,
+@functools.cache
+def _kinds(decimal_mark: str) -> re.Pattern[str]:
+    patterns = {
+        "numeric_id": NUMERIC_ID,
         "number": number_pattern(decimal_mark),
         "missing": "|".join(map(re.escape, MISSING)),
-        "hex id": HEX_ID,
+        "hex_id": HEX_ID,
         "infinity": INFINITY,
-        "dressed number": DRESSED_NUMBER,
+        "dressed_number": DRESSED_NUMBER,
     }
+    return re.compile("|".join(f"(?P<{kind}>{text})" for kind, text in patterns.items()))
 
 
 def kind_of(field: str, decimal_mark: str) -> str:
-    patterns = kind_patterns(decimal_mark).items()
-    return next((kind for kind, text in patterns if re.fullmatch(text, field.lower())), "word")
+    """The first kind that the field matches in lower case, or else a word."""
+    match = _kinds(decimal_mark).fullmatch(field.lower())
+    return str(match.lastgroup) if match else "word"
+
+
+def number_of(field: str) -> float:
+    """Of a field that is a number or missing."""
+    return math.nan if field.lower() in MISSING else float(field.replace(",", "."))
 
 
 def is_number(field: str) -> bool:

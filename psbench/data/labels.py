@@ -16,17 +16,17 @@ from psbench.errors import InputError
 
 def find_label(layout: Layout, given: str | None) -> int:
     names = [name.lower() for name in layout.names]
-    wanted = LABEL_NAMES if given is None else (given.strip().lower(),)
-    if given and given.strip().isdecimal() and 1 <= int(given) <= len(names):
-        return int(given) - 1
-    binary = [at for at in range(len(names)) if len(_head_classes(layout, at)) == 2]
-    named = [at for at, name in enumerate(names) if name and name in wanted]
-    if len(named) > 1 and given is None:
+    if given is None:
+        named = [at for at, (role, _) in layout.declared.items() if role == "label"]
+        named = named or [at for at, name in enumerate(names) if name in LABEL_NAMES]
         # Beside `label`, a column `y` or `class` is a feature.
         named = [at for at in named if names[at] not in ("y", "class")] or named
+    else:
+        named = layout.columns_called(given)
     if len(named) == 1:
         return named[0]
 
+    binary = [at for at in range(len(names)) if len(_head_classes(layout, at)) == 2]
     problem = "Cannot tell which column is the label"
     if given is not None:
         problem = f"--label {given} names {'several' if named else 'none'} of {len(names)} columns"
@@ -57,8 +57,8 @@ def choose_classes(
     likeliest = sorted(filter(None, rows), key=lambda name: (-rows[name], not is_value(name)))
     classes = known or likeliest[:2]
     if set(rows) - set(classes):
-        where, row = layout.find(lambda row: label_class(row[column]) not in classes)
-        found = f"is {row[column]!r}" if row[column] else "is empty"
+        where, text = layout.find(column, lambda text: label_class(text) not in classes)
+        found = f"is {text!r}" if text else "is empty"
         raise InputError(
             f"{where}: the label, {layout.describe(column)}, {found}, but a label has two values "
             f"(here {' and '.join(map(repr, classes)) or 'none'}). Correct or remove such rows, "

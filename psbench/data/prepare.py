@@ -1,25 +1,23 @@
 """From a user's files to rows that are ready to train on, in bounded memory."""
 
-import shutil
-import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
 
 from psbench.config import Settings
 from psbench.data.batch import Batch
+from psbench.data.cache import cached
+from psbench.data.conversion import converted
 from psbench.data.dataset import describe
-from psbench.data.encoding import Encoding
-from psbench.data.keys import KEY_VERSION
-from psbench.data.store import map_rows, write_rows
-from psbench.data.table import Table, open_table
-from psbench.errors import InputError
+from psbench.data.source import Options, Progress, Source, quiet
+from psbench.data.store import StoredRows, write_rows
 from psbench_kernels import Array
 
-_CHUNK_ROWS = 65_536
 _TRAINING_SHARE = 0.8
+_RUNS_PER_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -30,73 +28,73 @@ class Scaling:
     deviation: Array
 
     @classmethod
-    def fit(cls, dense: Array) -> "Scaling":
-        starts = range(0, len(dense), _CHUNK_ROWS)
-
-        def mean_of(function: Callable[[Array], Array]) -> Array:
-            sums = [function(_compressed(dense[i : i + _CHUNK_ROWS])).sum(axis=0) for i in starts]
-            return np.sum(sums, axis=0) / len(dense)
-
-        mean = mean_of(lambda values: values)
-        deviation = np.sqrt(mean_of(lambda values: (values - mean) ** 2))
+    def fit(cls, rows: StoredRows, count: int) -> "Scaling":
+        """On the first rows. Chunks' moments are merged as by Chan, Golub and LeVeque."""
+        mean = squares = np.zeros(1)
+        for start in range(0, count, rows.chunk_rows):
+            stop = min(start + rows.chunk_rows, count)
+            values = _compressed(rows.dense(np.array([(start, stop)])))
+            shift, share = values.mean(axis=0) - mean, len(values) / stop
+            mean = mean + shift * share
+            squares = squares + values.var(axis=0) * len(values) + shift**2 * start * share
+        deviation = np.sqrt(squares / count)
         return cls(mean, np.where(deviation > 1e-9, deviation, 1))
 
     def apply(self, batch: Batch) -> Batch:
         return replace(batch, dense=(_compressed(batch.dense) - self.mean) / self.deviation)
 
 
-def prepare(folder: Path, settings: Settings, validation_rows: Callable[[int], int]) -> None:
-    """Write the data set. `validation_rows` says how many of so many training rows to set aside."""
+def prepared(settings: Settings, progress: Progress = quiet) -> AbstractContextManager[Path]:
+    """The folder of the data set, with no rows set aside for validation."""
     assert settings.data is not None
-    table = open_table(Path(settings.data), label=settings.label, format=settings.format)
-    notes = list(table.notes)
-    write_rows(folder / "raw", table.batches())
-    train = map_rows(folder / "raw")
-    if settings.test_data is None:
-        cut = int(len(train) * _TRAINING_SHARE)
-        train, test = train.slice(0, cut), train.slice(cut, len(train))
-    else:
-        test_table = open_table(Path(settings.test_data), format=settings.format, like=table)
-        notes += [f"In the test data, {note}" for note in test_table.notes]
-        write_rows(folder / "raw-test", test_table.batches())
-        test = map_rows(folder / "raw-test")
-    set_aside = validation_rows(len(train))
-    if set_aside >= len(train):
-        raise InputError(
-            f"--validation-rows {set_aside} leaves none of {len(train)} training rows. Lower it."
-        )
-
-    # Files are often sorted, by time or even by label.
-    order = np.random.default_rng(settings.seed).permutation(len(train))
-    scaling = Scaling.fit(train.dense)
-    write_rows(folder / "train", map(scaling.apply, _chunks(train, order)))
-    write_rows(folder / "test", map(scaling.apply, _chunks(test, np.arange(len(test)))))
-    crc32 = 0
-    for values in (train.labels, train.dense, train.keys):
-        crc32 = zlib.crc32(values.ravel().data, crc32)
-    shutil.rmtree(folder / "raw")
-    describe(folder, set_aside, notes, None, _encoding(table, scaling), crc32)
-
-
-def _encoding(table: Table, scaling: Scaling) -> Encoding:
-    return Encoding(
-        names=[column.name for column in table.columns],
-        roles=[column.role for column in table.columns],
-        header=table.layout.header,
-        separator=table.layout.separator,
-        decimal_mark=table.layout.decimal_mark,
-        classes=list(table.classes),
-        key_version=KEY_VERSION,
-        mean=scaling.mean.tolist(),
-        deviation=scaling.deviation.tolist(),
+    options = Options(**{entry.name: getattr(settings, entry.name) for entry in fields(Options)})
+    sources = [Source.at(settings.data, options, progress)]
+    if settings.test_data is not None:
+        test_options = Options(format=settings.format, max_rows=settings.eval_rows)
+        sources.append(Source.at(settings.test_data, test_options, progress))
+    details = [settings.seed, settings.eval_rows]
+    return cached(
+        settings.cache_dir, "split", sources, details, lambda to: _write(to, settings, *sources)
     )
 
 
-def _chunks(rows: Batch, order: Array) -> Iterator[Batch]:
-    for start in range(0, len(order), _CHUNK_ROWS):
-        yield rows.take(order[start : start + _CHUNK_ROWS])
+def _write(folder: Path, settings: Settings, source: Source, held: Source | None = None) -> None:
+    with ExitStack() as stack:
+        train = test = stack.enter_context(converted(source, settings.cache_dir))
+        notes = list(train.notes)
+        count = first_test_row = int(train.rows.count * _TRAINING_SHARE)
+        if held:
+            test = stack.enter_context(converted(held, settings.cache_dir, train.encoding))
+            notes += [f"In the test data, {note}" for note in test.notes]
+            count, first_test_row = train.rows.count, 0
+        test_end = min(test.rows.count, first_test_row + (settings.eval_rows or test.rows.count))
+
+        scaling = Scaling.fit(train.rows, count)
+        shuffled = _shuffled(train.rows, count, settings.seed, source.progress)
+        write_rows(folder / "train", map(scaling.apply, shuffled))
+        write_rows(folder / "test", map(scaling.apply, test.rows.chunks(first_test_row, test_end)))
+        encoding = replace(
+            train.encoding, mean=scaling.mean.tolist(), deviation=scaling.deviation.tolist()
+        )
+        describe(folder, 0, notes, None, encoding, train.rows.crc32(count))
+
+
+def _shuffled(rows: StoredRows, count: int, seed: int, progress: Progress) -> Iterator[Batch]:
+    """The first rows, in random order: files are often sorted, by time or even by label.
+
+    Each chunk mixes short runs of rows from all over the file, which a disk reads quickly.
+    """
+    rng = np.random.default_rng(seed)
+    chunks = -(-count // rows.chunk_rows)
+    run_rows = count if chunks == 1 else max(1, rows.chunk_rows // _RUNS_PER_CHUNK)
+    runs = -(-count // run_rows)
+    for done, own in enumerate(np.array_split(rng.permutation(runs), chunks), start=1):
+        starts = np.sort(own) * run_rows
+        batch = rows.read(np.column_stack((starts, np.minimum(starts + run_rows, count))))
+        yield batch.take(rng.permutation(len(batch)))
+        progress("shuffling", done / chunks)
 
 
 def _compressed(dense: Array) -> Array:
-    values = np.nan_to_num(dense.astype(np.float64))
-    return np.sign(values) * np.log1p(np.abs(values))
+    values = dense.astype(np.float64)
+    return np.copysign(np.log1p(np.fmax(np.abs(values), 0)), values)  # fmax makes NaN 0

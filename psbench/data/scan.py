@@ -1,25 +1,21 @@
-"""Passes over a whole text table, in DuckDB.
+"""Passes over all rows of a source: to learn what its columns hold, and to make batches."""
 
-The SQL names columns by position (`f0`, `f1`, ...), and a user's text is only ever a parameter.
-"""
-
-import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-import duckdb
 import numpy as np
 
+from psbench.data import loops
 from psbench.data.batch import Batch
-from psbench.data.fields import is_number, kind_patterns
-from psbench.data.keys import hash_fields
-from psbench.data.layout import Layout, is_gzip
+from psbench.data.cells import Cells, bag_of
+from psbench.data.fields import kind_of, number_of
+from psbench.data.layout import Layout
 from psbench.errors import InputError
 from psbench_kernels import Array
 
-_FIELDS_PER_BATCH = 1 << 18
+_MOST_LABEL_TEXTS = 1000  # far more than two classes have spellings
+_ROWS_TO_TELL_AN_ID = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +23,10 @@ class Profile:
     rows: int
     short_rows: int
     labels: dict[str, int]  # rows by the label's text
-    kinds: dict[int, dict[str, int]]  # for each column asked about, rows by kind of field
+    widths: list[int]  # the most values in a cell of each column, and at least 1
+    # For each column asked about, its values by `fields.kind_of`, and by `loops.FORMS`.
+    kinds: dict[int, Counter[str]]
+    forms: dict[int, Array]
 
     @property
     def notes(self) -> list[str]:
@@ -36,156 +35,121 @@ class Profile:
 
 
 def profile(layout: Layout, label: int | None, columns: list[int]) -> Profile:
-    """Count rows, labels and kinds of field, and refuse rows that do not fit the table."""
-    patterns = kind_patterns(layout.decimal_mark)
-    histograms = "".join(f", histogram({_kind(column, patterns)})" for column in columns)
-    select = (
-        "SELECT count(*), count_if(short), bool_or(long), bool_or(multiline), "
-        f"histogram({_label(label)}){histograms} FROM rows"
-    )
-    with _query(layout, select) as result:
-        [(rows, short_rows, long, multiline, labels, *kinds)] = result.fetchall()
-    if multiline:
-        layout.check_quotes()
-    if long:
-        width = len(layout.names)
-        where, row = layout.find(lambda row: len(row) > layout.most_fields or any(row[width:]))
-        raise InputError(
-            f"{where}: {len(row)} fields, but the table has {width} columns. Remove the extra "
-            f"fields, or quote any field that holds {layout.separator!r}."
-        )
+    rows = short_rows = 0
+    labels, widths = Counter[str](), np.ones(len(layout.names), np.int64)
+    kinds = {column: Counter[str]() for column in columns}
+    forms = {column: np.zeros(len(loops.FORMS), np.int64) for column in columns}
+    for cells in layout.blocks("checking"):
+        rows, short_rows = rows + len(cells), short_rows + cells.short_rows
+        if not layout.separator:
+            widths = np.maximum(widths, np.diff(cells.offsets).reshape(len(cells), -1).max(axis=0))
+        for column in columns:
+            places, _ = cells.select([column])
+            _, own = cells.plain_numbers(places, layout.decimal_mark)
+            forms[column] += np.bincount(own, minlength=len(loops.FORMS))
+            others = places[own == loops.OTHER]
+            kinds[column]["number"] += len(places) - len(others)
+            for text, count in _counted(cells, others).items():
+                kinds[column][kind_of(text, layout.decimal_mark)] += count
+        if label is not None:
+            places = _label_places(layout, cells, label)
+            labels += Counter(_counted(cells, places) | {"": len(cells) - len(places)})
+            if len(labels) > _MOST_LABEL_TEXTS:
+                break  # The label will be refused.
     return Profile(
         rows=rows,
         short_rows=short_rows,
         labels=labels,
-        kinds=dict(zip(columns, kinds, strict=True)),
+        widths=widths.tolist(),
+        kinds={column: +counts for column, counts in kinds.items()},
+        forms=forms,
     )
 
 
 def is_unique(layout: Layout, column: int) -> bool:
-    with _query(layout, f"SELECT count(DISTINCT f{column}) = count(*) FROM rows") as result:
-        return result.fetchall()[0][0]
+    """In the first file, as each may number its own rows."""
+    keys, rows = [], 0
+    most_rows = min(_ROWS_TO_TELL_AN_ID, layout.source.options.max_rows or _ROWS_TO_TELL_AN_ID)
+    for cells in layout.read_file(layout.path, most_rows):
+        keys.append(cells.keys(*cells.select([column]), 1))
+        rows += len(cells)
+    return not keys or len(np.unique(np.concatenate(keys))) == rows
 
 
 def numbers_the_rows(layout: Layout, column: int) -> bool:
-    shifts = f"SELECT try_cast(f{column} AS DOUBLE) - row_number() OVER () AS shift FROM rows"
-    select = f"SELECT count(shift) = count(*) AND min(shift) = max(shift) FROM ({shifts})"
-    with _query(layout, select) as result:
-        return result.fetchall()[0][0]
+    """In each file, from any number."""
+    path, following = None, 0
+    for cells in layout.blocks("checking"):
+        numbers, forms = cells.plain_numbers(cells.select([column])[0], layout.decimal_mark)
+        if len(numbers) != len(cells) or (forms == loops.OTHER).any():
+            return False
+        first = following if cells.path == path else numbers[0]
+        if (numbers != first + np.arange(len(cells))).any():
+            return False
+        path, following = cells.path, first + len(cells)
+    return True
 
 
 def read_batches(
-    layout: Layout, label: int | None, positives: list[str], dense: list[int], slots: list[int]
+    layout: Layout, label: int | None, positives: list[str], dense: dict[int, int], slots: list[int]
 ) -> Iterator[Batch]:
-    # A row's categories leave DuckDB as one string, which NumPy splits and hashes.
-    text = "replace(f{}, ',', '.')" if layout.decimal_mark == "," else "f{}"
-    number = f"coalesce(try_cast(nullif({text}, '') AS DOUBLE), 'nan'::DOUBLE)"
-    numbers = ", ".join(number.format(column) for column in dense)
-    texts = "".join(f", f{column}, chr(0)" for column in slots)
-    select = (
-        f"SELECT list_contains($positives, {_label(label)}), [{numbers}]::DOUBLE[], "
-        f"encode(concat(''{texts})) FROM rows"
-    )
-    with _query(layout, select, positives=positives) as result:
-        while rows := result.fetchmany(max(1, _FIELDS_PER_BATCH // len(layout.names))):
-            labels, values, fields = zip(*rows, strict=True)
-            keys, offsets = hash_fields(b"".join(fields), len(slots))
-            if len(offsets) != len(rows) * len(slots) + 1:
-                where, _ = layout.find(lambda row: "\0" in "".join(row))
-                raise InputError(f"{where}: a field holds a zero byte. Remove it.")
-            yield Batch(
-                labels=np.array(labels, np.float32),
-                dense=_to_float32(layout, dense, np.array(values, np.float64)),
-                keys=keys,
-                slots=len(slots),
-                offsets=offsets,
-            )
-
-
-def _to_float32(layout: Layout, columns: list[int], values: Array) -> Array:
-    largest = float(np.finfo(np.float32).max)
-    too_large = (np.abs(values) > largest).any(axis=0)
-    if too_large.any():
-        at = columns[too_large.argmax()]
-        where, row = layout.find(
-            lambda row: is_number(row[at]) and abs(float(row[at].replace(",", "."))) > largest
+    """`dense` has the number of features in each dense column. The source has been profiled."""
+    for cells in layout.blocks("converting"):
+        labels = np.zeros(len(cells), np.float32)
+        if label is not None:
+            texts, which = cells.distinct(cells.select([label])[0])
+            labels[:] = np.array([text in positives for text in texts])[which]
+        places, bags = cells.select(slots)
+        yield Batch(
+            labels=labels,
+            dense=_dense(layout, cells, dense),
+            keys=cells.keys(places, bags, len(slots)),
+            slots=len(slots),
+            offsets=bags,
+            values=None if cells.weights is None else cells.weights[places],
         )
+
+
+def _dense(layout: Layout, cells: Cells, widths_by_column: dict[int, int]) -> Array:
+    """Raw values, and NaN where missing."""
+    columns, widths = list(widths_by_column), np.array([*widths_by_column.values()], np.int64)
+    places, bags = cells.select(columns)
+    numbers, forms = cells.plain_numbers(places, layout.decimal_mark)
+    texts, which = cells.distinct(places[forms == loops.OTHER])
+    numbers[forms == loops.OTHER] = np.array([*map(number_of, texts)])[which]
+
+    for at in np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max)[:1]:
+        row, column = divmod(bag_of(bags, at), len(columns))
         raise InputError(
-            f"{where}: {layout.describe(at)} holds {row[at]}, which is too large for a 32-bit "
-            "float. Rescale the column, or leave the field empty."
+            f"{cells.where(row)}: {layout.describe(columns[column])} holds "
+            f"{cells.texts(places[[at]])[0]}, which is too large for a 32-bit float. Rescale the "
+            "column, or leave the field empty."
         )
-    return values.astype(np.float32)
-
-
-def _label(column: int | None) -> str:
-    return "''" if column is None else f"f{column}"
-
-
-def _kind(column: int, patterns: dict[str, str]) -> str:
-    """`fields.kind_of` in SQL."""
-    cases = " ".join(
-        f"WHEN regexp_full_match(lower(f{column}), {duckdb.ConstantExpression(pattern)}) "
-        f"THEN '{kind}'"
-        for kind, pattern in patterns.items()
-    )
-    # The commonest fields are settled first, without a pattern.
-    empty = f"WHEN f{column} = '' THEN 'missing'"
-    small = f"WHEN f{column} = try_cast(f{column} AS INTEGER)::VARCHAR THEN 'number'"
-    return f"CASE {empty} {small} {cases} ELSE 'word' END"
-
-
-@contextmanager
-def _query(layout: Layout, select: str, **parameters: Any) -> Iterator[duckdb.DuckDBPyConnection]:
-    """Run `select` over `rows`: the trimmed fields of every row that is not empty."""
-    width = len(layout.names)
-    raw = [f"raw{at}" for at in range(layout.most_fields + 1)]  # A spare one shows long rows.
-    untabbed = "{}" if layout.separator == "\t" else "replace({}, chr(9), ' ')"
-    fields = [f"coalesce(trim({untabbed.format(raw[at])}), '') AS f{at}" for at in range(width)]
-    kept = f"raw{min(1, width - 1)} IS NOT NULL" if layout.keeps_empty_rows else "false"
-    # Not strict, to take mixed line ends. Only padding is NULL, as no field equals `nullstr`.
-    rows = f"""
-        SELECT {", ".join(fields)},
-            raw{width - 1} IS NULL AS short,
-            {raw[-1]} IS NOT NULL OR trim(concat({", ".join(raw[width:])})) <> '' AS long,
-            contains(line, chr(10)) OR contains(line, chr(13)) AS multiline
-        FROM (
-            SELECT *, concat({", ".join(raw)}) AS line
-            FROM read_csv(
-                $path, auto_detect = false, header = false, columns = $columns, skip = $skip,
-                delim = $separator, quote = '"', escape = '"', comment = '', nullstr = chr(1),
-                compression = $compression, null_padding = true, strict_mode = false,
-                parallel = $parallel
-            )
+    sizes = np.diff(bags).reshape(len(cells), len(columns))
+    if (uneven := (sizes > 0) & (sizes != widths)).any():
+        row, column = np.argwhere(uneven)[0]
+        raise InputError(
+            f"{cells.where(row)}: {layout.describe(columns[column])} is dense and holds "
+            f"{sizes[row, column]} values, where other rows hold {widths[column]}. Give every row "
+            "all of them or none."
         )
-        WHERE regexp_matches(line, '[^\\s\\pZ]') OR {kept}
-    """
-    with (
-        layout.path.open("rb") as file,
-        tempfile.TemporaryDirectory(prefix="psbench-") as spill,
-        duckdb.connect(
-            config={
-                "autoinstall_known_extensions": False,
-                "autoload_known_extensions": False,
-                "memory_limit": "1GB",
-                "temp_directory": spill,
-            }
-        ) as connection,
-    ):
-        connection.execute("SET enable_progress_bar = false")
-        parameters |= {
-            "path": f"/dev/fd/{file.fileno()}",  # DuckDB would take a name for a glob or a URL.
-            "columns": dict.fromkeys(raw, "VARCHAR"),
-            # Padding rules out threads where a quoted field may hold a line break.
-            "parallel": layout.format == "criteo",
-            "skip": layout.skipped_rows,
-            "separator": layout.separator,
-            "compression": "gzip" if is_gzip(layout.path) else "none",
-        }
-        try:
-            yield connection.execute(f"WITH rows AS ({rows}) {select}", parameters)
-        except duckdb.Error as error:
-            layout.check_quotes()  # It also explains a wrong encoding and a damaged gzip file.
-            cause = str(error).splitlines()[0]
-            if "quoted new lines" in str(error):
-                cause = "a field holds a line break, which Criteo's layout does not. Remove it."
-            raise InputError(f"Cannot read {layout.path}: {cause}") from error
+    dense = np.full((len(cells), widths.sum()), np.nan, np.float32)
+    dense[np.repeat(sizes > 0, widths, axis=1)] = numbers
+    return dense
+
+
+def _label_places(layout: Layout, cells: Cells, label: int) -> Array:
+    places, bags = cells.select([label])
+    for row in np.flatnonzero(np.diff(bags) > 1)[:1]:
+        raise InputError(
+            f"{cells.where(int(row))}: the label, {layout.describe(label)}, holds several values. "
+            "Correct or remove such rows, or name another column with --label."
+        )
+    return places
+
+
+def _counted(cells: Cells, places: Array) -> dict[str, int]:
+    if not len(places):
+        return {}
+    texts, which = cells.distinct(places)
+    return dict(zip(texts, np.bincount(which).tolist(), strict=True))

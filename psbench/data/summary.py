@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from psbench.data.columns import Column
-from psbench.data.layout import SEPARATORS
-from psbench.data.table import Table
+from psbench.data.conversion import Converted
+from psbench.data.delimited import SEPARATORS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     path: str
+    files: int
     format: str
-    separator: str
+    separator: str | None  # of delimited text
     header: bool
     rows: int
     positives: int
@@ -26,29 +27,30 @@ class Summary:
     notes: list[str]
 
 
-def summarise(table: Table) -> Summary:
-    rows = positives = keys = 0
+def summarise(path: str, files: int, converted: Converted) -> Summary:
+    positives = keys = 0
     seen = [np.empty(0, np.uint64)]
-    for batch in table.batches():
-        rows += len(batch)
+    for batch in converted.rows.chunks(0, converted.rows.count):
         positives += int(np.count_nonzero(batch.labels))
         keys += len(batch.keys)
         seen.append(np.unique(batch.keys))
         # Merging only when the new keys outnumber the merged ones keeps the work linear.
         if sum(map(len, seen[1:])) > len(seen[0]):
             seen = [np.unique(np.concatenate(seen))]
+    encoding = converted.encoding
     return Summary(
-        path=str(table.layout.path),
-        format=table.format,
-        separator=SEPARATORS[table.layout.separator],
-        header=table.layout.header,
-        rows=rows,
+        path=path,
+        files=files,
+        format=encoding.format,
+        separator=SEPARATORS.get(encoding.separator),
+        header=encoding.header,
+        rows=converted.rows.count,
         positives=positives,
-        positive_label=table.positive_texts[0] if table.positive_texts else table.classes[1],
-        dense_features=len(table.positions("dense")),
-        slots=len(table.positions("categorical")),
+        positive_label=converted.positive_label,
+        dense_features=sum(map(encoding.width, encoding.positions("dense"))),
+        slots=len(encoding.positions("categorical")),
         keys=keys,
         unique_keys=len(np.unique(np.concatenate(seen))),
-        columns=table.columns,
-        notes=table.notes,
+        columns=converted.columns,
+        notes=converted.notes,
     )

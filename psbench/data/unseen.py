@@ -1,28 +1,30 @@
 """Rows to predict. Their columns have the roles that they had in training, and need no label."""
 
-import csv
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from psbench.data import scan
-from psbench.data.columns import refuse_non_number
+from psbench.data import formats, scan
+from psbench.data.cache import cached
+from psbench.data.columns import check_points, require_numbers
 from psbench.data.dataset import describe
-from psbench.data.encoding import Encoding
-from psbench.data.fields import is_number, label_class
-from psbench.data.layout import (
-    MOST_TITLE_ROWS,
-    Layout,
+from psbench.data.delimited import (
     by_column,
     find_decimal_mark,
     find_separator,
     header_names,
-    read_head,
-    trimmed,
+    split_head,
 )
+from psbench.data.encoding import Encoding
+from psbench.data.fields import is_number, label_class
+from psbench.data.layout import Layout
 from psbench.data.prepare import Scaling
+from psbench.data.source import Source
+from psbench.data.splitting import MOST_TITLE_ROWS, Splitter
 from psbench.data.store import map_rows, write_rows
+from psbench.data.table import require_lists_fit
 from psbench.errors import InputError
 
 Rows = list[list[str]]
@@ -30,26 +32,49 @@ Rows = list[list[str]]
 Places = dict[int, int]
 
 
-def prepare_unseen(folder: Path, path: Path, encoding: Encoding) -> None:
-    """Write a data set whose `train` is the file's rows, in order, with labels of 0."""
-    layout, places = _read_layout(path, encoding)
-    dense, slots = ([places[at] for at in encoding.positions(r)] for r in ("dense", "categorical"))
-    profile = scan.profile(layout, None, dense)
-    for at, kinds in profile.kinds.items():
-        if set(kinds) - {"number", "missing"}:
-            refuse_non_number(layout, at, fixed=True)
+def prepared_unseen(
+    source: Source, encoding: Encoding, cache_dir: str | None
+) -> AbstractContextManager[Path]:
+    """The folder of a data set whose `train` is the source's rows, in order, with labels of 0."""
+    return cached(
+        cache_dir, "unseen", [source], asdict(encoding), lambda to: _write(to, source, encoding)
+    )
+
+
+def _write(folder: Path, source: Source, encoding: Encoding) -> None:
+    format, lines = formats.recognise(source, encoding)
+    if format is None:
+        layout, places = _read_delimited(source, lines, encoding)
+    else:
+        layout = formats.read_layout(source, encoding)
+        places = _by_name(layout.names, encoding)
+    features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
+    if missing := [encoding.names[at] or str(at + 1) for at in features if at not in places]:
+        raise InputError(
+            f"{layout.path} lacks columns that the model was trained on: "
+            f"{', '.join(map(repr, missing[:20]))}. Add them, under those names."
+        )
+    require_lists_fit(layout, encoding)
+
+    dense = {places[at]: encoding.width(at) for at in encoding.positions("dense")}
+    slots = [places[at] for at in encoding.positions("categorical")]
+    profile = scan.profile(layout, None, list(dense))
+    notes = layout.notes + profile.notes
+    for at in dense:
+        require_numbers(layout, profile, at, settled=True)
+        check_points(layout, profile, at, True, notes)
     scaling = Scaling(np.array(encoding.mean), np.array(encoding.deviation))
     batches = scan.read_batches(layout, None, [], dense, slots)
     write_rows(folder / "train", map(scaling.apply, batches))
     write_rows(folder / "test", [map_rows(folder / "train").slice(0, 0)])
-    describe(folder, 0, layout.notes + profile.notes, None)
+    describe(folder, 0, notes, None)
 
 
-def _read_layout(path: Path, encoding: Encoding) -> tuple[Layout, Places]:
-    lines = read_head(path, "csv")
+def _read_delimited(source: Source, lines: list[str], encoding: Encoding) -> tuple[Layout, Places]:
+    path = source.files[0]
     features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
     separator = find_separator(lines, encoding.separator + "\t;,|")
-    rows = list(trimmed(csv.reader(lines, delimiter=separator, skipinitialspace=True)))
+    rows = split_head(path, lines, separator)
     wanted = {encoding.names[at].lower() for at in features} - {""}
     shared = [len(wanted.intersection(map(str.lower, row))) for row in rows[:MOST_TITLE_ROWS]]
     header = 2 * max(shared) > len(wanted)
@@ -73,33 +98,37 @@ def _read_layout(path: Path, encoding: Encoding) -> tuple[Layout, Places]:
         first = dict(zip(places, body[0], strict=False))
         if encoding.header and not any(map(is_number, first.values())):
             places = {}
-    if missing := [encoding.names[at] for at in features if at not in places]:
-        raise InputError(
-            f"{path} lacks columns that the model was trained on: "
-            f"{', '.join(map(repr, missing[:20]))}. Add them, under those names."
-        )
 
-    layout = Layout(
-        path=path,
-        format="tsv" if separator == "\t" else "csv",
+    decimal_mark = encoding.decimal_mark
+    if separator != encoding.separator:
+        decimal_mark = find_decimal_mark(body, notes) if separator == ";" else "."
+    splitter = Splitter(
+        first_file=path,
         separator=separator,
-        decimal_mark=encoding.decimal_mark,
-        header=header,
-        names=names,
-        most_fields=max(len(names), *map(len, body)),
+        header=rows[start] if header else None,
         skipped_rows=start + header,
-        head=by_column(body, len(names)),
-        notes=notes,
+        width=len(names),
+        most_fields=max(len(names), *map(len, body)),
         keeps_empty_rows=True,
     )
-    if separator != encoding.separator:
-        mark = find_decimal_mark(body, notes) if separator == ";" else "."
-        layout = replace(layout, decimal_mark=mark)
+    layout = Layout(
+        source=source,
+        format="tsv" if separator == "\t" else "csv",
+        names=names,
+        head=by_column(body, len(names)),
+        read_file=splitter.read,
+        header=header,
+        separator=separator,
+        decimal_mark=decimal_mark,
+        notes=notes,
+    )
     return layout, places
 
 
 def _by_name(names: list[str], encoding: Encoding) -> Places:
     """Columns may come in any order. Those that share a name keep theirs."""
+    if names == encoding.names:
+        return {at: at for at in range(len(names))}
     unclaimed: list[str | None] = [name.lower() for name in names]
     places = {}
     for at, name in enumerate(map(str.lower, encoding.names)):

@@ -11,10 +11,11 @@ def print_summary(summary: Summary) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = min(console.width, 100) if console.is_terminal else 100
     header = "with a header" if summary.header else "no header"
+    layout = f", {summary.separator}-separated, {header}" if summary.separator else ""
     share = summary.positives / summary.rows
     facts = {
-        "File": summary.path,
-        "Format": f"{summary.format}, {summary.separator}-separated, {header}",
+        "File": summary.path + (f" ({summary.files:,} files)" if summary.files > 1 else ""),
+        "Format": summary.format + layout,
         "Rows": f"{summary.rows:,}",
         "Positives": f"{summary.positives:,} ({share:.1%}), labelled {summary.positive_label}",
         "Features": f"{summary.dense_features} dense, {summary.slots} categorical",
@@ -32,7 +33,8 @@ def print_summary(summary: Summary) -> None:
     columns.add_column("Example", overflow="fold", max_width=20)
     for number, column in enumerate(summary.columns, start=1):
         example = column.example if len(column.example) <= 20 else column.example[:17] + "..."
+        role = column.role + (f" ×{column.width}" if column.width > 1 else "")
         columns.add_row(
-            str(number), printable(column.name), column.role, column.reason, printable(example)
+            str(number), printable(column.name), role, column.reason, printable(example)
         )
     console.print(grid, "", columns)

@@ -1,9 +1,7 @@
 """Predicting a file's rows with a checkpoint, under any strategy."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +16,11 @@ from psbench.bench.runner import Progress
 from psbench.cluster.topology import Cluster
 from psbench.config import InferSettings, choose
 from psbench.data.batch import Batch
-from psbench.data.encoding import Encoding
+from psbench.data.source import Source, find_files
 from psbench.data.store import release_pages
+from psbench.data.unseen import prepared_unseen
 from psbench.errors import DivergedError, InputError, PsbenchError
-from psbench.files import replacing
+from psbench.files import replacing, require_writable
 from psbench.models.base import Model
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
@@ -40,21 +39,25 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     """Collective. Writes the predictions, and returns how many."""
     if not (asked.checkpoint and asked.data and asked.out):
         raise InputError("infer needs --checkpoint DIR, --data PATH and --out FILE.csv.")
-    folder, data, out = Path(asked.checkpoint), Path(asked.data), Path(asked.out)
+    folder, data, out = Path(asked.checkpoint), asked.data, Path(asked.out)
     named = asked.strategy and choose("strategy", asked.strategy, STRATEGIES)
     manifest = resuming.read_manifest(cluster, folder)
     saved = manifest.training
-    if saved.encoding is None:
+    if (encoding := saved.encoding) is None:
         raise InputError(
             f"the checkpoint in {folder} was trained on a generated workload, whose keys no file "
             "has. Train with --data."
         )
-    cluster.everyone.together(lambda: _require_writable(out, data) if cluster.rank == 0 else None)
+    cluster.everyone.together(lambda: _check_out(out, data) if cluster.rank == 0 else None)
     given: dict[str, Any] = {name: value for name, value in vars(asked).items() if value}
     settings = with_known_names(resuming.inherit(saved, given, cluster.size))
 
     progress("preparing the data", 0)
-    dataset = share_dataset(cluster, data, partial(_prepare, data, saved.encoding))
+    dataset = share_dataset(
+        cluster,
+        data,
+        lambda bar: prepared_unseen(Source.at(data, progress=bar), encoding, asked.cache_dir),
+    )
     for note in dataset.notes:
         progress(f"note: {note}", 0)
     plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
@@ -74,12 +77,6 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     progress(f"loading the checkpoint under {entrant.name}", 0)
     in_session(plan, entrant, model, folder, manifest, lambda session: session.run(work))
     return len(dataset.train)
-
-
-def _prepare(data: Path, encoding: Encoding, folder: Path) -> None:
-    from psbench.data.unseen import prepare_unseen  # only this rank pays for importing DuckDB
-
-    prepare_unseen(folder, data, encoding)
 
 
 def _as_trained(plan: Plan, name: str) -> Entrant:
@@ -122,13 +119,9 @@ def _write(out: Path, rounds: Iterator[list[Array]], rows: int, progress: Progre
         raise PsbenchError(f"cannot write {out}: {error.strerror}.") from error
 
 
-def _require_writable(out: Path, data: Path) -> None:
-    try:
-        if out.exists() and data.exists() and out.samefile(data):
-            raise InputError(f"--out {out} is the file to predict. Give another --out.")
-        if out.suffix.lower() != ".csv" or (out.exists() and not out.is_file()):
-            raise InputError(f"--out {out} must name a .csv file.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out.parent).close()
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}. Give another --out.") from error
+def _check_out(out: Path, data: str) -> None:
+    if out.suffix.lower() != ".csv":
+        raise InputError(f"--out {out} must name a .csv file.")
+    require_writable(out, "--out")
+    if out.exists() and any(map(out.samefile, find_files(data))):
+        raise InputError(f"--out {out} is the file to predict, or among them. Give another --out.")

@@ -38,8 +38,8 @@ def saved_settings(asked: TrainSettings, resolved: Settings) -> dict[str, Any]:
     if asked.epochs:  # how many rows are generated depends on which of the two was given
         kept = replace(kept, epochs=asked.epochs, samples=None)
     settings = {name: value for name, value in asdict(kept).items() if name not in _NOT_SAVED}
-    for name in ("data", "test_data"):
-        settings[name] = settings[name] and str(Path(settings[name]).absolute())
+    for name in ("data", "test_data", "cache_dir"):
+        settings[name] = settings[name] and str(Path(settings[name]).expanduser().absolute())
     return settings
 
 

@@ -9,7 +9,7 @@ from psbench.config import Settings
 from psbench.data import metrics
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
-from psbench.data.prepare import prepare
+from psbench.data.prepare import prepared
 from psbench.data.store import map_rows, write_rows
 from psbench.tables.backend import reference_backend
 
@@ -73,8 +73,8 @@ def test_a_file_is_split_in_order_and_scaled_by_its_training_rows(tmp_path):
     path = write_table(tmp_path / "table.csv", 100)
     path.write_text(path.read_text().rsplit("\n", 2)[0] + "\n1,1.5e30,city1\n")
     labels = [float(line[0]) for line in path.read_text().splitlines()[1:]]
-    prepare(tmp_path, Settings(data=str(path)), lambda rows: rows // 10)
-    dataset = Dataset.open(tmp_path)
+    with prepared(Settings(data=str(path))) as folder:
+        dataset = Dataset.open(folder).setting_aside(8)
     assert dataset.test.labels.tolist() == labels[80:]
     assert (len(dataset.train), len(dataset.validation)) == (72, 8)
     shuffled = [*dataset.train.labels, *dataset.validation.labels]

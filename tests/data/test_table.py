@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psbench.data.table import open_table
+from psbench.data import table as tables
+from psbench.data.source import Options, Source
 from psbench.errors import InputError
 
 CLEAN = "price,city,label\n1.5,Paris,1\n,Rome,0\n-3,,0\n20,Paris,1\n"
@@ -24,6 +25,10 @@ def write(tmp_path):
         return path
 
     return write
+
+
+def open_table(path, like=None, **options):
+    return tables.open_table(Source.at(path, Options(**options)), like and like.encoding)
 
 
 def contents(table):
@@ -113,7 +118,7 @@ def test_names_are_never_globs_or_sql(write):
 def test_criteo_as_published_stripped_and_saved_by_pandas(write):
     rows = criteo_rows()
     plain = open_table(write("".join("\t".join(row) + "\n" for row in rows), "plain"))
-    assert (plain.format, plain.notes) == ("criteo", [])
+    assert (plain.layout.format, plain.notes) == ("criteo", [])
     assert roles(plain) == ["label"] + ["dense"] * 13 + ["categorical"] * 26
 
     ragged = open_table(write("".join("\t".join(row).rstrip() + "\n" for row in rows), "ragged"))
@@ -202,8 +207,10 @@ REFUSALS = {
     "not UTF-8": (LONG * 2).encode() + "1,Zürich,0\n".encode("latin-1"),
     "Cannot read": gzip.compress((LONG * 2).encode())[:-20],
     "Parquet": b"PAR1\x15\x04",
-    "LIBSVM": "+1 3:1 11:0.5\n-1 5:1\n",
-    "libffm": "1\t0:3:1\t1:7:1\n0\t0:4:1\t1:9:1\n",
+    r"line 4: a field opens a quote": 'label,a,b\n0,x,p\n1,y,q\n1,"z,r',
+    r"line 3: .* 1.748, which may be a decimal or 1748": "x,label\n950,0\n1.748,1\n",
+    r"line 2: .* 1.748, which may be": "x;label\n1.748;0\n12.500;1\n",
+    r"line 3: .* holds '1.748'": "x;label\n0,5;0\n1.748;1\n",
 }
 
 
@@ -215,10 +222,9 @@ def test_bad_input_is_refused_with_its_cause(write, message):
 
 def test_bad_arguments(write, tmp_path):
     for path, options, message in [
-        (tmp_path, {}, "folder"),
         (tmp_path / "absent", {}, "no file"),
         (write(CLEAN), {"label": "4"}, "none of 3 columns"),
-        (write(CLEAN), {"format": "parquet"}, "Unknown format"),
+        (write(CLEAN), {"format": "excel"}, "unknown format"),
         (write(CLEAN), {"format": "criteo"}, "not in Criteo's layout"),
     ]:
         with pytest.raises(InputError, match=message):
