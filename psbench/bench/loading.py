@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from psbench.bench import defaults
@@ -11,7 +12,6 @@ from psbench.cluster.topology import Cluster
 from psbench.config import Settings
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
-from psbench.data.prepare import prepared
 from psbench.data.progress import Bar
 from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
@@ -23,7 +23,7 @@ def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
         return share_dataset(
             cluster, settings.workload, lambda _: _generated(settings, cluster.size)
         )
-    dataset = share_dataset(cluster, settings.data, lambda progress: prepared(settings, progress))
+    dataset = share_dataset(cluster, settings.data, partial(_prepared, settings))
     rows = len(dataset.train)
     set_aside = defaults.validation_rows(settings, rows, cluster.size)
     if set_aside >= rows:
@@ -56,6 +56,12 @@ def share_dataset(
     if any(mark != marks[0] for mark in marks):
         raise InputError(f"{source} differs between machines. Give each the same file.")
     return dataset
+
+
+def _prepared(settings: Settings, progress: Progress) -> AbstractContextManager[Path]:
+    from psbench.data.prepare import prepared  # only this rank pays for importing the readers
+
+    return prepared(settings, progress)
 
 
 @contextmanager

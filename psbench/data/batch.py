@@ -65,14 +65,19 @@ class Batch:
 
     def take(self, rows: Array) -> "Batch":
         """A copy of these rows, in this order. It works on the host."""
-        positions = (rows[:, None] * self.slots + np.arange(self.slots)).ravel()
         offsets = None
-        if self.offsets is not None:
-            starts = self.offsets[positions]
-            sizes = self.offsets[positions + 1] - starts
-            offsets = np.concatenate(([0], np.cumsum(sizes)))
-            shifts = starts - self.offsets[0] - offsets[:-1]
-            positions = np.arange(offsets[-1]) + np.repeat(shifts, sizes)
+        if self.offsets is None:
+            positions = (rows[:, None] * self.slots + np.arange(self.slots)).ravel()
+        else:
+            # A row's keys lie together, so all its offsets and positions shift by one amount.
+            starts = self.offsets[rows * self.slots]
+            sizes = self.offsets[(rows + 1) * self.slots] - starts
+            shifts = starts - (np.cumsum(sizes) - sizes)
+            offsets = np.zeros(len(rows) * self.slots + 1, np.int64)
+            ends = self.offsets[1:].reshape(len(self), self.slots)[rows]
+            np.subtract(ends, shifts[:, None], out=offsets[1:].reshape(ends.shape))
+            positions = np.repeat(shifts - self.offsets[0], sizes)
+            positions += np.arange(len(positions))
         return Batch(
             labels=self.labels[rows],
             dense=self.dense[rows],

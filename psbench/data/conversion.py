@@ -29,7 +29,7 @@ def converted(
 ) -> Iterator[Converted]:
     def write(folder: Path) -> None:
         table = open_table(source, like)
-        write_rows(folder / "rows", table.batches())
+        write_rows(folder / "rows", table.batches(), lasting=True)
         facts = {
             "encoding": asdict(table.encoding),
             "columns": [asdict(column) for column in table.columns],

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from psbench.data.ahead import ahead
 from psbench.data.cells import Cells, bag_of
 from psbench.data.source import Source
 
@@ -79,7 +80,7 @@ def read_blocks(
     """One pass over the files, up to --max-rows."""
     limit, rows = source.options.max_rows or sys.maxsize, 0
     for number, path in enumerate(source.files):
-        for cells in read_file(path, limit - rows):
+        for cells in ahead(read_file(path, limit - rows)):
             rows += len(cells)
             yield cells
             share = (number + cells.share_read) / len(source.files)

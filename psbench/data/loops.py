@@ -14,26 +14,31 @@ _NO_BREAK_LEAD, _NO_BREAK_TAIL = "\xa0".encode()
 _MOST_WHOLE_DIGITS, _MOST_DIGITS = 15, 40
 
 _mix = inlined(mix)
+_unsigned = np.uint64  # as an index, it spares Numba's check for a negative one
 
 
 @kernel
 def split(
-    text: Array, separator: int, end: int, starts: Array, ends: Array, counts: Array, filled: Array
+    text: Array, breaks: Array, end: int, starts: Array, ends: Array, counts: Array, filled: Array
 ) -> None:
-    """Each row's trimmed fields, their number, and their number up to the last that holds text."""
-    row = column = start = 0
-    for at in range(len(text)):
-        if text[at] != separator and text[at] != end:
-            continue
-        first, last = _trimmed(text, start, at)
+    """Each row's trimmed fields, their number, and their number up to the last that holds text.
+
+    `breaks` has the position after each field, where the text holds `end` if the row ends too.
+    """
+    row = column = start = last_filled = 0
+    for at in breaks:
+        first, last = start, at
+        # Spaces are below "!", and a no-break space's bytes are above ASCII.
+        if not (33 <= text[_unsigned(start)] < 128 and 33 <= text[at - 1] < 128):
+            first, last = _trimmed(text, start, at)
         if column < starts.shape[1]:
-            starts[row, column], ends[row, column] = first, last
+            cell = _unsigned(row), _unsigned(column)
+            starts[cell], ends[cell] = first, last
         column, start = column + 1, at + 1
-        if first < last:
-            filled[row] = column
-        if text[at] == end:
-            counts[row] = column
-            row, column = row + 1, 0
+        last_filled = column if first < last else last_filled
+        if text[_unsigned(at)] == end:
+            counts[row], filled[row] = column, last_filled
+            row, column, last_filled = row + 1, 0, 0
 
 
 @inlined
@@ -67,12 +72,11 @@ def select(
     for row in range((len(offsets) - 1) // width):
         for at in range(len(columns)):
             cell = row * width + columns[at]
-            for place in range(offsets[cell], offsets[cell + 1]):
-                if starts[place] < ends[place]:
-                    places[count] = place
-                    count += 1
+            for place in range(offsets[_unsigned(cell)], offsets[_unsigned(cell + 1)]):
+                places[_unsigned(count)] = place
+                count += starts[_unsigned(place)] < ends[_unsigned(place)]
             bag += 1
-            bags[bag] = count
+            bags[_unsigned(bag)] = count
 
 
 @kernel
@@ -87,8 +91,12 @@ def hash_bags(
             key = _mix(np.uint64(slot << 32 | end - start))
             for first in range(start, end, 8):
                 word = np.uint64(0)
-                for byte in range(min(8, end - first)):
-                    word |= np.uint64(text[first + byte]) << np.uint64(8 * byte)
+                if end - first >= 8:  # a fixed count compiles to one load
+                    for byte in range(8):
+                        word |= np.uint64(text[_unsigned(first + byte)]) << np.uint64(8 * byte)
+                else:
+                    for byte in range(end - first):
+                        word |= np.uint64(text[_unsigned(first + byte)]) << np.uint64(8 * byte)
                 key = _mix(key ^ word)
             keys[at] = key
         slot = slot + 1 if slot + 1 < slots else 0
@@ -105,12 +113,12 @@ def parse(
         start += negative
         value, scale, point, plain = 0.0, 1.0, end, end - start <= _MOST_DIGITS
         for position in range(start, end):
-            digit = np.int64(text[position]) - _ZERO
+            digit = np.int64(text[_unsigned(position)]) - _ZERO
             if 0 <= digit <= 9:
                 value = 10 * value + digit
                 if point < end:
                     scale *= 10
-            elif text[position] == mark and point == end:
+            elif text[_unsigned(position)] == mark and point == end:
                 point = position
             else:
                 plain = False

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from psbench.config import Settings
+from psbench.data.ahead import ahead
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
 from psbench.data.conversion import converted
@@ -17,7 +18,7 @@ from psbench.data.store import StoredRows, write_rows
 from psbench_kernels import Array
 
 _TRAINING_SHARE = 0.8
-_RUNS_PER_CHUNK = 512
+_RUNS_PER_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,9 @@ def _write(folder: Path, settings: Settings, source: Source, held: Source | None
 
         scaling = Scaling.fit(train.rows, count)
         shuffled = _shuffled(train.rows, count, settings.seed, source.progress)
-        write_rows(folder / "train", map(scaling.apply, shuffled))
-        write_rows(folder / "test", map(scaling.apply, test.rows.chunks(first_test_row, test_end)))
+        write_rows(folder / "train", map(scaling.apply, ahead(shuffled)), lasting=True)
+        in_order = test.rows.chunks(first_test_row, test_end)
+        write_rows(folder / "test", map(scaling.apply, ahead(in_order)), lasting=True)
         encoding = replace(
             train.encoding, mean=scaling.mean.tolist(), deviation=scaling.deviation.tolist()
         )
@@ -96,5 +98,5 @@ def _shuffled(rows: StoredRows, count: int, seed: int, progress: Progress) -> It
 
 
 def _compressed(dense: Array) -> Array:
-    values = dense.astype(np.float64)
-    return np.copysign(np.log1p(np.fmax(np.abs(values), 0)), values)  # fmax makes NaN 0
+    values = np.fmax(np.abs(dense), 0).astype(np.float64)  # fmax makes NaN 0
+    return np.copysign(np.log1p(values, out=values), dense, out=values)

@@ -43,7 +43,9 @@ class Splitter:
                     data, lines = self._unquoted(path, text, file, line, most_rows)
                     marks = _FIELD_END + _ROW_END
                 else:  # A line is a row, and each separator ends a field.
-                    data, lines = text.encode(), line + np.arange(text.count("\n") + 1)
+                    data = text.encode()
+                    count = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+                    lines = line + np.arange(count + 1)
                     marks = self.separator.encode() + b"\n"
                 cells = self._cells(path, data, marks, lines[:-1], most_rows, share_read(file))
                 line, most_rows = int(lines[-1]), most_rows - len(cells)
@@ -98,7 +100,8 @@ class Splitter:
         text = np.frombuffer(data, np.uint8)
         starts, ends = np.zeros((2, len(lines), self.width), np.int64)
         counts, filled = np.zeros((2, len(lines)), np.int64)
-        loops.split(text, marks[0], marks[1], starts, ends, counts, filled)
+        breaks = np.flatnonzero((text == marks[0]) | (text == marks[1]))
+        loops.split(text, breaks, marks[1], starts, ends, counts, filled)
         rows = np.flatnonzero((filled > 0) | (self.keeps_empty_rows & (counts > 1)))[:most_rows]
         long = (filled > self.width) | ((counts > self.most_fields) & (filled > 0))
         for row in rows[long[rows]][:1]:

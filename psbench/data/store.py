@@ -15,27 +15,33 @@ from psbench.data.batch import Batch
 from psbench_kernels import Array
 
 _DTYPES = {"labels": "f4", "dense": "f4", "keys": "u8", "offsets": "i8", "values": "f4"}
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 8 << 20
 _mappings: WeakSet[mmap.mmap] = WeakSet()
 
 
-def write_rows(folder: Path, batches: Iterable[Batch]) -> None:
-    """There must be a batch, though it may be empty."""
+def write_rows(folder: Path, batches: Iterable[Batch], lasting: bool = False) -> None:
+    """There must be a batch, though it may be empty. `lasting` rows will be synced later."""
     folder.mkdir()
     occurrences, one_key_a_bag, all_ones = 0, True, True
+    flushed = dict.fromkeys(_DTYPES, 0)
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
         for batch in batches:
             arrays = {name: getattr(batch, name) for name in _DTYPES}
             if batch.offsets is not None:
-                one_key_a_bag &= bool((np.diff(batch.offsets) == 1).all())
+                one_key_a_bag = one_key_a_bag and bool((np.diff(batch.offsets) == 1).all())
                 first = 1 if files["offsets"].tell() else 0
-                arrays["offsets"] = (batch.offsets - batch.offsets[0] + occurrences)[first:]
+                arrays["offsets"] = (batch.offsets + (occurrences - batch.offsets[0]))[first:]
             all_ones &= batch.values is None or bool((batch.values == 1).all())
             occurrences += len(batch.keys)
             for name, array in arrays.items():
                 if array is not None:
                     files[name].write(np.ascontiguousarray(array, _DTYPES[name]).ravel().data)
+            for name, file in files.items():
+                if lasting and (pending := file.tell() - flushed[name]) >= _CHUNK_BYTES:
+                    # This starts the disk on them now. Being dirty, they stay in memory.
+                    os.posix_fadvise(file.fileno(), flushed[name], pending, os.POSIX_FADV_DONTNEED)
+                    flushed[name] += pending
     if one_key_a_bag:
         (folder / "offsets").write_bytes(b"")
     if all_ones:
@@ -65,7 +71,9 @@ class StoredRows:
         if self._sizes_bytes["offsets"]:
             parts = self._parts("offsets", places + np.array([0, 1]))
             places = np.array([(part[0], part[-1]) for part in parts])
-            offsets = np.cumsum(np.concatenate([[0], *map(np.diff, parts)]))
+            shifts = np.cumsum(np.diff(places)) - places[:, 1]
+            moved = [part[1:] + shift for part, shift in zip(parts, shifts, strict=True)]
+            offsets = np.concatenate([[0], *moved])
         labels = self.array("labels", rows)
         return Batch(
             labels=labels,

@@ -65,7 +65,7 @@ def _write(folder: Path, source: Source, encoding: Encoding) -> None:
         check_points(layout, profile, at, True, notes)
     scaling = Scaling(np.array(encoding.mean), np.array(encoding.deviation))
     batches = scan.read_batches(layout, None, [], dense, slots)
-    write_rows(folder / "train", map(scaling.apply, batches))
+    write_rows(folder / "train", map(scaling.apply, batches), lasting=True)
     write_rows(folder / "test", [map_rows(folder / "train").slice(0, 0)])
     describe(folder, 0, notes, None)
 
