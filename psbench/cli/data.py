@@ -45,7 +45,7 @@ def data(
     )
     source = Source.at(path, options, Bar())
     with converted(source, cache_dir) as rows:
-        summary = summarise(path, len(source.files), rows)
+        summary = summarise(source, rows)
     if json:
         print(dumps(asdict(summary), indent=2))
     else:

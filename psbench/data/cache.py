@@ -2,7 +2,7 @@
 
     CACHE/v1/KIND-PURPOSE/STATE/
 
-PURPOSE is a hash of the files' paths and options. STATE is a hash of all else that the content
+PURPOSE is a hash of the sources' paths and options. STATE is a hash of all else that the content
 depends on, such as the files' sizes and times, and a new state displaces the old. An entry is
 written under another name and then renamed, and never changes after that.
 """
@@ -38,7 +38,7 @@ def cached(
 ) -> Iterator[Path]:
     """The entry's folder, which `write` fills unless it exists. It stays until the block ends."""
     root = cache_root(cache_dir)
-    purpose = [([os.path.realpath(f) for f in s.files], asdict(s.options)) for s in sources]
+    purpose = [(os.path.realpath(source.name), asdict(source.options)) for source in sources]
     shelf, stamps = root / _VERSION / f"{kind}-{_digest(purpose)}", _stamps(sources)
     entry = shelf / _digest([stamps, details, _code_digest()])
 
@@ -108,8 +108,8 @@ def _locked(path: Path, how: int) -> Iterator[None]:
         yield
 
 
-def _stamps(sources: list[Source]) -> list[tuple[int, ...]]:
-    stamps: list[tuple[int, ...]] = []
+def _stamps(sources: list[Source]) -> list[object]:
+    stamps: list[object] = []
     for path in (file for source in sources for file in source.files):
         try:
             with path.open("rb") as file:
@@ -117,7 +117,7 @@ def _stamps(sources: list[Source]) -> list[tuple[int, ...]]:
                 status, sample = os.fstat(file.fileno()), zlib.crc32(file.read(_SAMPLE_BYTES))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        stamps.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns, sample))
+        stamps.append((path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, sample))
     return stamps
 
 

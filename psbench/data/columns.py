@@ -62,7 +62,7 @@ def given_roles(layout: Layout) -> dict[int, Decision]:
 
 def known_roles(layout: Layout) -> dict[int, Decision]:
     """The roles that a type, a schema or a published layout fixes, whatever the columns hold."""
-    names = [name.lower() for name in layout.names]
+    names = [name.lower().replace(" ", "_") for name in layout.names]
     criteo = {name.lower() for name in CRITEO_NAMES[1:]}
     roles = dict(layout.declared)
     for at, name in enumerate(names):

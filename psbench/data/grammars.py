@@ -46,11 +46,16 @@ def id_slot(line: str) -> list[Entry]:
     return [(slot, text, 1) for text, slot in _pairs(line, 1, "id:slot")]
 
 
-def multislot(names: list[str], line: str) -> list[Entry]:
+def multislot(names: list[str], of_ids: set[str], line: str) -> list[Entry]:
     slots = counted_values(line)
     if len(slots) != len(names):
         raise ValueError(f"it holds {len(slots)} slots, but the schema has {len(names)}")
-    return [(name, text, 1) for name, texts in zip(names, slots, strict=True) for text in texts]
+    entries: list[Entry] = []
+    for name, texts in zip(names, slots, strict=True):
+        if name in of_ids and "." in "".join(texts):
+            raise ValueError(f"{name!r} holds a fraction, but --slots lacks {name}:float")
+        entries += [(name, text, 1) for text in texts]
+    return entries
 
 
 def counted_values(line: str) -> list[list[str]]:

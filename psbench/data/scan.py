@@ -14,6 +14,7 @@ from psbench.data.layout import Layout
 from psbench.errors import InputError
 from psbench_kernels import Array
 
+_LARGE_WEIGHT = 100
 _MOST_LABEL_TEXTS = 1000  # far more than two classes have spellings
 _ROWS_TO_TELL_AN_ID = 1_000_000
 
@@ -22,6 +23,7 @@ _ROWS_TO_TELL_AN_ID = 1_000_000
 class Profile:
     rows: int
     short_rows: int
+    largest_weight: float
     labels: dict[str, int]  # rows by the label's text
     widths: list[int]  # the most values in a cell of each column, and at least 1
     # For each column asked about, its values by `fields.kind_of`, and by `loops.FORMS`.
@@ -31,16 +33,24 @@ class Profile:
     @property
     def notes(self) -> list[str]:
         count = "1 row is" if self.short_rows == 1 else f"{self.short_rows} rows are"
-        return [f"{count} short: read as ending in empty fields"] if self.short_rows else []
+        notes = [f"{count} short: read as ending in empty fields"] if self.short_rows else []
+        if self.largest_weight > _LARGE_WEIGHT:
+            notes.append(
+                f"values reach {self.largest_weight:g} and are not scaled: if the model learns "
+                "badly, scale them to about 1"
+            )
+        return notes
 
 
 def profile(layout: Layout, label: int | None, columns: list[int]) -> Profile:
-    rows = short_rows = 0
+    rows, short_rows, largest_weight = 0, 0, 0.0
     labels, widths = Counter[str](), np.ones(len(layout.names), np.int64)
     kinds = {column: Counter[str]() for column in columns}
     forms = {column: np.zeros(len(loops.FORMS), np.int64) for column in columns}
     for cells in layout.blocks("checking"):
         rows, short_rows = rows + len(cells), short_rows + cells.short_rows
+        if cells.weights is not None:
+            largest_weight = np.abs(cells.weights).max(initial=largest_weight)
         if not layout.separator:
             widths = np.maximum(widths, np.diff(cells.offsets).reshape(len(cells), -1).max(axis=0))
         for column in columns:
@@ -59,6 +69,7 @@ def profile(layout: Layout, label: int | None, columns: list[int]) -> Profile:
     return Profile(
         rows=rows,
         short_rows=short_rows,
+        largest_weight=float(largest_weight),
         labels=labels,
         widths=widths.tolist(),
         kinds={column: +counts for column, counts in kinds.items()},

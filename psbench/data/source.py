@@ -40,6 +40,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    name: str  # as the user gave it
     files: list[Path]
     options: Options = field(default_factory=Options)
     progress: Progress = quiet
@@ -48,7 +49,9 @@ class Source:
     def at(
         cls, name: str | Path, options: Options | None = None, progress: Progress = quiet
     ) -> "Source":
-        return cls(files=find_files(name), options=options or Options(), progress=progress)
+        return cls(
+            name=str(name), files=find_files(name), options=options or Options(), progress=progress
+        )
 
 
 def find_files(name: str | Path) -> list[Path]:

@@ -36,8 +36,9 @@ def read_layout(source: Source, lines: list[str], format: str, like: Encoding | 
     """`lines` are the first of the first file. With `like`, the slots are those of training."""
     notes: list[str] = []
     if format == "multislot":
-        schema = dict.fromkeys(like.names, False) if like else _schema(source)
-        grammar: Grammar = partial(grammars.multislot, _present(list(schema), lines, like))
+        schema = dict.fromkeys(like.names, True) if like else _schema(source)
+        of_ids = {name for name, dense in schema.items() if not dense}
+        grammar: Grammar = partial(grammars.multislot, _present(list(schema), lines, like), of_ids)
     else:
         grammar = _GRAMMARS[format]
         schema = {LABEL: False, FEATURES: False} if format == "libsvm" else {}

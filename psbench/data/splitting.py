@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -119,7 +120,7 @@ class Splitter:
             text=text,
             starts=starts.ravel(),
             ends=ends.ravel(),
-            offsets=np.arange(starts.size + 1),
+            offsets=_counting(starts.size.bit_length())[: starts.size + 1],
             share_read=share,
             short_rows=int((counts[rows] < self.width).sum()),
         )
@@ -135,6 +136,12 @@ def open_quote(path: Path, line: int) -> InputError:
         f"{csv.field_size_limit():,} characters). Quote the whole field, and write each quote "
         'inside it as "".'
     )
+
+
+@cache
+def _counting(bits: int) -> Array:
+    """0, 1, 2 and so on, made once for all blocks."""
+    return np.arange(1 << bits)
 
 
 def _plain(header: list[str]) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from psbench.data.columns import Column
 from psbench.data.conversion import Converted
 from psbench.data.delimited import SEPARATORS
+from psbench.data.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,7 @@ class Summary:
     notes: list[str]
 
 
-def summarise(path: str, files: int, converted: Converted) -> Summary:
+def summarise(source: Source, converted: Converted) -> Summary:
     positives = keys = 0
     seen = [np.empty(0, np.uint64)]
     for batch in converted.rows.chunks(0, converted.rows.count):
@@ -39,8 +40,8 @@ def summarise(path: str, files: int, converted: Converted) -> Summary:
             seen = [np.unique(np.concatenate(seen))]
     encoding = converted.encoding
     return Summary(
-        path=path,
-        files=files,
+        path=source.name,
+        files=len(source.files),
         format=encoding.format,
         separator=SEPARATORS.get(encoding.separator),
         header=encoding.header,

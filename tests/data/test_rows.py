@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
 from helpers import random_rows, write_table
+from psbench.bench.loading import load_dataset
 from psbench.config import Settings
 from psbench.data import metrics
 from psbench.data.dataset import Dataset
@@ -82,3 +83,33 @@ def test_a_file_is_split_in_order_and_scaled_by_its_training_rows(tmp_path):
     assert sum(shuffled) == sum(labels[:80])
     dense = np.concatenate([dataset.train.dense, dataset.validation.dense])
     assert (dense.mean(), dense.std()) == pytest.approx((0, 1), abs=1e-5)
+
+
+def test_rows_beyond_one_chunk_are_all_kept_mixed_and_scaled_alike(tmp_path, monkeypatch):
+    path = tmp_path / "sorted.txt"
+    path.write_text(
+        "".join(
+            f"label:{int(i >= 400)} dense:{i} " + f"a:{i} " * (i % 3) + "\n" for i in range(1000)
+        )
+    )
+    datasets = []
+    for chunk_bytes in (1 << 20, 4000):
+        monkeypatch.setattr("psbench.data.store._CHUNK_BYTES", chunk_bytes)
+        monkeypatch.setattr("psbench.data.prepare._RUNS_PER_CHUNK", 40)
+        with prepared(Settings(data=str(path), cache_dir=f"{tmp_path}/{chunk_bytes}")) as folder:
+            datasets.append(Dataset.open(folder))
+    whole, chunked = datasets
+    assert sorted(as_lists(chunked.train)) == sorted(as_lists(whole.train))
+    assert (as_lists(chunked.test), chunked.crc32) == (as_lists(whole.test), whole.crc32)
+    assert 0.25 < chunked.train.labels[:100].mean() < 0.75
+
+
+def test_max_rows_and_eval_rows_bound_the_rows(cluster, tmp_path):
+    path = str(write_table(tmp_path / "table.csv", 100))
+    for settings, expected in [
+        ({"data": path, "max_rows": 50, "epochs": 1}, (40, 7)),
+        ({"data": path, "max_rows": 50, "epochs": 1, "test_data": path}, (50, 7)),
+        ({"workload": "dense", "samples": 20}, (20, 7)),
+    ]:
+        dataset = load_dataset(cluster, Settings(eval_rows=7, **settings))
+        assert (len(dataset.train), len(dataset.test)) == expected

@@ -8,59 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from psbench.data import table as tables
-from psbench.data.source import Options, Source
 from psbench.errors import InputError
+from reading import contents, key, open_table, roles
 
 CLEAN = "price,city,label\n1.5,Paris,1\n,Rome,0\n-3,,0\n20,Paris,1\n"
 # Longer than the rows that are read to find the layout.
 LONG = "x,city,label\n" + "".join(f"{i % 7},c{i % 3},{i % 2}\n" for i in range(1500))
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="table.csv"):
-        path = tmp_path / name
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
-
-
-def open_table(path, like=None, **options):
-    return tables.open_table(Source.at(path, Options(**options)), like and like.encoding)
-
-
-def contents(table):
-    """Each row as its label, its dense values (None if missing) and its bags."""
-    rows = []
-    for batch in table.batches():
-        assert batch.offsets[0] == 0
-        assert len(batch.offsets) == len(batch) * batch.slots + 1
-        assert (batch.labels.dtype, batch.dense.dtype) == (np.float32, np.float32)
-        assert batch.keys.dtype == np.uint64
-        bags = [bag.tolist() for bag in np.split(batch.keys, batch.offsets[1:-1])]
-        for row, label in enumerate(batch.labels):
-            dense = [None if np.isnan(x) else float(x) for x in batch.dense[row]]
-            rows.append((label, dense, bags[row * batch.slots : (row + 1) * batch.slots]))
-    return rows
-
-
-def roles(table):
-    return [column.role for column in table.columns]
-
-
-def key(slot, text):
-    def mix(x):
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-        return x ^ x >> 31
-
-    data = text.encode()
-    state = mix(slot << 32 | len(data))
-    for start in range(0, len(data), 8):
-        state = mix(state ^ int.from_bytes(data[start : start + 8], "little"))
-    return state
 
 
 def criteo_rows():
@@ -243,6 +196,63 @@ def test_a_second_file_takes_the_first_one_s_roles_and_classes(write):
     ]:
         with pytest.raises(InputError, match=message):
             open_table(write(text), like=train)
+
+
+def test_flags_override_the_rule(write):
+    path = write("a,b,c1,c2,n,label\n5,007,1,p,950,0\n2,8,2,q,1.748,1\n")
+    table = open_table(path, categorical="A", dense="2, n", ignore="c1..c2")
+    assert contents(table) == [
+        (0, [7, 950], [[key(0, "5")]]),
+        (1, [8, pytest.approx(1.748)], [[key(0, "2")]]),
+    ]
+    for options, message in [
+        ({"dense": "z"}, r"--dense z names none .*\(a, b, "),
+        ({"dense": "a", "ignore": "1"}, "named by --dense and by --ignore"),
+        ({"ignore": "label"}, "is the label, but is named by --ignore"),
+        ({"dense": "c2"}, "line 2: .* holds 'p'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            open_table(path, **options)
+
+
+@pytest.mark.parametrize(("other", "noted"), [("0.125", False), ("1200", False), ("2.500", True)])
+def test_three_decimals_are_decimals_unless_they_may_be_thousands(write, other, noted):
+    table = open_table(write(f"x,label\n1.748,0\n{other},1\n"))
+    assert contents(table)[0][1] == [pytest.approx(1.748)]
+    assert bool(table.notes) == noted
+
+
+@pytest.mark.parametrize("city", ["b", '"b"'])
+def test_max_rows_stops_before_a_broken_row(write, city):
+    path = write(f'label,city\n0,a\n\n , \n1,{city}\n1,c,d\n1,"e\n')
+    assert [row[0] for row in contents(open_table(path, max_rows=2))] == [0, 1]
+
+
+def test_rows_and_lines_are_right_across_blocks(write, monkeypatch):
+    text = "label,note\n" + '0,"two\nlines"\n1,plain\n\n' * 9
+    expected = contents(open_table(write(text)))
+    monkeypatch.setattr("psbench.data.splitting._BLOCK_CHARACTERS", 3)
+    assert contents(open_table(write(text))) == expected
+    with pytest.raises(InputError, match="line 38: 3 fields"):
+        open_table(write(text + "0,a,b\n"))
+
+
+def test_a_folder_or_a_pattern_is_its_files_in_order(write, tmp_path):
+    write(",x,label\n0,9,0\n1,4,1\n", "day_10.csv")
+    write(gzip.compress(b"Title\n,X,label\r\n0,5,1\r\n1,7,0\r\n"), "day_2.csv.gz")
+    for name in ("_SUCCESS", ".day_2.crc"):
+        write("no table", name)
+    for path in (tmp_path, tmp_path / "day_*"):
+        assert contents(open_table(path)) == [
+            (1, [5], []),
+            (0, [7], []),
+            (0, [9], []),
+            (1, [4], []),
+        ]
+    assert open_table(tmp_path, max_rows=3).rows == 3
+    write(",label,x\n0,1,0\n", "day_11.csv")
+    with pytest.raises(InputError, match=r"day_11\.csv does not start with the header"):
+        open_table(tmp_path)
 
 
 def test_a_large_file_comes_in_several_batches_in_order(write):

@@ -27,6 +27,14 @@ def test_json_counts_keys_by_slot(run):
     assert summary.items() >= expected.items()
 
 
+def test_it_takes_the_flags_that_describe_a_file(run, tmp_path):
+    flags = ["--slots", "y,a,b,c:float", "--dense", "a", "--ignore", "b", "--categorical", "c"]
+    flags += ["--max-rows", "2", "--cache-dir", str(tmp_path / "cache")]
+    output = run("1 0 2 5 6 1 7 1 0.5\n1 1 2 3 4 1 7 1 0.5\nbroken\n", *flags)
+    assert "2 dense, 1 categorical" in output
+    assert (tmp_path / "cache").is_dir()
+
+
 def test_the_users_text_is_shown_as_text_within_100_columns(run):
     output = run(f"[red]a[/red],{'long' * 40},label\n\x1b[2J:smile:,{'x' * 200},1\nb,c,0\n")
     assert "[red]a[/red]" in output

@@ -9,6 +9,7 @@ from psbench.config import InferSettings
 from psbench.errors import InputError
 from psbench.training.infer import infer
 from psbench.training.train import train
+from reading import write_parquet
 
 ROWS = [line.split(",") for line in (VERSION_1 / "clicks.csv").read_text().splitlines()[1:]]
 EXPECTED = probabilities(VERSION_1 / "predictions.csv")
@@ -27,10 +28,10 @@ def predict(cluster, tmp_path):
 
 @pytest.fixture
 def fit(cluster, tmp_path):
-    def fitted(lines):
+    def fitted(lines, **flags):
         (tmp_path / "train.txt").write_text("\n".join(lines) + "\n")
         given = {"strategy": "single", "data": str(tmp_path / "train.txt"), "epochs": 3}
-        return train(cluster, given | {"checkpoint": tmp_path / "model"}, quiet)
+        return train(cluster, given | flags | {"checkpoint": tmp_path / "model"}, quiet)
 
     return fitted
 
@@ -71,6 +72,41 @@ def test_criteo_without_its_label_shifts_no_column(fit, predict, tmp_path):
     chances = predict(map("\t".join, rows), tmp_path / "model")
     np.testing.assert_array_equal(chances, predict(labelled, tmp_path / "model"))
     assert roc_auc_score(labels[240:], chances[240:]) == pytest.approx(score.auc)
+
+
+# For each format: a model, flags, a line's label, and the rest of the line.
+SPARSE = {
+    "libsvm": ("dlrm", {}, "{y} ", "{a}:1 9:0.5"),
+    "libffm": ("fm", {}, "{y} ", "0:{a}:1 3:9:0.5"),
+    "slot:id": ("deepfm", {}, "click:{y} ", "dense:1 dense:{b} a:{a} a:7"),
+    "id:slot": ("logistic", {"format": "id:slot", "label": "1"}, "{y}:1 ", "{a}:2 {b}:3"),
+    "multislot": ("deepfm", {"slots": "y,x:float,a"}, "1 {y} ", "2 0.5 {b} 2 {a} 7"),
+}
+
+
+@pytest.mark.parametrize("format", SPARSE)
+def test_sparse_text_is_predicted_as_it_was_scored(fit, predict, tmp_path, format):
+    model, flags, label, rest = SPARSE[format]
+    rows = [
+        {"y": a % 2, "a": a, "b": b} for a, b in np.random.default_rng(0).integers(6, size=(300, 2))
+    ]
+    score = fit([(label + rest).format(**row) for row in rows], model=model, **flags)
+    chances = predict([rest.format(**row) for row in rows[240:]], tmp_path / "model")
+    labelled = predict([(label + rest).format(**row) for row in rows], tmp_path / "model")
+    np.testing.assert_allclose(chances, labelled[240:], rtol=1e-5)
+    assert roc_auc_score([row["y"] for row in rows[240:]], chances) == score.auc == 1
+
+
+def test_a_folder_of_parquet_is_predicted_by_column_name(cluster, tmp_path):
+    (tmp_path / "parts").mkdir()
+    for name, rows in (("9", "LIMIT 30"), ("10", "OFFSET 30")):
+        select = f"SELECT city, size FROM '{VERSION_1}/clicks.csv' {rows}"
+        write_parquet(tmp_path / "parts" / name, select)
+    asked = InferSettings(
+        checkpoint=VERSION_1 / "model", data=tmp_path / "parts", out=tmp_path / "out.csv"
+    )
+    infer(cluster, asked, quiet)
+    np.testing.assert_allclose(probabilities(asked.out), EXPECTED, rtol=1e-5)
 
 
 def test_one_feature_without_a_label_is_one_column(fit, predict, tmp_path):

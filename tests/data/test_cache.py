@@ -1,0 +1,110 @@
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from psbench.config import Settings
+from psbench.data import conversion, progress
+from psbench.data.cache import cached
+from psbench.data.dataset import Dataset
+from psbench.data.prepare import prepared
+from psbench.data.source import Source
+from psbench.errors import InputError
+
+TABLE = "x,city,label\n" + "5,a,0\n7,b,1\n" * 5
+
+
+@pytest.fixture
+def entry(write, tmp_path):
+    """Enters an entry of one source, and `fill`s it if need be."""
+    source = Source.at(write(TABLE))
+
+    def entered(fill=lambda folder: (folder / "rows").write_text("whole"), details=None):
+        return cached(str(tmp_path / "cache"), "rows", [source], details, fill)
+
+    return entered
+
+
+def test_a_file_is_converted_again_only_if_it_or_its_options_change(write, tmp_path, monkeypatch):
+    path, conversions, open_table = write(TABLE), [], conversion.open_table
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(
+        conversion, "open_table", lambda *a: conversions.append(a) or open_table(*a)
+    )
+
+    def load(**settings):
+        with prepared(Settings(data=str(path), **settings)) as folder:
+            assert folder.is_relative_to(tmp_path / "home" / "psbench" / "data")
+            return Dataset.open(folder)
+
+    first = load()
+    assert load().train.labels.tolist() == first.train.labels.tolist()
+    assert load(seed=1).train.labels.tolist() != first.train.labels.tolist()
+    assert len(conversions) == 1
+    assert (first.train.slots, load(categorical="x").train.slots) == (1, 2)
+
+    before = path.stat()
+    path.write_text(TABLE.replace("a,0", "a,2"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (first.test.labels.tolist(), load().test.labels.tolist()) == ([0, 1], [1, 0])
+
+
+def test_an_old_state_is_removed_unless_it_is_in_use(entry):
+    with entry(details=1) as first, entry(details=2) as second:
+        assert (first / "rows").exists()
+    with entry(details=3):
+        assert not first.exists()
+        assert not second.exists()
+
+
+@pytest.mark.parametrize("mishap", ["killed", "cleaned", "cut"])
+def test_what_is_not_whole_is_written_again(entry, mishap):
+    with entry() as folder:
+        pass
+    if mishap == "cleaned":
+        (folder / "rows").unlink()
+    else:
+        (folder / "rows").write_text("who")
+    if mishap == "killed":
+        shutil.move(folder, folder.with_name("partial"))
+    with entry() as folder:
+        assert (folder / "rows").read_text() == "whole"
+    assert [path for path in folder.parent.iterdir() if path.is_dir()] == [folder]
+
+
+def test_jobs_that_start_together_convert_once(entry):
+    fills, started = [], threading.Barrier(4)
+
+    def job(_):
+        started.wait()
+        with entry(lambda folder: fills.append((folder / "rows").write_text("whole"))) as folder:
+            return (folder / "rows").read_text()
+
+    with ThreadPoolExecutor(4) as jobs:
+        assert (set(jobs.map(job, range(4))), len(fills)) == ({"whole"}, 1)
+
+
+def test_a_failed_conversion_leaves_no_rows(entry, write, tmp_path):
+    def fill_the_disk(folder):
+        (folder / "rows").write_text("who")
+        raise OSError(28, "No space left on device")
+
+    def append(folder):
+        (folder / "rows").write_text("who")
+        write(TABLE + "5,a,0\n")
+
+    for fill, message in [(fill_the_disk, "No space.*--cache-dir"), (append, "changed while")]:
+        with pytest.raises(InputError, match=message), entry(fill):
+            pass
+        assert not list(tmp_path.rglob("rows"))
+
+
+def test_the_bar_shows_each_stage_on_standard_error(write, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_INTERVAL_S", 0)
+    with prepared(Settings(data=str(write(TABLE))), progress.Bar()):
+        output = capsys.readouterr()
+    stages = [line.split()[-2:] for line in output.err.splitlines()]
+    assert stages == [[f"{stage}:", "100%"] for stage in ("checking", "converting", "shuffling")]
+    assert not output.out

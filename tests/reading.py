@@ -1,0 +1,48 @@
+"""What the tests of data formats share."""
+
+import duckdb
+import numpy as np
+
+from psbench.data import table as tables
+from psbench.data.source import Options, Source
+
+
+def write_parquet(path, select):
+    duckdb.connect().sql(select).write_parquet(str(path))
+    return path
+
+
+def open_table(path, like=None, **options):
+    return tables.open_table(Source.at(path, Options(**options)), like and like.encoding)
+
+
+def contents(table):
+    """Each row as its label, its dense values (None if missing) and its bags."""
+    rows = []
+    for batch in table.batches():
+        assert batch.offsets[0] == 0
+        assert len(batch.offsets) == len(batch) * batch.slots + 1
+        assert (batch.labels.dtype, batch.dense.dtype) == (np.float32, np.float32)
+        assert batch.keys.dtype == np.uint64
+        bags = [bag.tolist() for bag in np.split(batch.keys, batch.offsets[1:-1])]
+        for row, label in enumerate(batch.labels):
+            dense = [None if np.isnan(x) else float(x) for x in batch.dense[row]]
+            rows.append((label, dense, bags[row * batch.slots : (row + 1) * batch.slots]))
+    return rows
+
+
+def roles(table):
+    return [column.role for column in table.columns]
+
+
+def key(slot, text):
+    def mix(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    data = text.encode()
+    state = mix(slot << 32 | len(data))
+    for start in range(0, len(data), 8):
+        state = mix(state ^ int.from_bytes(data[start : start + 8], "little"))
+    return state
