@@ -117,6 +117,7 @@ def _opened(path: Path) -> Iterator[Any]:
             duckdb.connect(config={**offline, "enable_external_file_cache": False}) as connection,
         ):
             connection.execute("SET enable_progress_bar = false")
+            connection.execute("SET TimeZone = 'UTC'")  # A time's key is the same on every machine.
             # DuckDB would take a name for a glob or a URL.
             yield lambda sql: connection.execute(sql, {"path": f"/dev/fd/{file.fileno()}"})
     except (duckdb.Error, OSError) as error:
