@@ -34,18 +34,15 @@ class Cells:
         lines: Array,
         width: int,
         *,
-        texts: list[str],
+        data: bytes,
         owners: Array,
         share_read: float,
         weights: Array | None = None,
         unit: str = "line",
     ) -> "Cells":
-        """From values in any order, each with the number of the cell that owns it."""
-        text = np.frombuffer("\0".join([*texts, ""]).encode(), np.uint8)
+        """From values that each end in a zero byte, and the number of the cell that owns each."""
+        text = np.frombuffer(data, np.uint8)
         ends = np.flatnonzero(text == 0)
-        if len(ends) != len(texts):
-            owner = next(cell for cell, value in zip(owners, texts, strict=True) if "\0" in value)
-            raise zero_byte(f"{path}, {unit} {lines[owner // width]}")
         order = np.argsort(owners, kind="stable")
         sizes = np.bincount(owners, minlength=len(lines) * width)
         return cls(

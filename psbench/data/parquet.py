@@ -6,14 +6,13 @@ The SQL names columns by position, and a user's text is only ever a parameter.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import numpy as np
 
-from psbench.data.cells import Cells
+from psbench.data.cells import Cells, zero_byte
 from psbench.data.layout import HEAD_ROWS, Decision, Layout
 from psbench.data.source import Source
 from psbench.errors import InputError
@@ -58,12 +57,6 @@ def _read(
     first_file: Path, names: list[str], lists: list[bool], path: Path, most_rows: int
 ) -> Iterator[Cells]:
     width, done = len(names), 0
-    selected = ", ".join(
-        f"coalesce(list_transform(#{at}, lambda x: {_text('x')}), [])"
-        if is_list
-        else _text(f"#{at}")
-        for at, is_list in enumerate(lists, start=1)
-    )
     with _opened(path) as query:
         own_names, types = _columns(query)
         if (own_names, [is_list for is_list, _ in types]) != (names, lists):
@@ -72,29 +65,39 @@ def _read(
                 "the same order, or leave this one out with a pattern."
             )
         [(total,)] = query(f"SELECT count(*) FROM {_FILE}").fetchall()
-        result = query(f"SELECT {selected} FROM {_FILE}")
+        result = query(f"SELECT {_selection(types)} FROM {_FILE}")
         while done < most_rows and (
             rows := result.fetchmany(min(most_rows - done, _CELLS_PER_BLOCK // width + 1))
         ):
-            texts: list[str] = []
-            owners, firsts = [], np.arange(len(rows)) * width
-            for at, column in enumerate(zip(*rows, strict=True)):
-                texts += chain.from_iterable(column) if lists[at] else column
-                owners.append(np.repeat(firsts + at, [*map(len, column)] if lists[at] else 1))
+            texts, *lengths = zip(*rows, strict=True)
+            sizes = np.ones((len(rows), width), np.int64)
+            sizes[:, lists] = np.array(lengths, np.int64).reshape(-1, len(rows)).T
             lines, done = done + 1 + np.arange(len(rows)), done + len(rows)
+            for line in lines[sizes.sum(axis=1) != [text.count(0) for text in texts]][:1]:
+                raise zero_byte(f"{path}, row {line}")
             yield Cells.of(
                 path,
                 lines,
                 width,
-                texts=texts,
-                owners=np.concatenate(owners),
+                data=b"".join(texts),
+                owners=np.repeat(np.arange(sizes.size), sizes.ravel()),
                 share_read=done / total,
                 unit="row",
             )
 
 
-def _text(value: str) -> str:
-    return f"coalesce(trim({value}::VARCHAR), '')"
+def _selection(types: list[tuple[bool, str]]) -> str:
+    """A row as one string, which Python fetches far faster than its values, and lists' lengths."""
+    texts, lengths = [], []
+    for at, (is_list, kind) in enumerate(types, start=1):
+        ended = "trim({}), chr(0)" if kind == "varchar" else "{}::VARCHAR, chr(0)"
+        if is_list:
+            values = f"list_transform(#{at}, lambda x: concat({ended.format('x')}))"
+            texts.append(f"array_to_string({values}, '')")
+            lengths.append(f"coalesce(len(#{at}), 0)")
+        else:
+            texts.append(ended.format(f"#{at}"))
+    return ", ".join([f"encode(concat({', '.join(texts)}))", *lengths])
 
 
 def _columns(query: Any) -> tuple[list[str], list[tuple[bool, str]]]:

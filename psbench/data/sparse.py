@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from psbench.data import grammars
-from psbench.data.cells import Cells
+from psbench.data.cells import Cells, zero_byte
 from psbench.data.encoding import Encoding
 from psbench.data.fields import LABEL_NAMES
 from psbench.data.grammars import FEATURES, LABEL, Entry, Grammar
@@ -144,7 +144,7 @@ def _read(
             path,
             np.array([line for line, _ in rows]),
             width,
-            texts=texts,
+            data="\0".join([*texts, ""]).encode(),
             owners=np.array(owners, np.int64),
             share_read=share,
             weights=np.array(weights, np.float32) if format in _WEIGHTED else None,
@@ -163,6 +163,8 @@ def _parsed(
                 break
             if text.lstrip()[:1] in ("", "#"):
                 continue
+            if "\0" in text:
+                raise zero_byte(f"{path}, line {line}")
             try:
                 rows.append((line, grammar(text)))
             except ValueError as error:

@@ -4,8 +4,8 @@ import gzip
 
 import pytest
 
+from data.reading import contents, key, open_table, roles, write_parquet
 from psbench.errors import InputError
-from reading import contents, key, open_table, roles, write_parquet
 
 BIG = "18446744073709551615"
 PADDLE_ROWS = [
@@ -88,6 +88,7 @@ def test_a_table_of_clock_times_is_not_libsvm(write):
         ("label:1 a:1\nlabel:0 a:2\nlabel:0 a\n", {}, "line 3: 'a' is not slot:id"),
         ("label:1 a:1\nlabel:0 label:1 a:2\n", {}, "line 2: the label.* several values"),
         ("label:1 x:0.5 x:1\nlabel:0 x:2\n", {}, "line 2: slot 'x' is dense and holds 1 values"),
+        ("label:1 a:1\nlabel:0 a:2\0\n", {}, "line 2: a field holds a zero byte"),
         ("1:2 3:4\n2:1 4:3\n", {}, "Give --format slot:id or"),
         ("1 1 1 5\n1 0 1 6\n", {}, "--slots"),
         ("1 1 1 5\n1 0 2 6\n", {"slots": "y,a"}, "line 2: slot 2 starts with '2'"),
@@ -113,7 +114,7 @@ def test_parquet_keeps_ids_as_text_and_lists_as_bags(tmp_path, write):
         FROM (VALUES
             ('p', true, [0.5, -2], ['007', NULL, '7'], 0::UBIGINT, {{'a': 1}}),
             ('q', false, NULL, NULL, {BIG}, NULL),
-            ('r', false, [3, 4], ['0'], NULL, NULL)
+            ('r', false, [3, 4], [' 0'], NULL, NULL)
         ) AS rows(id, label, x, "a'); --", b, nested)
     """
     write(b"not this one", "t1.parquet")
@@ -131,6 +132,9 @@ def test_parquet_text_is_categorical_and_a_bad_row_is_named(tmp_path):
     write_parquet(tmp_path / "b", select.replace("i % 2", "i % 3"))
     assert open_table(tmp_path, max_rows=11).rows == 11
     with pytest.raises(InputError, match=r"b, row 3: the label.* is '2'"):
+        open_table(tmp_path)
+    write_parquet(tmp_path / "b", "SELECT 1 AS y, 'a' || chr(0) AS code, 2 AS x")
+    with pytest.raises(InputError, match="b, row 1: a field holds a zero byte"):
         open_table(tmp_path)
     write_parquet(tmp_path / "b", "SELECT 1 AS y, 2 AS x, '3' AS code")
     with pytest.raises(InputError, match="b has other columns"):

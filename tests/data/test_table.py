@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from data.reading import contents, key, open_table, roles
 from psbench.errors import InputError
-from reading import contents, key, open_table, roles
 
 CLEAN = "price,city,label\n1.5,Paris,1\n,Rome,0\n-3,,0\n20,Paris,1\n"
 # Longer than the rows that are read to find the layout.

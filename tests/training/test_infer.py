@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from data.reading import write_parquet
 from helpers import VERSION_1, probabilities, quiet
 from psbench.config import InferSettings
 from psbench.errors import InputError
 from psbench.training.infer import infer
 from psbench.training.train import train
-from reading import write_parquet
 
 ROWS = [line.split(",") for line in (VERSION_1 / "clicks.csv").read_text().splitlines()[1:]]
 EXPECTED = probabilities(VERSION_1 / "predictions.csv")
