@@ -68,6 +68,8 @@ def _prepared(settings: Settings, progress: Progress) -> AbstractContextManager[
 def _generated(settings: Settings, ranks: int) -> Iterator[Path]:
     assert settings.workload is not None
     workload, rows = WORKLOADS[settings.workload], defaults.generated_rows(settings, ranks)
+    if settings.skew is not None:
+        workload = replace(workload, skew=settings.skew)
     if settings.eval_rows:
         workload = replace(workload, test_rows=min(workload.test_rows, settings.eval_rows))
     with ExitStack() as cleanup:

@@ -1,13 +1,13 @@
 """A whole run: check and warm up each strategy, then measure them in interleaved rounds."""
 
 import gc
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from psbench import files
 from psbench.bench import defaults, footprint, tracing, tuning
 from psbench.bench.checks import audit, check
 from psbench.bench.measure import measure
@@ -169,8 +169,4 @@ def _require_outputs(settings: Settings) -> None:
 def require_writable(flag: str, path: Path, suffix: str) -> None:
     if path.suffix.lower() != suffix or path.is_dir():
         raise InputError(f"{flag} {path} must name a {suffix} file.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Give another {flag}.") from error
+    files.require_writable(path, flag)

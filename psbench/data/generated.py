@@ -14,7 +14,6 @@ from psbench_kernels import Array
 from psbench_kernels.hashing import mix
 
 _CHUNK_ROWS = 16_384
-_ZIPF_EXPONENT = 1.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +25,7 @@ class Workload:
     lr_factor: float = 1.0  # times the optimizer's default
     slots: int = 0
     ids_per_slot: int = 1
+    skew: float = 1.1  # Zipf's exponent
     mean_keys_per_slot: int = 1  # 1 is exact; more is a Poisson mean
     features: int = 0
     # The standard deviations of the hidden logit's terms.
@@ -74,7 +74,7 @@ class HiddenModel:
     def __init__(self, workload: Workload, seed: int) -> None:
         self._workload, self._seed = workload, seed
         rng = np.random.default_rng([seed, 0])
-        chances = np.arange(1, workload.ids_per_slot + 1) ** -_ZIPF_EXPONENT
+        chances = np.arange(1, workload.ids_per_slot + 1) ** -workload.skew
         chances /= chances.sum()
         self._cumulative = np.cumsum(chances)
         # Centred, so that a few very common keys do not decide the share of positives.

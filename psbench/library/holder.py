@@ -43,7 +43,7 @@ class Holder:
 
     def get(self, sparse: Collection[str]) -> State:
         """On the first member: all dense tensors, and the rows of these sparse tables."""
-        store, writers = self._store, saving._survey(self._members, self._holding)[1]
+        store, writers = self._store, saving.survey(self._members, self._holding)[1]
         own: State = {"weights": {}, "optimizer": {}, "rows": {}, "updates": int(store.updates[0])}
         for bundle in self._bundles:
             if self._members.rank in writers[bundle.name] and self._table(bundle):

@@ -14,7 +14,7 @@ from psbench.bench.plan import Entrant, Plan
 from psbench.bench.planning import make_plan
 from psbench.bench.runner import Progress
 from psbench.cluster.topology import Cluster
-from psbench.config import InferSettings, choose
+from psbench.config import InferSettings
 from psbench.data.batch import Batch
 from psbench.data.source import Source, find_files
 from psbench.data.store import release_pages
@@ -40,7 +40,7 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     if not (asked.checkpoint and asked.data and asked.out):
         raise InputError("infer needs --checkpoint DIR, --data PATH and --out FILE.csv.")
     folder, data, out = Path(asked.checkpoint), asked.data, Path(asked.out)
-    named = asked.strategy and choose("strategy", asked.strategy, STRATEGIES)
+    named = asked.strategy and STRATEGIES.spelled(asked.strategy)
     manifest = resuming.read_manifest(cluster, folder)
     saved = manifest.training
     if (encoding := saved.encoding) is None:

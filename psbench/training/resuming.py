@@ -12,7 +12,17 @@ from psbench.data.keys import KEY_VERSION
 from psbench.errors import InputError
 
 # The weights mean nothing under another value of one of these.
-_FIXED = ("workload", "model", "width", "table", "cvm", "optimizer", "sparse_optimizer", "seed")
+_FIXED = (
+    "workload",
+    "skew",
+    "model",
+    "width",
+    "table",
+    "cvm",
+    "optimizer",
+    "sparse_optimizer",
+    "seed",
+)
 # These suit one number of ranks.
 _PLACEMENT = ("servers", "server_nodes", "ranks_per_trainer")
 _NOT_SAVED = ("checkpoint", "resume", "timeout", *COMPARING)

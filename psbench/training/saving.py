@@ -25,7 +25,7 @@ def save(
     piece_bytes: int = PIECE_BYTES,
 ) -> None:
     """Replace the checkpoint in `folder`. A failure is raised on all, and leaves the old one."""
-    tables, writers = _survey(members, holding)
+    tables, writers = survey(members, holding)
 
     def write(generation: Path) -> dict[str, list[dict[str, Any]]]:
         written = {}
@@ -54,7 +54,7 @@ def load(
     members: Group, holding: Holding | None, folder: Path, manifest: Manifest, first_on_node: bool
 ) -> None:
     """Fill tables that have not been trained."""
-    _require_same_tables(folder, manifest.tables, _survey(members, holding)[0])
+    _require_same_tables(folder, manifest.tables, survey(members, holding)[0])
 
     def read() -> None:
         if holding and (first_on_node or not holding.shared):
@@ -66,7 +66,7 @@ def load(
     members.together(read)
 
 
-def _survey(
+def survey(
     members: Group, holding: Holding | None
 ) -> tuple[dict[str, SavedTable], dict[str, list[int]]]:
     """The job's tables, as yet without pieces, and for each of their shards a rank that has it."""

@@ -177,7 +177,9 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
     if settings.strategy is None:
         lack = f"{settings.checkpoint} has no checkpoint to resume, and " if settings.resume else ""
         raise InputError(f"{lack}train needs --strategy, one of {', '.join(STRATEGIES)}.")
-    strategy = choose("strategy", settings.strategy, STRATEGIES)
+    strategy = STRATEGIES.spelled(settings.strategy)
+    if ":" in (settings.model or ""):
+        raise InputError("train takes the built-in models. Train yours with the library's wrapper.")
     settings = replace(
         settings,
         strategy=strategy,
