@@ -39,13 +39,13 @@ class Settings:
     workload: str | None = setting(None, "Generated data: ctr (the default), sparse or dense.")
     skew: float | None = setting(None, "A workload's Zipf exponent. Default: 1.1.", least=0, most=4)
     data: str | None = setting(None, "Your own file, folder or pattern, in place of a workload.")
-    format: str | None = setting(None, "The files' format. Recognised if left out.")
+    format: str | None = setting(None, "csv, parquet, libsvm and more. Recognised if left out.")
     label: str | None = setting(None, "The label column, by name or by number from 1.")
     test_data: str | None = setting(None, "Rows to score on. Default: the last 20% of --data.")
     dense: str | None = setting(None, "Columns to read as numbers, with commas between.")
     categorical: str | None = setting(None, "Columns to read as ids.")
     ignore: str | None = setting(None, "Columns to leave out.")
-    slots: str | None = setting(None, "The schema of MultiSlot text, which its files do not hold.")
+    slots: str | None = setting(None, "MultiSlot text's schema: label,dense:float,C1..C26.")
     max_rows: int | None = setting(None, "Read only the first rows of --data.", least=1)
     eval_rows: int | None = setting(None, "Score on at most this many held-out rows.", least=1)
     cache_dir: str | None = setting(None, "For converted data. Default: ~/.cache/psbench/data.")
@@ -72,7 +72,7 @@ class Settings:
     samples: int | None = setting(None, "Samples to train on.", least=1, most=2**53)
     epochs: int | None = setting(None, "Passes over the training rows.", least=1, most=2**20)
     target_auc: float | None = setting(
-        None, "The accuracy to reach. Default: near single's best.", least=0.5, most=1
+        None, "The accuracy to reach. Default: near single's best.", least=-1e30
     )
     seed: int = setting(0, "Seeds the data and the initial weights.", least=0)
     servers: int | None = setting(None, "Server ranks. Default: a quarter of the ranks.", least=1)

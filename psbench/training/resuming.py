@@ -12,7 +12,17 @@ from psbench.data.keys import KEY_VERSION
 from psbench.errors import InputError
 
 # The weights mean nothing under another value of one of these.
-_FIXED = ("workload", "model", "width", "table", "cvm", "optimizer", "sparse_optimizer", "seed")
+_FIXED = (
+    "workload",
+    "skew",
+    "model",
+    "width",
+    "table",
+    "cvm",
+    "optimizer",
+    "sparse_optimizer",
+    "seed",
+)
 # These suit one number of ranks.
 _PLACEMENT = ("servers", "server_nodes", "ranks_per_trainer")
 _NOT_SAVED = ("checkpoint", "resume", "timeout", *COMPARING)
@@ -38,8 +48,8 @@ def saved_settings(asked: TrainSettings, resolved: Settings) -> dict[str, Any]:
     if asked.epochs:  # how many rows are generated depends on which of the two was given
         kept = replace(kept, epochs=asked.epochs, samples=None)
     settings = {name: value for name, value in asdict(kept).items() if name not in _NOT_SAVED}
-    for name in ("data", "test_data"):
-        settings[name] = settings[name] and str(Path(settings[name]).absolute())
+    for name in ("data", "test_data", "cache_dir"):
+        settings[name] = settings[name] and str(Path(settings[name]).expanduser().absolute())
     return settings
 
 
