@@ -22,12 +22,14 @@ from psbench_kernels import Array
 _TABLE = "dense"
 _WEIGHTS = -1  # the sender of the pattern that servers hold
 
+Ways = dict[str, Callable[[int], None]]
+
 
 class Operation(Protocol):
     """All is collective over a team's members. Buffers are made beforehand."""
 
     # By name, the ways to do it so many times: psbench, mpi, and updating if it has an optimizer.
-    ways: dict[str, Callable[[int], None]]
+    ways: Ways
 
     def wrong_values(self) -> int:
         """Do it once with known values, psbench's way. Counts those that arrive here wrong."""
@@ -62,9 +64,9 @@ class RoundTrip:
         assert team.members is not None
         self._members, self._backend, self._values = team.members, job.backend, values
         self._pushes, self._pulls = push, pull
-        self._grads = job.backend.to_device(np.ones(values, np.float32)) if team.workers else None
+        self._grads = job.backend.to_device(np.ones(values if team.workers else 0, np.float32))
         self._end = self._start(_WithoutUpdate, job)
-        self.ways = {"psbench": partial(self._through, self._end), "mpi": self._plain}
+        self.ways: Ways = {"psbench": partial(self._through, self._end), "mpi": self._plain}
         if push:
             self.ways["updating"] = partial(self._through, self._start(SynchronousServer, job))
 
@@ -89,7 +91,7 @@ class RoundTrip:
                     pattern(self._values, peer.rank)[self._part],
                 )
                 for peer in end.peers
-                if self._pushes and _TABLE in peer.grads
+                if self._pushes
             )
         self._grads = backend.to_device(pattern(self._values, self._members.rank))
         end.client.dense[_TABLE].fill(0)
@@ -138,7 +140,7 @@ class Allreduce(_Collective):
 
     def __init__(self, entrant: Entrant, settings: Settings, values: int) -> None:
         super().__init__(entrant, settings, values)
-        self.ways: dict[str, Callable[[int], None]] = {"psbench": self._through, "mpi": self._plain}
+        self.ways: Ways = {"psbench": self._through, "mpi": self._plain}
 
     def wrong_values(self) -> int:
         values, ranks = len(self._host), self._workers.size
@@ -169,7 +171,7 @@ class Allgather(_Collective):
         self._counts = [part.stop - part.start for part in self._parts]
         self._host_own = pattern(values, self._workers.rank)[self._parts[self._workers.rank]].copy()
         self._own = self._backend.to_device(self._host_own.copy())
-        self.ways: dict[str, Callable[[int], None]] = {"psbench": self._through, "mpi": self._plain}
+        self.ways: Ways = {"psbench": self._through, "mpi": self._plain}
 
     def wrong_values(self) -> int:
         self._array.fill(0)

@@ -42,7 +42,7 @@ def comm(given: dict[str, Any]) -> None:
 
         names = [choose("operation", name, OPERATIONS) for name in listed(flags.operations) or [""]]
         out = Path(flags.out) if flags.out is not None and cluster.rank == 0 else None
-        cluster.everyone.together(lambda: out and require_writable("--out", out, ".json"))
+        cluster.everyone.together(lambda: require_writable("--out", out, ".json") if out else None)
         record = benchmark(cluster, with_known_names(settings), names, sizes, progress)
 
         def show() -> None:

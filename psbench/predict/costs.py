@@ -11,6 +11,9 @@ from psbench.predict.sizes import Sizes
 from psbench.predict.steps import SCHEMES, Work
 from psbench.record import Record, Result
 
+# Strategies whose tables are served alike.
+_NEAREST = {"ps-ssp": "ps-async", "downpour": "ps-async", "hybrid": "ps-sync"}
+
 
 class Costs(NamedTuple):
     """CPU seconds for each unit of a `Work`."""
@@ -48,7 +51,9 @@ class Calibration:
 
     def costs(self, strategy: str) -> Costs:
         """Work on tables has a price for each strategy that the record holds."""
-        own = self.measured.get(strategy, self._usual)
+        own = self.measured.get(strategy) or self.measured.get(
+            _NEAREST.get(strategy, ""), self._usual
+        )
         return self._usual._replace(touched_byte_s=own.touched_byte_s)
 
 
@@ -89,7 +94,9 @@ def _measured(record: Record, result: Result) -> Costs:
     ranks, batch = result.workers + result.servers, _batch(result)
     nodes = record.cluster.nodes if ranks % max(record.cluster.nodes, 1) == 0 else 1
     site = Site(nodes=nodes, ranks_per_node=ranks // nodes, bits_per_s=1, latency_s=0)
-    stages = SCHEMES[result.strategy].round(Sizes(record, batch), Layout(site, result.servers)).stages
+    stages = (
+        SCHEMES[result.strategy].round(Sizes(record, batch), Layout(site, result.servers)).stages
+    )
     rounds = (result.samples or 0) / batch / result.workers
     worker = Work(*rounds * np.sum([stage.worker for stage in stages], axis=0))
     server = Work(*rounds * np.sum([stage.server for stage in stages], axis=0))

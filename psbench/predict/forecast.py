@@ -101,10 +101,12 @@ def crossovers(forecasts: Sequence[Forecast]) -> Iterator[Crossover]:
                 rest = replace(rest, cores_per_node=0)
             lines.setdefault(rest, []).append(entry)
         for before, after in (pair for line in lines.values() for pair in pairwise(line)):
-            told = set()
+            told, speeds = set(), {p.strategy: p.samples_per_s for p in after.predictions}
             for synchronous in (False, True):
                 loser, winner = before.leader(synchronous), after.leader(synchronous)
-                if loser and winner and loser != winner and (loser, winner) not in told:
+                if not loser or not winner or (loser, winner) in told:
+                    continue
+                if speeds.get(loser, 0) < _TIE * speeds[winner]:
                     told.add((loser, winner))
                     yield Crossover(
                         axis=axis,

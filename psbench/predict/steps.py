@@ -190,7 +190,7 @@ def _dense_sum(sizes: Sizes, at: Layout) -> Stage:
     whole = 1 << (nodes.bit_length() - 1)
     arrays = 2 * (whole - 1) / whole + (_ODD_RANK_ARRAYS if whole < nodes else 0)
     # Netlab deals ranks to hosts in turn, so each sends across, and not one for its node.
-    senders = at.workers_on if at.site.shared_cores else at.workers_on > 0
+    senders = at.workers_on if at.site.shared_cores else np.sign(at.workers_on)
     moved = 4 * (workers - 1) / workers * sizes.dense_bytes + 6 * hops * _MESSAGE_BYTES
     links = np.stack([senders, senders]) * arrays * sizes.dense_bytes
     return Stage(Work(moved_bytes=moved), links=links, hops=3 * hops)

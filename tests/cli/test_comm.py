@@ -1,0 +1,46 @@
+import pytest
+
+from helpers import invoke, launch, strict_json
+from psbench.errors import InputError
+
+# The first rank spoils the first value of every array that it sends, whatever the operation.
+FAULTY = """
+from psbench.cli import main
+from psbench.cluster.launch import start_mpi
+
+if start_mpi().rank == 0:
+    from psbench.cluster.transport import Transport
+
+    def spoiling(method):
+        def spoiled(self, array, *more):
+            array[:1] = -1
+            return method(self, array, *more)
+        return spoiled
+
+    Transport._payload = spoiling(Transport._payload)
+    Transport.allreduce = spoiling(Transport.allreduce)
+main()
+"""
+
+
+def test_exactly_the_spoiled_values_are_counted(tmp_path):
+    flags = "--sizes", "4KB", "--repeats", 2, "--servers", 2, "--out", tmp_path / "c.json"
+    done = launch("comm", *flags, "--device", "cpu", ranks=3, program=("-c", FAULTY))
+    assert done.returncode == 1, done.stderr
+    results = strict_json(tmp_path / "c.json")["results"]
+    # One for each of two shards and each direction; in a collective, one on each rank.
+    assert {result["operation"]: result["wrong_values"] for result in results} == {
+        "push": 2,
+        "pull": 2,
+        "push+pull": 4,
+        "allreduce": 3,
+        "allgather": 3,
+    }
+    assert [len(result["trials_s"]) for result in results] == [3, 2, 3, 2, 2]
+    assert "14 values arrived wrong" in done.stderr
+
+
+@pytest.mark.parametrize("sizes", ["", "0", "4XB", "1.5MB", "5GiB"])
+def test_bad_sizes_are_refused(sizes):
+    with pytest.raises(InputError, match="--sizes has"):
+        invoke("comm", "--sizes", sizes)
