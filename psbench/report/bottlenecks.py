@@ -10,6 +10,7 @@ _CORES_FULL = (
     0.6  # the share of all cores' time from which ranks that share them hold each other up
 )
 _STRAGGLING = "waiting for the slowest"
+_FUNNEL = 1.5
 _STALE = 0.5  # mean updates
 
 
@@ -105,10 +106,19 @@ def _largest_cost(record: Record, result: Result) -> tuple[str, str]:
             moving_s,
             "network" if cluster.nodes > 1 else "communication",
             f"{moving_s / total_s:.0%} of a worker's time goes to exchanging "
-            f"{result.bytes_per_sample or 0:,.0f} bytes a sample",
+            f"{result.bytes_per_sample or 0:,.0f} bytes a sample{_funnel(result)}",
         ),
     ]
     return max(causes)[1:]
+
+
+def _funnel(result: Result) -> str:
+    """Few servers' links carry what many workers' do."""
+    server = max((load.sent_bytes for load in result.server_loads), default=0)
+    worker = max((load.sent_bytes for load in result.worker_loads), default=0)
+    if worker and server >= _FUNNEL * worker:
+        return f", and its busiest server sends {server / worker:.1f}× as much as any worker"
+    return ""
 
 
 def _working_s(phases: dict[str, float] | None) -> float:

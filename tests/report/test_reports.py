@@ -77,6 +77,12 @@ def test_the_bottleneck_follows_the_measurements(loser, cause):
     assert [found[:2] for found in bottlenecks(record)] == [(loser.strategy, cause)]
 
 
+def test_a_server_that_fills_its_link_is_named():
+    loads = {"server_loads": [replace(server(1), sent_bytes=3)], "worker_loads": [server(0)]}
+    [found] = bottlenecks(replace(RECORD, results=[HOGWILD, replace(WAITING, **loads)]))
+    assert "busiest server sends 3.0× as much" in found.evidence
+
+
 def test_records_are_mapped_by_what_tells_them_apart():
     slow = replace(RECORD.cluster, network="200mbit")
     study = Study(
