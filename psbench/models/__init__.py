@@ -30,6 +30,11 @@ def fm(example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None
 def deepfm(
     example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
 ) -> Model:
+    if backend.fuses and example.slots > 1:
+        from psbench.models.fused import FusedDeepFm  # it imports Numba
+
+        if width <= FusedDeepFm.most_width:
+            return FusedDeepFm(example, backend, dtype, ctr, width, top=32)
     return Additive(
         example, backend, dtype, ctr, width=width, linear=True, pairs=True, hidden=(64, 32)
     )

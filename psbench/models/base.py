@@ -34,7 +34,10 @@ class FlatLayout:
         self._shapes = shapes
         self._parts = slices([math.prod(shape) for shape in shapes.values()])
         self.size = self._parts[-1].stop
+        self._flat: Array | None = None
 
     def views(self, flat: Array) -> dict[str, Array]:
-        named = zip(self._shapes.items(), self._parts, strict=True)
-        return {name: flat[part].reshape(shape) for (name, shape), part in named}
+        if flat is not self._flat:  # from step to step, it is mostly the same buffer
+            named = zip(self._shapes.items(), self._parts, strict=True)
+            self._flat, self._views = flat, {n: flat[p].reshape(shape) for (n, shape), p in named}
+        return self._views

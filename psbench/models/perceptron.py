@@ -11,16 +11,20 @@ from psbench_kernels import Array
 
 
 class Perceptron:
-    def __init__(self, name: str, sizes: Sequence[int], backend: Backend, dtype: str) -> None:
-        """`sizes` starts with the input's."""
+    def __init__(
+        self, name: str, sizes: Sequence[int], backend: Backend, dtype: str, first: int = 0
+    ) -> None:
+        """`sizes` starts with the input's. Layers are numbered from `first`."""
         self._xp, self._kernels = backend.xp, backend.kernels
-        self._names = [(f"{name}{i}.weight", f"{name}{i}.bias") for i in range(len(sizes) - 1)]
+        self._names = [
+            (f"{name}{i}.weight", f"{name}{i}.bias") for i in range(first, first + len(sizes) - 1)
+        ]
         self.shapes: dict[str, tuple[int, ...]] = {}
         for (weight, bias), shape in zip(self._names, pairwise(sizes), strict=True):
             self.shapes |= {weight: shape, bias: shape[1:]}
         self._outputs = [Buffer(backend, dtype) for _ in self._names]
         self._input_grads = [Buffer(backend, dtype) for _ in self._names]
-        self._ones = Buffer(backend, dtype)
+        self._ones = backend.xp.ones(0, dtype)
         self._activations: list[Array] = []
 
     def initialise(
@@ -30,6 +34,11 @@ class Perceptron:
             limit = math.sqrt(6 / sum(self.shapes[weight]))  # Glorot's
             weights[weight][:] = rng.uniform(-limit, limit, self.shapes[weight])
             weights[bias_name][:] = bias
+
+    def ones(self, count: int) -> Array:
+        if count > len(self._ones):
+            self._ones = self._xp.ones(count, self._ones.dtype)
+        return self._ones[:count]
 
     def forward(self, weights: Mapping[str, Array], inputs: Array) -> Array:
         self._activations = [inputs]
@@ -47,8 +56,7 @@ class Perceptron:
 
         It overwrites `upstream`.
         """
-        xp, ones = self._xp, self._ones.empty(len(upstream))
-        ones.fill(1)
+        xp, ones = self._xp, self.ones(len(upstream))
         for layer, (weight, bias) in reversed(list(enumerate(self._names))):
             below, outputs = self._activations[layer : layer + 2]
             self._kernels.relu_backward(outputs, upstream)

@@ -11,7 +11,7 @@ from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, W, X
 
-_TABLE = "rows"
+TABLE = "rows"
 _EMBEDDING_SCALE = 0.01
 
 
@@ -37,7 +37,7 @@ class Slots:
         self._embedding = slice(X, X + width) if ctr else slice(0, width)
         self._weight = slice(W, X) if ctr else slice(width, width + 1)
         table = TableSpec(
-            name=_TABLE,
+            name=TABLE,
             sparse=True,
             width=X + width if ctr else width + linear,
             init_scale=_EMBEDDING_SCALE if width and not ctr else 0,
@@ -48,19 +48,16 @@ class Slots:
         self._term, self._counts, self._grads = (Buffer(backend, dtype) for _ in range(3))
 
     def keys(self, batch: Batch) -> dict[str, Array]:
-        return {_TABLE: batch.keys} if self.count else {}
+        return {TABLE: batch.keys} if self.count else {}
 
     def forward(
         self, params: Params, batch: Batch, pooled: Array, features: Array, logits: Array
     ) -> None:
-        """Fill `pooled[sample, slot]` and `features`, and add the keys' linear term to `logits`.
-
-        The features are the batch's own and then, with CVM, two for each slot.
-        """
-        features[:, : batch.dense.shape[1]] = batch.dense
+        """Fill `pooled[sample, slot]` and `features`, and add the keys' linear term to `logits`."""
+        self.fill_features(params, batch, features)
         if not self.count:
             return
-        values, inverse = params.rows[_TABLE]
+        values, inverse = params.rows[TABLE]
         if self.width:
             bags = inverse, batch.offsets, batch.values
             self._kernels.pool(values[:, self._embedding], *bags, pooled)
@@ -69,16 +66,31 @@ class Slots:
             bags = inverse, self._sample_offsets(batch), batch.values
             self._kernels.pool(values[:, self._weight], *bags, term.reshape(len(batch), 1, 1))
             logits += term
+
+    def fill_features(self, params: Params, batch: Batch, features: Array) -> None:
+        """The batch's own and then, with CVM, two for each slot."""
+        features[:, : batch.dense.shape[1]] = batch.dense
         if self._cvm:
-            self._count_features(values, inverse, batch, features[:, batch.dense.shape[1] :])
+            self._count_features(*params.rows[TABLE], batch, features[:, batch.dense.shape[1] :])
+
+    def columns(self, rows: Array) -> tuple[Array, Array]:
+        """The embeddings and the linear weights of these rows."""
+        return rows[:, self._embedding], rows[:, self._weight]
+
+    def blank_grads(self, params: Params, batch: Batch) -> Array:
+        """Zeros, but for the counts of a CTR row."""
+        values, inverse = params.rows[TABLE]
+        grads = self._grads.zeros(*values.shape)
+        if self._ctr:
+            self._count_occurrences(inverse, batch, grads)
+        return grads
 
     def backward(
         self, params: Params, batch: Batch, pooled_grads: Array, logit_grads: Array
     ) -> dict[str, Array]:
         if not self.count:
             return {}
-        values, inverse = params.rows[_TABLE]
-        grads = self._grads.zeros(*values.shape)
+        inverse, grads = params.rows[TABLE].inverse, self.blank_grads(params, batch)
         if self.width:
             bags = inverse, batch.offsets, batch.values
             self._kernels.merge(pooled_grads, *bags, 1.0, grads[:, self._embedding])
@@ -86,9 +98,7 @@ class Slots:
             bags = inverse, self._sample_offsets(batch), batch.values
             by_sample = logit_grads.reshape(len(batch), 1, 1)
             self._kernels.merge(by_sample, *bags, 1.0, grads[:, self._weight])
-        if self._ctr:
-            self._count_occurrences(inverse, batch, grads)
-        return {_TABLE: grads}
+        return {TABLE: grads}
 
     def _count_features(self, values: Array, inverse: Array, batch: Batch, out: Array) -> None:
         """ln(show + 1) of each slot, and then ln(click + 1) - ln(show + 1) of each."""

@@ -9,6 +9,8 @@ from numpy.typing import DTypeLike
 from psbench import machine
 from psbench_kernels import Array, reference
 
+_LINE_BYTES = 64
+
 
 class Backend:
     """Arrays in host memory."""
@@ -17,8 +19,9 @@ class Backend:
     xp: Any = np
     on_host = True
 
-    def __init__(self, kernels: ModuleType) -> None:
-        self.kernels = kernels
+    def __init__(self, kernels: ModuleType, fuses: bool = False) -> None:
+        """If it `fuses`, models may use the kernels that only the CPU has."""
+        self.kernels, self.fuses = kernels, fuses
 
     def to_device(self, array: Array) -> Array:
         return array
@@ -49,7 +52,7 @@ class Backend:
 def cpu_backend() -> Backend:
     from psbench_kernels import cpu  # Numba takes a while to import
 
-    return Backend(cpu)
+    return Backend(cpu, fuses=True)
 
 
 def reference_backend() -> Backend:
@@ -69,10 +72,16 @@ class Buffer:
             size *= extent
         if size > len(self._flat):
             # The headroom absorbs the next batches, which are about as large.
-            self._flat = self._xp.empty(size + size // 4, self._flat.dtype)
+            flat = self._xp.empty(size + size // 4 + _LINE_BYTES, self._flat.dtype)
+            # A vector that straddles two cache lines takes two loads. CuPy's arrays are aligned.
+            skipped = -flat.ctypes.data % _LINE_BYTES if isinstance(flat, np.ndarray) else 0
+            self._flat = flat[skipped // flat.itemsize :]
         return self._flat[:size].reshape(shape)
 
     def zeros(self, *shape: int) -> Array:
         array = self.empty(*shape)
-        array.fill(0)
+        # NumPy fills bytes by memset, and wider values one at a time.
+        (self._flat[: array.size].view(np.uint8) if isinstance(array, np.ndarray) else array).fill(
+            0
+        )
         return array

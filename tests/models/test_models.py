@@ -3,6 +3,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from helpers import random_rows
 from psbench.data.batch import Batch
@@ -58,6 +60,38 @@ def test_gradients_match_finite_differences(name, kind, layout):
         assert (losses[0] - losses[1]) / 2 == pytest.approx(
             (grads[table] * nudge).sum(), rel=1e-4, abs=0
         )
+
+
+@given(
+    rows=st.sampled_from([1, 5, 70, 1024, 2100]),
+    ids=st.sampled_from([1, 40, 10**6]),
+    shape=st.sampled_from(
+        [(3, "plain", "float64"), (3, "ctr", "float64"), (16, "plain", "float32")]
+    ),
+    gaps=st.booleans(),
+)
+def test_fused_deepfm_equals_the_numpy_reference(backend, rows, ids, shape, gaps):
+    batch, (width, kind, dtype) = random_rows(rows + 1, ragged=False, ids=ids), shape
+    if gaps:
+        kept = np.random.default_rng(rows).random(len(batch.keys)) < 0.7
+        batch = replace(batch, keys=batch.keys[kept], offsets=np.cumsum([0, *kept]))
+    batch = batch.slice(1, rows + 1)
+    fused, plain = (
+        MODELS["deepfm"](batch, b, dtype, width, TABLES[kind])
+        for b in (backend, reference_backend())
+    )
+    assert type(fused) is not type(plain)
+    store = Store.private(plain.tables, reference_backend())
+    params, rng = store.pull(plain.keys(batch), create=True), np.random.default_rng(0)
+    for array in (params.dense["dense"], params.rows["rows"].values):
+        array[:] = rng.normal(0, 0.1, array.shape)
+    (loss, grads), (expected_loss, expected) = (m.gradients(params, batch) for m in (fused, plain))
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    for name, grad in expected.items():
+        # In float32, rounding may tip a ReLU over.
+        assert np.linalg.norm(grads[name] - grad) <= np.finfo(
+            dtype
+        ).eps ** 0.5 * 10 * np.linalg.norm(grad)
 
 
 @pytest.mark.parametrize("kind", ["plain", "ctr"])

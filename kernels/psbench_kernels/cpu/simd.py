@@ -50,18 +50,18 @@ def across_row(body: Callable[..., None]) -> Callable[..., None]:
         # Usual widths take no loop at all: LLVM unrolls each, at a cost that a short row feels.
         at = width - width % LANES
         if at == LANES:
-            compiled(_span(0, LANES), *args)
+            compiled(span(0, LANES), *args)
         elif at:
             for start in range(0, at, LANES):
-                compiled(_span(start, LANES), *args)
+                compiled(span(start, LANES), *args)
         if width - at >= _HALF:
-            compiled(_span(at, _HALF), *args)
+            compiled(span(at, _HALF), *args)
             at += _HALF
         if width - at == 1:
-            compiled(_span(at, 1), *args)
+            compiled(span(at, 1), *args)
         elif width > at:
             for position in range(at, width):
-                compiled(_span(position, 1), *args)
+                compiled(span(position, 1), *args)
 
     # Closures of one name would share a symbol, and the linker would keep only the first.
     run.__qualname__ = f"across_row.{body.__module__}.{body.__name__}"
@@ -69,8 +69,35 @@ def across_row(body: Callable[..., None]) -> Callable[..., None]:
 
 
 @intrinsic(prefer_literal=True)
-def _span(typing: Any, position: Any, lanes: Any) -> Any:
+def span(typing: Any, position: Any, lanes: Any) -> Any:
     return Span(lanes.literal_value)(types.int64, lanes), lambda c, b, signature, args: args[0]
+
+
+@intrinsic
+def span_like(typing: Any, lanes: Any) -> Any:
+    """From position 0, as long as a tuple. Its length is part of its type, so it is a constant."""
+    return Span(len(lanes))(lanes), lambda *_: ir.IntType(64)(0)
+
+
+@intrinsic
+def zeros(typing: Any, pointer: Any, at: Any) -> Any:
+    """A vector like `pointer[at]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_value_type(signature.return_type)(None)
+
+    return Vector(pointer.dtype, at.lanes)(pointer, at), generate
+
+
+@intrinsic
+def multiply_add(typing: Any, vector: Any, factor: Any, addend: Any) -> Any:
+    """`vector * factor + addend`, in one instruction where the processor has it."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        factors = _as_vector(context, builder, args[1], factor, vector)
+        return _call(builder, "fmuladd", args[0], factors, args[2])
+
+    return vector(vector, factor, addend), generate
 
 
 @intrinsic
@@ -96,10 +123,9 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector
     if isinstance(kind, Vector):
         return value
     scalar = context.cast(builder, value, kind, vector.dtype)
-    result = context.get_value_type(vector)(None)
-    for lane in range(vector.lanes):
-        result = builder.insert_element(result, scalar, cgutils.int32_t(lane))
-    return result
+    blank = context.get_value_type(vector)(None)
+    first = builder.insert_element(blank, scalar, cgutils.int32_t(0))
+    return builder.shuffle_vector(first, blank, ir.VectorType(cgutils.int32_t, vector.lanes)(None))
 
 
 def _elementwise(function: Any, emit: Callable[..., Any], *operands: tuple[Any, ...]) -> None:

@@ -1,0 +1,194 @@
+"""All that DeepFM does with its rows, in one pass each way, for bags of at most one key.
+
+A key's product with the first layer is the same in each sample that has it. So it is computed
+once, and added to those samples from registers; backwards, their gradients are summed first. With
+skewed keys that halves the model's arithmetic, and pooled rows are never written out.
+
+`pool`, `interact`, `merge` and a matrix product define the result. GPUs run those.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from psbench_kernels import Array
+from psbench_kernels.cpu.jit import inlined, kernel
+from psbench_kernels.cpu.memory import address, advance, prefetch_row
+from psbench_kernels.cpu.simd import multiply_add, span, span_like, total, zeros
+
+HIDDEN = 64  # the first layer's outputs: as many as registers hold
+TILE = 1024  # samples whose sums stay in the second-level cache
+BLOCK = 32  # keys whose gradients stay in the first
+MOST_WIDTH = 32  # past it, a row does not fit in registers either
+_AHEAD = 8
+
+
+@inlined
+def _chain(
+    inverse: Array,
+    offsets: Array | None,
+    slots: int,
+    slot: int,
+    start: int,
+    stop: int,
+    latest: Any,
+    links: Array,
+) -> int:
+    """List a slot's distinct rows, and chain the samples of each. Returns how many rows.
+
+    `links` gets the rows, each row's last sample, and each sample's predecessor or -1, counted
+    from `start`.
+    """
+    members, lasts, before, count = address(links, 0), address(links, 1), address(links, 2), 0
+    for sample in range(start, stop):
+        place = _occurrence(offsets, sample * slots + slot)
+        if place >= 0:
+            members[count] = row = address(inverse, place)[0]
+            before[sample - start] = earlier = latest[row]
+            latest[row] = sample - start
+            count += earlier < 0
+    for i in range(count):
+        lasts[i], latest[members[i]] = latest[members[i]], -1
+    return count
+
+
+@inlined
+def _occurrence(offsets: Array | None, bag: int) -> int:
+    if offsets is None:
+        return bag
+    bounds = address(offsets, bag)
+    return bounds[0] - offsets[0] if bounds[1] > bounds[0] else -1
+
+
+@inlined
+def _combination(factors: Any, stride: int, vectors: Any, count: int, sum_: Any) -> Any:
+    """`sum_` plus these multiples of consecutive vectors."""
+    for i in range(count):
+        sum_ = multiply_add(vectors[span(i * HIDDEN, HIDDEN)], factors[i * stride], sum_)
+    return sum_
+
+
+@kernel
+def forward(
+    lanes: tuple[int, ...],
+    rows: Array,
+    linear: Array,
+    inverse: Array,
+    offsets: Array | None,
+    weights: Array,
+    latest: Array,
+    links: Array,
+    hidden: Array,
+    sums: Array,
+    logits: Array,
+) -> None:
+    """Add the rows' share of the first layer to `hidden`, and their two terms to `logits`.
+
+    `lanes` is as long as a row, which is thus compiled as one vector. `weights` is `[slots, width,
+    HIDDEN]`. `sums` is zeroed, `[samples, width]`, and gets each sample's sum of rows. `latest`
+    holds -1 for each row, and `links` is `[3, TILE + 1]`.
+    """
+    slots, width, wide, narrow = len(weights), len(lanes), span(0, HIDDEN), span_like(lanes)
+    members, lasts, before = address(links, 0), address(links, 1), address(links, 2)
+    for start in range(0, len(logits), TILE):
+        stop = min(start + TILE, len(logits))
+        outputs, totals, terms = (
+            address(hidden, start),
+            address(sums, start),
+            address(logits, start),
+        )
+        for slot in range(slots):
+            count = _chain(inverse, offsets, slots, slot, start, stop, address(latest, 0), links)
+            layer = address(weights, slot)
+            for i in range(count):
+                prefetch_row(rows, members[min(i + _AHEAD, count - 1)], width)
+                row, sample = address(rows, members[i]), np.int64(lasts[i])
+                product, vector = _combination(row, 1, layer, width, zeros(row, wide)), row[narrow]
+                # The pairs are half of: the square of the sum, less each row's own square.
+                term = address(linear, members[i])[0] - total(vector * vector * 0.5)
+                while sample >= 0:
+                    outputs[wide + sample * HIDDEN] += product
+                    totals[narrow + sample * width] += vector
+                    terms[sample] += term
+                    sample = before[sample]
+    for sample in range(len(logits)):
+        vector = address(sums, sample)[narrow]
+        logits[sample] += total(vector * vector * 0.5)
+
+
+@inlined
+def _add_four_products(out: Any, block: Any, transposed: Any, narrow: Any, width: int) -> None:
+    """Four vectors of `block` times a matrix. They share each load, and hide each other's wait."""
+    a, b, c, d = out[narrow], out[narrow + width], out[narrow + 2 * width], out[narrow + 3 * width]
+    for i in range(HIDDEN):
+        line = transposed[narrow + i * width]
+        a = multiply_add(line, block[i], a)
+        b = multiply_add(line, block[i + HIDDEN], b)
+        c = multiply_add(line, block[i + 2 * HIDDEN], c)
+        d = multiply_add(line, block[i + 3 * HIDDEN], d)
+    out[narrow], out[narrow + width], out[narrow + 2 * width], out[narrow + 3 * width] = a, b, c, d
+
+
+@kernel
+def backward(
+    lanes: tuple[int, ...],
+    rows: Array,
+    inverse: Array,
+    offsets: Array | None,
+    transposed: Array,
+    hidden_grads: Array,
+    sums: Array,
+    logit_grads: Array,
+    latest: Array,
+    links: Array,
+    block: Array,
+    block_rows: Array,
+    weight_grads: Array,
+    row_grads: Array,
+    linear_grads: Array,
+) -> None:
+    """Add the gradients of `forward` to the last three.
+
+    `transposed` is `[slots, HIDDEN, width]`. Scratch: `block` is `[BLOCK, HIDDEN]`, and
+    `block_rows` `[2 * BLOCK, width]`, for a block's rows and then their gradients.
+    """
+    slots, width, wide, narrow = len(transposed), len(lanes), span(0, HIDDEN), span_like(lanes)
+    members, lasts, before = address(links, 0), address(links, 1), address(links, 2)
+    upstreams, vectors, grads = (
+        address(block, 0),
+        address(block_rows, 0),
+        address(block_rows, BLOCK),
+    )
+    for start in range(0, len(logit_grads), TILE):
+        stop = min(start + TILE, len(logit_grads))
+        outputs, totals = address(hidden_grads, start), address(sums, start)
+        terms = address(logit_grads, start)
+        for slot in range(slots):
+            count = _chain(inverse, offsets, slots, slot, start, stop, address(latest, 0), links)
+            layer, layer_grads = address(transposed, slot), address(weight_grads, slot)
+            for first in range(0, count, BLOCK):
+                size = min(BLOCK, count - first)
+                for i in range(size):
+                    coming = members[min(first + i + _AHEAD, count - 1)]
+                    prefetch_row(rows, coming, width)
+                    prefetch_row(row_grads, coming, width)
+                    number, sample = members[first + i], np.int64(lasts[first + i])
+                    upstream, grad = zeros(grads, wide), zeros(grads, narrow)
+                    share = logit_grads.dtype.type(0)
+                    while sample >= 0:
+                        upstream += outputs[wide + sample * HIDDEN]
+                        grad = multiply_add(totals[narrow + sample * width], terms[sample], grad)
+                        share += terms[sample]
+                        sample = before[sample]
+                    vectors[narrow + i * width] = vector = address(rows, number)[narrow]
+                    upstreams[wide + i * HIDDEN] = upstream
+                    grads[narrow + i * width] = multiply_add(vector, -share, grad)
+                    address(linear_grads, number)[0] += share
+                for i in range(0, size, 4):
+                    four = advance(grads, i * width), advance(upstreams, i * HIDDEN)
+                    _add_four_products(*four, layer, narrow, width)
+                for i in range(size):
+                    address(row_grads, members[first + i])[narrow] += grads[narrow + i * width]
+                for column in range(width):
+                    at, factors = wide + column * HIDDEN, advance(vectors, column)
+                    layer_grads[at] = _combination(factors, width, upstreams, size, layer_grads[at])
