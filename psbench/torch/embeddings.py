@@ -63,7 +63,7 @@ class EmbeddingBag(torch.nn.Module):
             weights = per_sample_weights.numpy().astype(self._table.dtype).ravel()
         flat = keys.numpy().astype(np.uint64).ravel()
         train = torch.is_grad_enabled() and self.rows.requires_grad
-        pooled = _Pool.apply(self.rows, self._table, train, bags, flat, bounds, weights)
+        pooled = _Pool.apply(self.rows, self._table, train, bags, flat, bounds, weights)  # type: ignore[no-untyped-call]
         if self.mode == "sum":
             return pooled
         sizes = np.full(bags, len(flat) // max(bags, 1)) if bounds is None else np.diff(bounds)
@@ -101,7 +101,7 @@ class UnboundedTable(Table):
     def attach(self, module: torch.nn.Module) -> None:
         assert isinstance(module, EmbeddingBag)
         self._module, module._table = module, self
-        self.hooks.append(module.register_state_dict_pre_hook(self._warn))
+        self.hooks.append(module.register_state_dict_pre_hook(self._warn))  # type: ignore[no-untyped-call]
 
     def detach(self) -> None:
         self._module._table = None

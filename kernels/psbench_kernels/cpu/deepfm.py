@@ -9,8 +9,6 @@ skewed keys that halves the model's arithmetic, and pooled rows are never writte
 
 from typing import Any
 
-import numpy as np
-
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.memory import address, advance, prefetch_row
@@ -102,7 +100,7 @@ def forward(
             layer = address(weights, slot)
             for i in range(count):
                 prefetch_row(rows, members[min(i + _AHEAD, count - 1)], width)
-                row, sample = address(rows, members[i]), np.int64(lasts[i])
+                row, sample = address(rows, members[i]), int(lasts[i])
                 product, vector = _combination(row, 1, layer, width, zeros(row, wide)), row[narrow]
                 # The pairs are half of: the square of the sum, less each row's own square.
                 term = address(linear, members[i])[0] - total(vector * vector * 0.5)
@@ -172,7 +170,7 @@ def backward(
                     coming = members[min(first + i + _AHEAD, count - 1)]
                     prefetch_row(rows, coming, width)
                     prefetch_row(row_grads, coming, width)
-                    number, sample = members[first + i], np.int64(lasts[first + i])
+                    number, sample = members[first + i], int(lasts[first + i])
                     upstream, grad = zeros(grads, wide), zeros(grads, narrow)
                     share = logit_grads.dtype.type(0)
                     while sample >= 0:
