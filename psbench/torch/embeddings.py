@@ -121,7 +121,15 @@ class MirroredTable(Table):
     def attach(self, module: torch.nn.Module) -> None:
         if module.max_norm is not None:
             raise InputError(f"max_norm changes {self.name} outside the optimizer: drop it.")
-        self.hooks.append(module.register_forward_pre_hook(self._before_forward, with_kwargs=True))
+
+        def hook(caller: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if caller is not module:
+                raise InputError(
+                    f"a copy of {self.name} has stale rows: copy its state_dict() instead."
+                )
+            self._before_forward(args[0] if args else kwargs["input"])
+
+        self.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def step_gradient(self) -> Array | None:
         if (grad := self.parameter.grad) is None:
@@ -140,10 +148,8 @@ class MirroredTable(Table):
         rows, most = len(self.parameter), max(1, _CHUNK_VALUES // self.width)
         return (np.arange(i, min(i + most, rows), dtype=np.uint64) for i in range(0, rows, most))
 
-    def _before_forward(
-        self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        keys = (args[0] if args else kwargs["input"]).numpy().astype(np.uint64).ravel()
+    def _before_forward(self, indices: torch.Tensor) -> None:
+        keys = indices.numpy().astype(np.uint64).ravel()
         if len(keys) and keys.max() >= len(self.parameter):
             raise IndexError(f"an index is outside the {len(self.parameter)} rows of {self.name}")
         self._cache(keys, train=torch.is_grad_enabled())

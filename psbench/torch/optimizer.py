@@ -76,9 +76,13 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self._untrained = states.Untrained(model, self._trained)
         self.register("torch.untrained", self._untrained)
         self.register("torch.groups", states.Hyperparameters(groups.groups))
-        self._hooks = [
-            model.register_state_dict_pre_hook(lambda *_: self._fill_caches()),
-            model.register_load_state_dict_post_hook(lambda *_: self._put_model()),
+        self._hooks = [  # a deep copy of the model keeps them, but is not the one being trained
+            model.register_state_dict_pre_hook(
+                lambda m, *_: self._fill_caches() if m is model else None
+            ),
+            model.register_load_state_dict_post_hook(
+                lambda m, *_: self._put_model() if m is model else None
+            ),
         ]
         for table in self._tables.values():
             table.pull = self._pull

@@ -58,6 +58,7 @@ class Bound:
         self.name, self._bundle, self._marks = bundle.name, bundle, marks
         self.parameters = [parameters[tensor.name] for tensor in bundle.tensors]
         self._weights: Array | None = None
+        self._addresses: list[int] = []
         self._grads = bundle.zeros()
         self._views = list(map(torch.from_numpy, bundle.views(self._grads).values()))
 
@@ -66,6 +67,7 @@ class Bound:
             self._weights, views = weights, self._bundle.views(weights).values()
             for parameter, view in zip(self.parameters, views, strict=True):
                 parameter.data = torch.from_numpy(view)
+            self._addresses = [parameter.data_ptr() for parameter in self.parameters]
 
     def detach(self) -> None:
         self._weights = None
@@ -74,6 +76,11 @@ class Bound:
 
     def packed_grads(self) -> Array:
         for place, (parameter, view) in enumerate(zip(self.parameters, self._views, strict=True)):
+            if parameter.data_ptr() != self._addresses[place]:
+                raise InputError(
+                    f"{self._bundle.tensors[place].name} was replaced, and would no longer be "
+                    "trained. Convert or move the model before wrapping its optimizer."
+                )
             self._grads[place] = (grad := parameter.grad) is not None and self._marks
             if grad is None:
                 view.zero_()

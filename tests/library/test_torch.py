@@ -1,5 +1,7 @@
 """PyTorch under every strategy, against PyTorch alone."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn, optim
@@ -104,6 +106,8 @@ def wrapped(cluster, setup, strategy, **keywords):
     worker = DistributedOptimizer(
         optimizers, model, strategy=strategy, **servers(cluster), **keywords
     )
+    if setup == "rmsprop":  # a scheduler may also be made for the wrapper
+        schedules = schedulers(setup, [worker])
     for number, schedule in enumerate(schedules):
         worker.register(f"schedule {number}", schedule)
     return model, worker, schedules
@@ -305,6 +309,19 @@ def test_disagreement_names_the_parameter_or_the_call(cluster):
             InputError, match=r"worker 0 called state_dict\(\) where worker 1 called close"
         ):
             call()
+
+
+def test_a_copy_of_the_model_is_free_and_a_converted_model_is_refused(cluster):
+    def program():
+        model = linear()
+        with DistributedOptimizer(optim.SGD(model.parameters()), model) as worker:
+            if worker.index == 0:
+                copy.deepcopy(model).load_state_dict(model.state_dict())
+            model.double()
+            with pytest.raises(InputError, match="was replaced"):
+                worker.step()
+
+    on_workers(program)
 
 
 def test_a_gradient_that_changes_after_it_was_sent_is_refused(cluster):
