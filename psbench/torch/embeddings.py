@@ -63,7 +63,7 @@ class EmbeddingBag(torch.nn.Module):
             weights = per_sample_weights.numpy().astype(self._table.dtype).ravel()
         flat = keys.numpy().astype(np.uint64).ravel()
         train = torch.is_grad_enabled() and self.rows.requires_grad
-        pooled = _Pool.apply(self.rows, self._table, train, bags, flat, bounds, weights)
+        pooled = _Pool.apply(self.rows, self._table, train, bags, flat, bounds, weights)  # type: ignore[no-untyped-call]
         if self.mode == "sum":
             return pooled
         sizes = np.full(bags, len(flat) // max(bags, 1)) if bounds is None else np.diff(bounds)
@@ -101,7 +101,7 @@ class UnboundedTable(Table):
     def attach(self, module: torch.nn.Module) -> None:
         assert isinstance(module, EmbeddingBag)
         self._module, module._table = module, self
-        self.hooks.append(module.register_state_dict_pre_hook(self._warn))
+        self.hooks.append(module.register_state_dict_pre_hook(self._warn))  # type: ignore[no-untyped-call]
 
     def detach(self) -> None:
         self._module._table = None
@@ -121,7 +121,15 @@ class MirroredTable(Table):
     def attach(self, module: torch.nn.Module) -> None:
         if module.max_norm is not None:
             raise InputError(f"max_norm changes {self.name} outside the optimizer: drop it.")
-        self.hooks.append(module.register_forward_pre_hook(self._before_forward, with_kwargs=True))
+
+        def hook(caller: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if caller is not module:
+                raise InputError(
+                    f"a copy of {self.name} has stale rows: copy its state_dict() instead."
+                )
+            self._before_forward(args[0] if args else kwargs["input"])
+
+        self.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def step_gradient(self) -> Array | None:
         if (grad := self.parameter.grad) is None:
@@ -140,10 +148,8 @@ class MirroredTable(Table):
         rows, most = len(self.parameter), max(1, _CHUNK_VALUES // self.width)
         return (np.arange(i, min(i + most, rows), dtype=np.uint64) for i in range(0, rows, most))
 
-    def _before_forward(
-        self, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        keys = (args[0] if args else kwargs["input"]).numpy().astype(np.uint64).ravel()
+    def _before_forward(self, indices: torch.Tensor) -> None:
+        keys = indices.numpy().astype(np.uint64).ravel()
         if len(keys) and keys.max() >= len(self.parameter):
             raise IndexError(f"an index is outside the {len(self.parameter)} rows of {self.name}")
         self._cache(keys, train=torch.is_grad_enabled())
