@@ -34,6 +34,11 @@ class Entrant:
     backend: Backend  # this rank's, in its role
     devices: Devices
 
+    def whole_steps(self, marks: Sequence[int]) -> list[int]:
+        """The marks, moved to where an update ends: a stop within one would cost a step more."""
+        inner = {round(mark / self.global_batch) * self.global_batch for mark in marks[:-1]}
+        return [*sorted(mark for mark in inner if 0 < mark < marks[-1]), marks[-1]]
+
     def job(
         self, tables: Sequence[TableSpec], initial: Mapping[str, Array], settings: Settings
     ) -> Job:

@@ -71,7 +71,12 @@ def run(
                     own, entrant = standing.plan(plan), standing.entrant
                     model = own.model(entrant.backend)
                     measurement = measure(
-                        own, entrant, model, marks, repeat, 0 if repeat else spans
+                        own,
+                        entrant,
+                        model,
+                        entrant.whole_steps(marks),
+                        repeat,
+                        0 if repeat else spans,
                     )
                     standing.measurements.append(measurement)
                     standing.check = audit(measurement, marks[-1]) or standing.check

@@ -93,7 +93,8 @@ class _Search:
         tried: dict[str, Any] = {"lr": factor * lr, "sparse_lr": factor * sparse_lr}
         plan = replace(plan, settings=replace(plan.settings, **tried))
         model = plan.model(entrant.backend)
-        self.runs.append(measure(plan, entrant, model, self._marks, plan.settings.repeats))
+        marks = entrant.whole_steps(self._marks)
+        self.runs.append(measure(plan, entrant, model, marks, plan.settings.repeats))
         self._tried.append(tried | {"servers": plan.settings.servers})
 
     def _trials(self, goal: float | None) -> list[Trial]:

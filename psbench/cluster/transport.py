@@ -17,6 +17,7 @@ from psbench_kernels import Array
 if TYPE_CHECKING:
     from psbench.cluster.gpu_staging import GpuStaging
 
+_LONG_BYTES = 2**16
 _DATA_TAG, _HEADER_TAG = 1, 2
 
 
@@ -68,6 +69,7 @@ class Transport:
         self.rank, self.size = group.rank, group.size
         self._comm, self._waiter, self.meter = group.comm, group.waiter, meter
         self._gpu, self._direct, self._staging = gpu, direct, gpu or Staging()
+        self.one_rank_a_node = False
 
     def send(
         self, array: Array, peer: int, transfers: Transfers, codec: Codec | None = None
@@ -138,8 +140,11 @@ class Transport:
 
     def allreduce(self, array: Array, codec: Codec | None = None) -> None:
         """Replace a flat array by its sum over the ranks."""
-        if codec:
-            self._in_place(array, partial(self._allreduce_compressed, codec), None)
+        # On a rank count that is no power of two, MPICH has some ranks send their whole array,
+        # which takes a link twice as long or more.
+        uneven = self.size & (self.size - 1) and array.nbytes >= _LONG_BYTES
+        if codec or (uneven and self.one_rank_a_node and isinstance(array, np.ndarray)):
+            self._in_place(array, partial(self._allreduce_by_parts, codec), None)
             return
         self.meter.sent(2 * (self.size - 1) * array.nbytes // self.size)  # as in a ring
         self._sum(array)
@@ -191,8 +196,8 @@ class Transport:
                 gpu.upload(host, piece)
                 gpu.give_back(loans)
 
-    def _allreduce_compressed(self, codec: Codec, array: Array) -> None:
-        """Each rank sums one part in float32, and sends the sum to all."""
+    def _allreduce_by_parts(self, codec: Codec | None, array: Array) -> None:
+        """Each rank sums one part, and sends the sum to all."""
         parts, loans = [array[part] for part in even_slices(len(array), self.size)], list[Array]()
         terms = [self._staging.take_like(parts[self.rank], loans) for _ in parts]
         self.exchange(Lane(parts, terms, codec))

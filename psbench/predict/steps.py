@@ -189,6 +189,8 @@ def _dense_sum(sizes: Sizes, at: Layout) -> Stage:
     nodes, workers, hops = at.worker_nodes, at.workers, math.ceil(math.log2(at.workers))
     whole = 1 << (nodes.bit_length() - 1)
     arrays = 2 * (whole - 1) / whole + (_ODD_RANK_ARRAYS if whole < nodes else 0)
+    if workers == nodes:  # psbench then sums by parts itself
+        arrays = 2 * (nodes - 1) / nodes
     # Netlab deals ranks to hosts in turn, so each sends across, and not one for its node.
     senders = at.workers_on if at.site.shared_cores else np.sign(at.workers_on)
     moved = 4 * (workers - 1) / workers * sizes.dense_bytes + 6 * hops * _MESSAGE_BYTES

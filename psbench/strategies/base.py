@@ -41,7 +41,9 @@ class Job:
 
     def transport(self, group: Group | None, collective: bool = False) -> Transport:
         assert group is not None
-        return self.devices.transport(group, self.meter, self.backend, collective)
+        transport = self.devices.transport(group, self.meter, self.backend, collective)
+        transport.one_rank_a_node = all(len(node) == 1 for node in self.team.worker_nodes)
+        return transport
 
     def codecs(self) -> dict[str, Codec]:
         """For each table's gradients, if they are compressed."""

@@ -41,6 +41,15 @@ def test_models_with_mixed_optimizers_equal_serial(cluster, backend, name, model
     )
 
 
+@pytest.mark.parametrize("size", [5, 20_001])
+def test_summing_by_parts_equals_an_allreduce(cluster, backend, size):
+    job = bare_job(cluster, backend, "allreduce", [])
+    transport, array = job.transport(job.team.workers), np.arange(size) * (cluster.rank + 1.0)
+    transport.one_rank_a_node = True
+    transport.allreduce(array)
+    assert np.array_equal(array, np.arange(size) * sum(range(cluster.size + 1)))
+
+
 @pytest.mark.parametrize("name", STRATEGIES)
 @pytest.mark.parametrize("rows", [1001, 3])
 def test_unequal_data_ends_with_every_sample_trained_once(cluster, backend, name, rows):
