@@ -1,34 +1,17 @@
-"""Speed ratios across rank counts, and the default run's time and memory. Linux only.
+"""The default run's time and memory, on 8 ranks held to two cores. Linux only.
 
-    .venv/bin/python scripts/scaling.py
-
-The launches are interleaved, and held to two cores.
+.venv/bin/python scripts/scaling.py
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
-ROUNDS = 4
-MPIRUN = ["timeout", "600", str(Path(sys.executable).with_name("mpirun"))]
-CORES = sorted(os.sched_getaffinity(0))[:2]
-
-
-def command(cores: int, ranks: int, out: Path, *flags: str) -> list[str]:
-    pinned = ["taskset", "-c", ",".join(map(str, CORES[:cores]))]
-    psbench = [sys.executable, "-m", "psbench", "--device", "cpu", "--out", str(out)]
-    return [*pinned, *MPIRUN, "-n", str(ranks), *psbench, *flags]
-
-
-def speeds(cores: int, ranks: int, strategies: str, out: Path) -> dict[str, float]:
-    flags = ("--strategies", strategies, "--repeats", "3")
-    subprocess.run(command(cores, ranks, out, *flags), check=True, capture_output=True)
-    return {r["strategy"]: r["samples_per_s"] for r in json.loads(out.read_text())["results"]}
+MPIRUN = ["timeout", "600", str(Path(sys.executable).with_name("mpirun")), "-n", "8"]
+PINNED = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))]
 
 
 def memory_bytes(process: int, kind: str) -> int:
@@ -46,8 +29,9 @@ def memory_bytes(process: int, kind: str) -> int:
 def default_run(title: str, out: Path, cache: Path) -> None:
     started, peaks = time.monotonic(), {"Pss": 0, "Rss": 0}
     environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)}
+    command = [*PINNED, *MPIRUN, sys.executable, "-m", "psbench", "--device", "cpu", "--out", out]
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(command(2, 8, out), env=environment, stdout=quiet, stderr=quiet) as run:
+    with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as run:
         while run.poll() is None:
             peaks = {kind: max(peak, memory_bytes(run.pid, kind)) for kind, peak in peaks.items()}
             time.sleep(0.5)
@@ -60,21 +44,6 @@ def default_run(title: str, out: Path, cache: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "record.json")
-        ratios: dict[str, list[float]] = {}
-        for _ in range(ROUNDS):
-            single = speeds(1, 1, "single", out)["single"]
-            hogwild = speeds(2, 2, "hogwild", out)["hogwild"]
-            ratios.setdefault("hogwild, 2 ranks / single, one core", []).append(hogwild / single)
-            served = speeds(2, 8, "ps-async,downpour,ps-sync", out)
-            for name in ("ps-async", "ps-sync"):
-                ratios.setdefault(f"{name}, 8 ranks / hogwild, 2 ranks", []).append(
-                    served[name] / hogwild
-                )
-            ratios.setdefault("downpour / ps-async, 8 ranks", []).append(
-                served["downpour"] / served["ps-async"]
-            )
-        for title, values in ratios.items():
-            print(f"{title}: {median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
         default_run("first time", out, Path(folder))
         default_run("compiled", out, Path(folder))
 
