@@ -34,7 +34,7 @@ def deepfm(
         from psbench.models.fused import FusedDeepFm  # it imports Numba
 
         if width <= FusedDeepFm.most_width:
-            return FusedDeepFm(example, backend, dtype, ctr, width, top=32)
+            return FusedDeepFm(example, backend, dtype, ctr, width)
     return Additive(
         example, backend, dtype, ctr, width=width, linear=True, pairs=True, hidden=(64, 32)
     )

@@ -82,12 +82,18 @@ class Additive:
         return logits
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
-        weights, samples = self._layout.views(params.dense["dense"]), len(batch)
+        xp, weights, samples = self._xp, self._layout.views(params.dense["dense"]), len(batch)
         loss, logit_grads = self._loss(self.logits(params, batch), batch.labels)
         _, pooled, features = self._input_views(batch)
-        upstream = self._head_backward(weights, features, logit_grads)
+        grads = self._named_grads
+        logit_grads.sum(keepdims=True, out=grads["bias"])
+        if self._linear:
+            xp.matmul(logit_grads, features, out=grads["linear"])
         if self._deep:
-            upstream = self._deep.backward(weights, upstream, self._named_grads, self._embedded)
+            xp.matmul(logit_grads, self._top, out=grads["head"])
+            upstream = self._upstream.empty(*self._top.shape)
+            xp.multiply(logit_grads.reshape(samples, 1), weights["head"], out=upstream)
+            upstream = self._deep.backward(weights, upstream, grads, self._embedded)
             pooled_grads = upstream.reshape(pooled.shape)
         else:
             pooled_grads = self._upstream.zeros(*pooled.shape)
@@ -96,20 +102,6 @@ class Additive:
             self._kernels.interact_backward(pooled, sums, logit_grads, pooled_grads)
         row_grads = self._slots.backward(params, batch, pooled_grads, logit_grads)
         return loss, {"dense": self._dense_grads} | row_grads
-
-    def _head_backward(
-        self, weights: dict[str, Array], features: Array, logit_grads: Array
-    ) -> Array:
-        """Fill the gradients of what feeds the logit directly. Returns the perceptron's top's."""
-        xp, grads = self._xp, self._named_grads
-        logit_grads.sum(keepdims=True, out=grads["bias"])
-        if self._linear:
-            xp.matmul(logit_grads, features, out=grads["linear"])
-        if not self._deep:
-            return logit_grads
-        xp.matmul(logit_grads, self._top, out=grads["head"])
-        upstream = self._upstream.empty(*self._top.shape)
-        return xp.multiply(logit_grads.reshape(len(upstream), 1), weights["head"], out=upstream)
 
     def _input_views(self, batch: Batch) -> tuple[Array, Array, Array]:
         """The perceptron's input, and its two parts: the slots' embeddings and the features."""

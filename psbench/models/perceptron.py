@@ -11,14 +11,10 @@ from psbench_kernels import Array
 
 
 class Perceptron:
-    def __init__(
-        self, name: str, sizes: Sequence[int], backend: Backend, dtype: str, first: int = 0
-    ) -> None:
-        """`sizes` starts with the input's. Layers are numbered from `first`."""
+    def __init__(self, name: str, sizes: Sequence[int], backend: Backend, dtype: str) -> None:
+        """`sizes` starts with the input's."""
         self._xp, self._kernels = backend.xp, backend.kernels
-        self._names = [
-            (f"{name}{i}.weight", f"{name}{i}.bias") for i in range(first, first + len(sizes) - 1)
-        ]
+        self._names = [(f"{name}{i}.weight", f"{name}{i}.bias") for i in range(len(sizes) - 1)]
         self.shapes: dict[str, tuple[int, ...]] = {}
         for (weight, bias), shape in zip(self._names, pairwise(sizes), strict=True):
             self.shapes |= {weight: shape, bias: shape[1:]}

@@ -7,14 +7,16 @@ skewed keys that halves the model's arithmetic, and pooled rows are never writte
 `pool`, `interact`, `merge` and a matrix product define the result. GPUs run those.
 """
 
+import math
 from typing import Any
 
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import inlined, kernel
-from psbench_kernels.cpu.memory import address, advance, prefetch_row
+from psbench_kernels.cpu.memory import address, advance, prefetch, prefetch_row
 from psbench_kernels.cpu.simd import multiply_add, span, span_like, total, zeros
 
 HIDDEN = 64  # the first layer's outputs: as many as registers hold
+TOP = 32  # the second layer's
 TILE = 1024  # samples whose sums stay in the second-level cache
 BLOCK = 32  # keys whose gradients stay in the first
 MOST_WIDTH = 32  # past it, a row does not fit in registers either
@@ -59,6 +61,13 @@ def _occurrence(offsets: Array | None, bag: int) -> int:
 
 
 @inlined
+def _prefetch_sample(outputs: Any, totals: Any, sample: int, width: int) -> None:
+    for line in range(0, HIDDEN, 16):
+        prefetch(advance(outputs, sample * HIDDEN + line))
+    prefetch(advance(totals, sample * width))
+
+
+@inlined
 def _combination(factors: Any, stride: int, vectors: Any, count: int, sum_: Any) -> Any:
     """`sum_` plus these multiples of consecutive vectors."""
     for i in range(count):
@@ -80,7 +89,7 @@ def forward(
     sums: Array,
     logits: Array,
 ) -> None:
-    """Add the rows' share of the first layer to `hidden`, and their two terms to `logits`.
+    """Add the rows' part of the first layer to `hidden`, and of `logits`.
 
     `lanes` is as long as a row, which is thus compiled as one vector. `weights` is `[slots, width,
     HIDDEN]`. `sums` is zeroed, `[samples, width]`, and gets each sample's sum of rows. `latest`
@@ -100,6 +109,7 @@ def forward(
             layer = address(weights, slot)
             for i in range(count):
                 prefetch_row(rows, members[min(i + _AHEAD, count - 1)], width)
+                _prefetch_sample(outputs, totals, lasts[min(i + 2, count - 1)], width)
                 row, sample = address(rows, members[i]), int(lasts[i])
                 product, vector = _combination(row, 1, layer, width, zeros(row, wide)), row[narrow]
                 # The pairs are half of: the square of the sum, less each row's own square.
@@ -170,6 +180,9 @@ def backward(
                     coming = members[min(first + i + _AHEAD, count - 1)]
                     prefetch_row(rows, coming, width)
                     prefetch_row(row_grads, coming, width)
+                    _prefetch_sample(
+                        outputs, totals, lasts[min(first + i + _AHEAD, count - 1)], width
+                    )
                     number, sample = members[first + i], int(lasts[first + i])
                     upstream, grad = zeros(grads, wide), zeros(grads, narrow)
                     share = logit_grads.dtype.type(0)
@@ -190,3 +203,34 @@ def backward(
                 for column in range(width):
                     at, factors = wide + column * HIDDEN, advance(vectors, column)
                     layer_grads[at] = _combination(factors, width, upstreams, size, layer_grads[at])
+
+
+@kernel
+def head(
+    tops: Array,
+    bias: Array,
+    weights: Array,
+    logits: Array,
+    labels: Array,
+    bias_grads: Array,
+    weight_grads: Array,
+) -> float:
+    """From the second layer's products to the mean log loss, and back, while each is in registers.
+
+    `tops` and `logits`, which holds the other terms, are replaced by their gradients.
+    """
+    top, real, loss = span(0, TOP), logits.dtype.type, 0.0
+    factors = address(weights, 0)[top]
+    bias_sum = weight_sum = zeros(address(bias, 0), top)
+    for sample in range(len(logits)):
+        outputs = max(address(tops, sample)[top] + address(bias, 0)[top], 0)
+        logit = logits[sample] + total(outputs * factors)
+        small = math.exp(-abs(logit))
+        loss += max(logit, 0) + math.log1p(small) - logit * labels[sample]
+        chance = (1 if logit > 0 else small) / (1 + small)
+        logits[sample] = grad = real((chance - labels[sample]) / len(logits))
+        address(tops, sample)[top] = upstream = (factors - factors * (outputs == 0)) * grad
+        bias_sum += upstream
+        weight_sum = multiply_add(outputs, grad, weight_sum)
+    address(bias_grads, 0)[top], address(weight_grads, 0)[top] = bias_sum, weight_sum
+    return loss / max(len(logits), 1)
