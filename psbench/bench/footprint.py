@@ -2,20 +2,12 @@
 
 from collections import Counter
 
-import numpy as np
-
+from psbench.bench.overlap import count_keys, held_row_bytes
 from psbench.bench.plan import Entrant, Plan
 from psbench.errors import CannotRunError
 from psbench.strategies.base import Job
 from psbench.strategies.session import Session
 from psbench.tables.backend import cpu_backend
-from psbench.tables.sparse import MAX_LOAD
-from psbench.tables.spec import TableSpec
-from psbench_kernels.hashing import mix
-
-_KEPT_HASHES = 4096  # a count of distinct keys is then good to about 1.6%
-_CHUNK_ROWS = 16_384
-_INDEX_ENTRY_BYTES = 16
 
 
 def distinct_keys(plan: Plan) -> dict[str, int]:
@@ -25,20 +17,10 @@ def distinct_keys(plan: Plan) -> dict[str, int]:
 
 
 def _count(plan: Plan) -> dict[str, int]:
-    """The more keys there are, the smaller their least hashes."""
-    model, rows = plan.model(cpu_backend()), plan.dataset.train
-    least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
+    rows = plan.dataset.train
     stop = min(len(rows), plan.settings.samples or 0)
-    for start in range(0, stop, _CHUNK_ROWS):
-        for name, keys in model.keys(rows.slice(start, min(start + _CHUNK_ROWS, stop))).items():
-            hashes = mix(keys)
-            if len(least[name]) == _KEPT_HASHES:
-                hashes = hashes[hashes < least[name][-1]]
-            least[name] = np.union1d(least[name], hashes)[:_KEPT_HASHES]
-    return {
-        name: len(kept) if len(kept) < _KEPT_HASHES else (len(kept) - 1) * 2**64 // int(kept[-1])
-        for name, kept in least.items()
-    }
+    counts = count_keys(plan.model(cpu_backend()), rows, [stop])[1]
+    return {name: count for name, [count] in counts.items()}
 
 
 def table_bytes(plan: Plan, entrant: Entrant, keys: dict[str, int]) -> int:
@@ -48,7 +30,7 @@ def table_bytes(plan: Plan, entrant: Entrant, keys: dict[str, int]) -> int:
     """
     cluster, backend = plan.cluster, entrant.backend
     job = plan.job(entrant, plan.model(backend), plan.settings.seed)
-    sizes = {spec.name: _whole_bytes(spec, keys.get(spec.name, 0)) for spec in job.tables}
+    sizes = {spec.name: held_row_bytes(spec) * keys.get(spec.name, 1) for spec in job.tables}
     roles, free_bytes = entrant.team.roles, backend.free_bytes()
     own_bytes, shortage = float(sum(sizes.values()) if entrant.team.members else 0), None
     if len(roles.workers + roles.servers) > 1:
@@ -82,10 +64,3 @@ def _held_bytes(entrant: Entrant, job: Job, sizes: dict[str, float]) -> float:
         held = holding.store.tables.keys() & sizes.keys()
         sharers = max(map(len, entrant.team.worker_nodes)) if holding.shared else 1
         return sum(sizes[name] / holding.shards.get(name, (0, 1))[1] for name in held) / sharers
-
-
-def _whole_bytes(spec: TableSpec, keys: int) -> float:
-    value_bytes = np.dtype(spec.dtype).itemsize
-    if spec.sparse:
-        return keys * (spec.row_width * value_bytes + _INDEX_ENTRY_BYTES / MAX_LOAD)
-    return spec.optimizer.for_dense().row_width(spec.width) * value_bytes

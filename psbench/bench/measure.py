@@ -61,9 +61,8 @@ def measure(
     Each rank traces its first `most_spans` phases.
     """
     seed = plan.settings.seed + repeat
-    offset = (
-        repeat * len(plan.dataset.train) // plan.settings.repeats
-    )  # each round starts elsewhere
+    # Each round starts elsewhere.
+    offset = repeat * len(plan.dataset.train) // plan.settings.repeats
     job = replace(plan.job(entrant, model, seed), meter=Meter(most_spans))
     cluster, roles = plan.cluster, entrant.team.roles
     straggler = Straggler.parse(plan.settings.straggler, cluster.size)

@@ -6,9 +6,7 @@ from typing import NamedTuple
 from psbench.record import Record, Result, crossing
 from psbench.report.verdict import ranking, winners
 
-_CORES_FULL = (
-    0.6  # the share of all cores' time from which ranks that share them hold each other up
-)
+_CORES_FULL = 0.6  # of all cores' time: from there, ranks that share them hold each other up
 _STRAGGLING = "waiting for the slowest"
 _FUNNEL = 1.5
 _STALE = 0.5  # mean updates

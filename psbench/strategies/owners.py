@@ -1,6 +1,6 @@
 """A sparse table's keys and gradients, on their way to the workers that own them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from psbench.cluster.transport import Lane, Transport
 from psbench.strategies.rounds import Round
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import Deduplicator, Merger, slices
-from psbench.tables.spec import Rows, TableSpec
+from psbench.tables.spec import Params, Rows, TableSpec
 from psbench_kernels import Array
 
 NOTHING = slice(0, 0)
@@ -30,6 +30,19 @@ class Inbox:
         """Where `counts[r]` rows from each worker `r` will lie, and the lane that brings them."""
         incoming = self._buffer.empty(sum(counts), *outgoing[0].shape[1:])
         return incoming, Lane(outgoing, [incoming[part] for part in slices(counts)], self._codec)
+
+
+def dealt(routers: "Mapping[str, Router]", keys: Mapping[str, Array]) -> dict[str, list[slice]]:
+    """Begin a pull of these tables. Returns each owner's part of each."""
+    for name, wanted in keys.items():
+        routers[name].deal(wanted)
+    return {name: routers[name].parts for name in keys}
+
+
+def pulled(
+    dense: dict[str, Array], routers: "Mapping[str, Router]", names: Collection[str]
+) -> Params:
+    return Params(dense, {n: routers[n].rows for n in names}, {n: routers[n].keys for n in names})
 
 
 class Router:

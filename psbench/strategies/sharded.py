@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from psbench.strategies.base import Job
 from psbench.strategies.lockstep import Lockstep
+from psbench.strategies.owners import dealt, pulled
 from psbench.strategies.rounds import Round, Wish
 from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Step
@@ -27,18 +28,9 @@ class Sharded(Lockstep):
         super().__init__(job, tables, owners)
 
     def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        routers = {name: self.routers[name] for name in keys}
-        for name, router in routers.items():
-            router.deal(keys[name])
-        if routers:
-            self.rounds.hold(
-                Wish.PULL if train else Wish.PEEK, {n: r.parts for n, r in routers.items()}
-            )
-        return Params(
-            self.store.dense_weights(),
-            {name: router.rows for name, router in routers.items()},
-            {name: router.keys for name, router in routers.items()},
-        )
+        if keys:
+            self.rounds.hold(Wish.PULL if train else Wish.PEEK, dealt(self.routers, keys))
+        return pulled(self.store.dense_weights(), self.routers, keys)
 
     def carry_out(self, round_: Round) -> None:
         if round_.wish == Wish.STEP:

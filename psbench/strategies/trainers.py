@@ -13,7 +13,7 @@ import numpy as np
 from psbench.config import Settings
 from psbench.ps.server import Server
 from psbench.strategies.base import Job, Strategy, Turn
-from psbench.strategies.owners import NOTHING, Inbox, Router
+from psbench.strategies.owners import NOTHING, Inbox, Router, dealt, pulled
 from psbench.strategies.rounds import Round, Rounds, Wish
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import slices
@@ -78,14 +78,8 @@ class Trainer(Strategy):
         return Turn(self._update, self._transport.rank, self._transport.size)
 
     def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        routers = {name: self._routers[name] for name in keys}
-        for name, router in routers.items():
-            router.deal(keys[name])
-        self._rounds.hold(
-            Wish.PULL if train else Wish.PEEK, {n: r.parts for n, r in routers.items()}
-        )
-        rows = {name: router.rows for name, router in routers.items()}
-        return Params(self._dense, rows, {name: router.keys for name, router in routers.items()})
+        self._rounds.hold(Wish.PULL if train else Wish.PEEK, dealt(self._routers, keys))
+        return pulled(self._dense, self._routers, keys)
 
     def commit(self, push: Push) -> None:
         parts = {

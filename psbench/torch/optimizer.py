@@ -105,9 +105,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             if (rows := table.step_gradient()) is not None:
                 grads[name] = rows
         self._step(grads, self.samples, self._groups.terms())
-        for (
-            original
-        ) in self._originals:  # or their schedulers would warn that they have not stepped
+        for original in self._originals:  # or their schedulers would warn
             vars(original)["_opt_called"] = True
         return loss
 

@@ -79,6 +79,18 @@ def test_it_equals_optax(cluster, name, strategy):
     assert len(caught) == bool(on_one_server)
 
 
+@pytest.mark.parametrize("strategy", ["ps-ssp", "downpour", "geo", "hybrid"])
+def test_other_strategies_apply_every_step(cluster, strategy):
+    def program():
+        with DistributedOptimizer(optax.sgd(1.0), [np.zeros(2)], strategy=strategy) as worker:
+            for _ in range(3):
+                worker.step([np.ones(2)])
+        steps = 3 if strategy in ("geo", "hybrid") else 3 * worker.workers
+        assert worker.params[0].tolist() == pytest.approx([-steps] * 2)
+
+    on_workers(program)
+
+
 def test_state_from_servers_goes_on_under_allreduce(cluster):
     done = on_workers(train, cluster, OPTIMIZERS["adam"], "ps-sync", range(2))
     state = done[1] if done else {"only": "the first worker's counts"}
