@@ -65,14 +65,14 @@ def test_a_simulated_run_says_what_it_was(tmp_path, aware):
 
 
 def test_doctor_tries_every_link():
-    done = launch("doctor", "--servers", 2, ranks=5, env=NO_GPU)
+    done = launch("doctor", "--servers", 2, ranks=4, env=NO_GPU)
     assert done.returncode == 0, done.stderr
     for line in (
         "MPI +\\w",
-        "nodes +1, with 5",
+        "nodes +1, with 4",
         "cores",
         "shared memory",
         "GPUs +none",
-        "messages +whole between 3",
+        "messages +whole between 2",
     ):
         assert len(re.findall(f"^{line}", done.stdout, re.MULTILINE)) == 1

@@ -67,8 +67,13 @@ def test_an_exception_ends_all_ranks_with_one_message(tmp_path, where):
     assert re.search(r"rank \d failed: KeyError: 'boom'", the_message(done, 1))
 
 
-def test_a_failed_check_is_shown_and_is_an_exit_code(tmp_path):
-    done, results = with_fault(tmp_path, "push.grads.get('dense', [0])[0] += 1")
+@pytest.fixture(scope="module")
+def failed_check(tmp_path_factory):
+    return with_fault(tmp_path_factory.mktemp("check"), "push.grads.get('dense', [0])[0] += 1")
+
+
+def test_a_failed_check_is_shown_and_is_an_exit_code(failed_check):
+    done, results = failed_check
     assert done.returncode == 1
     assert re.search(r"^planted .* FAILED$", done.stdout, re.MULTILINE)
     assert [result["check"]["passed"] for result in results] == [False, True]
@@ -93,8 +98,8 @@ def test_a_killed_rank_ends_the_job_and_leaves_nothing(tmp_path):
     assert set(Path("/dev/shm").glob("*")) <= before
 
 
+@pytest.mark.usefixtures("failed_check")  # it compiles, which may take longer than the timeout
 def test_a_rank_that_stops_answering_is_named(tmp_path):
-    with_fault(tmp_path, "pass")  # compiles, which may take longer than the timeout
     done, _ = with_fault(tmp_path, f"{LATE} os.kill(os.getpid(), signal.SIGSTOP)", "--timeout", 8)
     assert re.search(r"waited \d+ s for .+, and rank 1 stopped answering", the_message(done, 1))
     assert not survivors(tmp_path)

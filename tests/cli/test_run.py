@@ -77,7 +77,9 @@ def test_one_process_skips_servers_and_its_config_runs_again(table):
 
 
 def test_hogwild_is_skipped_across_nodes(table):
-    _, record = compare(table, *QUICK, ranks=4, env={"MPIR_CVAR_NUM_CLIQUES": "2"})
+    _, record = compare(
+        table, *QUICK, "--strategies", "single,hogwild", ranks=2, env={"MPIR_CVAR_NUM_CLIQUES": "2"}
+    )
     if record["cluster"]["nodes"] == 1:
         pytest.skip("only MPICH can pose as two nodes")
     assert [r["strategy"] for r in record["results"] if r["skipped"]] == ["hogwild"]
@@ -85,7 +87,9 @@ def test_hogwild_is_skipped_across_nodes(table):
 
 def test_epochs_count_exactly_with_test_data(tmp_path):
     train, test = write_table(tmp_path / "a.csv", 3), write_table(tmp_path / "b.csv", 9, seed=1)
-    _, record = compare(train, "--test-data", test, "--batch-size", 100, "--epochs", 2, ranks=4)
+    _, record = compare(
+        train, "--test-data", test, "--batch-size", 100, "--epochs", 2, "--repeats", 1, ranks=4
+    )
     assert {result["samples"] for result in record["results"]} == {6}
 
 

@@ -103,10 +103,10 @@ def test_the_server_search_finds_the_best_count(name):
 
 
 def test_spare_nodes_make_a_crossover():
-    sites = [slow(6, server_nodes=spare) for spare in (32, 1, 16)]
-    names = ["sharded", "ps-async"]
+    sites = [slow(12, server_nodes=spare) for spare in (32, 1, 16)]
+    names = ["sharded", "downpour"]
     [found] = crossovers([forecast(MLP, site, names) for site in sites])
-    assert (found.loser, found.winner) == ("sharded", "ps-async")
+    assert (found.loser, found.winner) == ("sharded", "downpour")
     assert (found.before.server_nodes, found.after.server_nodes) == (1, 16)
 
 
