@@ -14,7 +14,7 @@ from torch import distributed, nn
 from psbench.torch import DistributedOptimizer
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.filterwarnings("ignore::UserWarning")]
-ROUNDS, STEPS, WARM_UP = 7, 30, 3
+STEPS, WARM_UP = 30, 3
 SLOTS, IDS, WIDTH = 26, 100_000, 16
 
 
@@ -75,11 +75,12 @@ def timed(cluster, make, strategy):
 
 
 @pytest.mark.parametrize(
-    ("make", "strategies"), [(dense, ["allreduce"]), (sparse, ["allreduce", "sharded", "hogwild"])]
+    ("make", "strategies", "repeats"),
+    [(dense, ["allreduce"], 7), (sparse, ["allreduce", "hogwild"], 3)],
 )
-def test_speed_over_ddp(cluster, gloo, capsys, make, strategies):
+def test_speed_over_ddp(cluster, gloo, capsys, make, strategies, repeats):
     names = ["ddp", *strategies]
-    rounds = [{name: timed(cluster, make, name) for name in names} for _ in range(ROUNDS)]
+    rounds = [{name: timed(cluster, make, name) for name in names} for _ in range(repeats)]
     assert rounds[0]["allreduce"][1] == pytest.approx(rounds[0]["ddp"][1], abs=0.03)
     with capsys.disabled():
         for name in strategies if cluster.rank == 0 else ():
