@@ -4,6 +4,7 @@ mpirun -n 2 python -m mpi4py -m pytest -q --with-mpi tests/benchmarks/test_torch
 """
 
 import time
+from contextlib import ExitStack
 from statistics import median
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import distributed, nn
 from psbench.torch import DistributedOptimizer
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.filterwarnings("ignore::UserWarning")]
-STEPS, WARM_UP = 30, 3
+ROUNDS, STEPS = 7, 15
 SLOTS, IDS, WIDTH = 26, 100_000, 16
 
 
@@ -52,40 +53,41 @@ def gloo(cluster, tmp_path_factory):
     distributed.destroy_process_group()
 
 
-def timed(cluster, make, strategy):
+def trainer(cluster, make, strategy, stack):
+    """A function that trains on all batches once more, and returns the seconds and the loss."""
     model, inputs, labels, lr = make(np.random.default_rng(cluster.rank))
     optimizer = torch.optim.Adagrad(model.parameters(), lr, fused=make is dense or None)
     if strategy == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     else:
         optimizer = DistributedOptimizer(optimizer, model, strategy=strategy, threads=1)
+        stack.enter_context(optimizer)
     targets = torch.from_numpy(labels).float().unsqueeze(2)
-    for step in range(STEPS):
-        if step == WARM_UP:
-            cluster.everyone.barrier()
-            started = time.perf_counter()
-        optimizer.zero_grad()
-        loss = nn.functional.binary_cross_entropy_with_logits(model(inputs[step]), targets[step])
-        loss.backward()
-        optimizer.step()
-    seconds = max(cluster.everyone.allgather(time.perf_counter() - started))
-    if strategy != "ddp":
-        optimizer.close()
-    return seconds, loss.item()
+
+    def timed():
+        cluster.everyone.barrier()
+        started = time.perf_counter()
+        for x, y in zip(inputs, targets, strict=True):
+            optimizer.zero_grad()
+            (loss := nn.functional.binary_cross_entropy_with_logits(model(x), y)).backward()
+            optimizer.step()
+        return max(cluster.everyone.allgather(time.perf_counter() - started)), loss.item()
+
+    return timed
 
 
 @pytest.mark.parametrize(
-    ("make", "strategies", "repeats"),
-    [(dense, ["allreduce"], 7), (sparse, ["allreduce", "hogwild"], 3)],
+    ("make", "strategies"), [(dense, ["allreduce"]), (sparse, ["allreduce", "hogwild"])]
 )
-def test_speed_over_ddp(cluster, gloo, capsys, make, strategies, repeats):
-    names = ["ddp", *strategies]
-    rounds = [{name: timed(cluster, make, name) for name in names} for _ in range(repeats)]
-    assert rounds[0]["allreduce"][1] == pytest.approx(rounds[0]["ddp"][1], abs=0.03)
-    with capsys.disabled():
+def test_speed_over_ddp(cluster, gloo, capsys, make, strategies):
+    with ExitStack() as stack, capsys.disabled():
+        trainers = {name: trainer(cluster, make, name, stack) for name in ["ddp", *strategies]}
+        warm_up, *rounds = [{n: run() for n, run in trainers.items()} for _ in range(1 + ROUNDS)]
+        assert warm_up["allreduce"][1] == pytest.approx(warm_up["ddp"][1], abs=0.03)
         for name in strategies if cluster.rank == 0 else ():
             ratios = [one["ddp"][0] / one[name][0] for one in rounds]
             print(
                 f"\n{make.__name__}: {name} / DDP = {median(ratios):.2f} "
-                f"({min(ratios):.2f} to {max(ratios):.2f})"
+                f"({min(ratios):.2f} to {max(ratios):.2f})",
+                flush=True,
             )
