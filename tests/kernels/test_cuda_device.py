@@ -48,6 +48,15 @@ def test_staging_through_pinned_bytes(device, shape):
     np.testing.assert_array_equal(device.to_host(copy), host)
 
 
+def test_a_started_copy_arrives_with_the_next_wait(device):
+    array, pinned = device.xp.ones(2, np.float32), device.empty_pinned(8).view(np.float32)
+    device.start_copy_to_host(array, pinned)
+    array += 1
+    assert not device.SIMULATED or np.isnan(pinned).all()
+    device.synchronize()
+    assert pinned.tolist() == [1, 1]
+
+
 def test_mismatched_copies_are_refused(device):
     array = device.xp.zeros((2, 2), np.float32)
     with pytest.raises(ValueError, match="16 bytes"):

@@ -112,6 +112,15 @@ def copy_to_host(array: Any, host_out: Array) -> None:
         synchronize()
 
 
+def start_copy_to_host(array: Any, pinned_out: Array) -> None:
+    """Like `copy_to_host`, but only queued: the bytes are there after the host's next wait."""
+    _require_same_bytes(array, pinned_out)
+    if SIMULATED:
+        stream.download(_bytes(array.memory), _bytes(pinned_out))
+    elif array.size:
+        _bytes(array).get(out=_bytes(pinned_out), blocking=False)
+
+
 def copy_to_device(host: Array, out: Any) -> None:
     """Queue a copy between contiguous arrays of one dtype, or from uint8.
 

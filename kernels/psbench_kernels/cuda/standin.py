@@ -27,13 +27,23 @@ class Stream:
     synchronisations: int = 0  # times that the host waited, blocking copies included
     busy: bool = False  # whether work was issued since the last `device.synchronize()`
     uploads: list[tuple[Array, bytes]] = field(default_factory=list)  # sources, and what they held
+    downloads: list[tuple[Array, Array]] = field(default_factory=list)  # targets, and their bytes
 
     def issue(self) -> None:
         self.operations += 1
         self.busy = True
 
+    def download(self, source: Array, target: Array) -> None:
+        """Between arrays of bytes. Until the next wait, the target reads as NaN or -1."""
+        self.downloads.append((target, source.copy()))
+        target.fill(0xFF)
+        self.busy = True
+
     def wait(self) -> None:
         self.synchronisations += 1
+        downloads, self.downloads = self.downloads, []
+        for target, held in downloads:
+            target[:] = held
         uploads, self.uploads = self.uploads, []
         if any(source.tobytes() != held for source, held in uploads):
             raise UnsynchronisedError(
