@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from psbench.library.worker import Worker
     from psbench.models.task import DataShape
 
+__version__ = "0.1.0"
 __all__ = ["ArrayWorker", "DataShape", "InputError", "PsbenchError", "ServerDone", "Worker"]
 
 # Imported on first use, so that the command line starts quickly, and without MPI.

@@ -4,7 +4,7 @@ import os
 import platform
 from dataclasses import asdict
 from datetime import datetime
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 
 from psbench import machine
@@ -24,7 +24,7 @@ def network_label() -> str | None:
 
 
 def cluster_facts(cluster: Cluster, devices: Devices) -> ClusterFacts:
-    packages = ("psbench", "numpy", "numba", "mpi4py")
+    versions = {p: import_module(p).__version__ for p in ("psbench", "numpy", "numba", "mpi4py")}
     return ClusterFacts(
         ranks=cluster.size,
         nodes=len(cluster.nodes),
@@ -38,7 +38,7 @@ def cluster_facts(cluster: Cluster, devices: Devices) -> ClusterFacts:
         collectives="nccl" if devices.nccl else "mpi",
         mpi=library_name(),
         cuda_aware=devices.direct,
-        versions={"python": platform.python_version()} | {p: version(p) for p in packages},
+        versions={"python": platform.python_version()} | versions,
         network=network_label(),
     )
 
