@@ -21,6 +21,8 @@ def make_plan(cluster: Cluster, settings: Settings, dataset: Dataset | None = No
         settings, dataset, task = _own_model(cluster, settings, dataset)
     devices = choose_devices(cluster, settings)
     settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
+    if devices.kind == "cuda-sim" and not settings.samples:  # it is slow, and there to check
+        settings = replace(settings, epochs=settings.epochs or 1)
     dataset, backend = dataset or load_dataset(cluster, settings), devices.backend(cluster.rank)
     settings = defaults.sized_for(settings, len(dataset.train), cluster.size)
     settings = replace(settings, validation_rows=len(dataset.validation))
