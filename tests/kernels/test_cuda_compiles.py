@@ -14,6 +14,7 @@ twins = pytest.importorskip("psbench_kernels.cuda", exc_type=ImportError)
 if twins.jit.SIMULATED:
     pytest.skip("the simulator compiles nothing", allow_module_level=True)
 compiler = importlib.import_module("psbench_kernels.cuda.compiler")
+Kernel = twins.kernel.Kernel
 
 pytestmark = pytest.mark.cuda_compile
 CAPABILITIES = [(8, 0), (9, 0)]
@@ -65,7 +66,7 @@ def launches(real, gap=0):
         parameters = []
         found[kernel.function, compiler.flatten(args, Addressed, parameters)] = parameters
 
-    with mock.patch.object(twins.jit.Kernel, "__call__", record):
+    with mock.patch.object(Kernel, "__call__", record):
         call_every_twin(real, gap)
     return found
 
@@ -93,7 +94,7 @@ def test_every_kernel_is_covered():
         if module.name.endswith((".device", ".gpu", ".simulator")):
             continue  # these declare none, and need CuPy or the simulator
         members = vars(importlib.import_module(module.name)).values()
-        declared |= {member.function for member in members if isinstance(member, twins.jit.Kernel)}
+        declared |= {member.function for member in members if isinstance(member, Kernel)}
     assert declared == {function for function, _ in SINGLE}
     assert len({function.__name__ for function in declared}) == len(declared)
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from psbench_kernels import Array
 from psbench_kernels.cuda.grids import THREADS, over_cells
-from psbench_kernels.cuda.jit import Kernel, cuda, device_function
+from psbench_kernels.cuda.jit import cuda, device_function
+from psbench_kernels.cuda.kernel import Kernel
 
 # How much a block of `merge` can sum in shared memory, and how many bags a thread should take
 # for that to pay.

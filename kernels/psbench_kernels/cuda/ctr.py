@@ -19,7 +19,8 @@ from psbench_kernels.ctr_row import (
     X,
 )
 from psbench_kernels.cuda.grids import over_items
-from psbench_kernels.cuda.jit import Kernel, cuda, device_function
+from psbench_kernels.cuda.jit import cuda, device_function
+from psbench_kernels.cuda.kernel import Kernel
 from psbench_kernels.cuda.keys import mix
 from psbench_kernels.hashing import DRAW_RANGE, GOLDEN
 

@@ -1,20 +1,24 @@
 """All that a program needs from a GPU besides kernels, alike on a GPU and in the simulator.
 
-`xp` is CuPy, or with NUMBA_ENABLE_CUDASIM=1 a stand-in, whose `standin.stream` counts launches
-and waits.
+`xp` is CuPy, or with NUMBA_ENABLE_CUDASIM=1 a stand-in, whose `stream` counts launches and waits.
 """
 
 import importlib
 import os
-from typing import Any
+import time
+from collections import deque
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from psbench_kernels import Array
 from psbench_kernels.cuda.jit import SIMULATED as SIMULATED
-from psbench_kernels.cuda.standin import DeviceArray, UnsynchronisedError, stream
 
-xp: Any = importlib.import_module("psbench_kernels.cuda.standin_xp" if SIMULATED else "cupy")
+if SIMULATED:
+    from psbench_kernels.cuda.simulator.stream import Event, UnsynchronisedError, stream
+
+xp: Any = importlib.import_module("psbench_kernels.cuda.simulator.xp" if SIMULATED else "cupy")
+Label = TypeVar("Label")
 
 
 def device_count() -> int:
@@ -71,6 +75,66 @@ def synchronize() -> None:
         xp.cuda.get_current_stream().synchronize()
 
 
+def is_idle() -> bool:
+    """Whether all that was issued is done. Asking until it is makes a wait that can time out."""
+    if SIMULATED:
+        synchronize()
+    return SIMULATED or xp.cuda.get_current_stream().done
+
+
+class Clock(Generic[Label]):
+    """Finds out, by CUDA events and without waiting, when the device passed points of its queue.
+
+    Times are on the scale of `time.perf_counter`, if the device was idle at the first point.
+    """
+
+    def __init__(self) -> None:
+        self._pending: deque[tuple[Label, Any]] = deque()
+        self._last_event: Any = None
+        self._last_s = 0.0
+
+    def mark(self, label: Label) -> None:
+        """Put a point behind all that was issued so far."""
+        event = Event() if SIMULATED else xp.cuda.get_current_stream().record()
+        if self._last_event is None:
+            self._last_event, self._last_s = event, time.perf_counter()
+        self._pending.append((label, event))
+
+    def passed(self) -> list[tuple[Label, float]]:
+        """The points that the device has passed since the last call, and when."""
+        points = []
+        while self._pending and self._pending[0][1].done:
+            label, event = self._pending.popleft()
+            if SIMULATED:
+                self._last_s += event.at_s - self._last_event.at_s
+            else:
+                self._last_s += xp.cuda.get_elapsed_time(self._last_event, event) / 1000
+            self._last_event = event
+            points.append((label, self._last_s))
+        return points
+
+
+def shared_block(nbytes: int, handle: str | None = None) -> Any:
+    """New zeroed memory that this GPU's other processes can open, or with its `handle` theirs.
+
+    The block has `handle`, `array(shape, dtype)` and `close()`, which its maker calls last.
+    Raises OSError where the host does not allow it.
+    """
+    if SIMULATED:
+        from psbench_kernels.cuda.simulator import ipc
+
+        return ipc.SharedBlock(max(nbytes, 1), handle)
+    from psbench_kernels.cuda import gpu
+
+    return gpu.SharedBlock(nbytes, handle)
+
+
+def release_unused() -> None:
+    """Give the memory that CuPy holds for reuse back to the GPU's other processes."""
+    if not SIMULATED:
+        xp.get_default_memory_pool().free_all_blocks()
+
+
 def is_device_array(array: object) -> bool:
     return isinstance(array, xp.ndarray)
 
@@ -84,11 +148,12 @@ def empty_pinned(nbytes: int) -> Array:
 
 def to_device(host: Array) -> Any:
     """A new contiguous device array. `host` may be changed at once."""
-    if not SIMULATED:
-        return xp.array(np.asarray(host), order="C", blocking=True)
-    stream.issue()
-    stream.wait()
-    return DeviceArray(np.array(host, order="C"))
+    # CuPy's `array` would stage it through pinned memory of the same size, and keep that.
+    host = np.asarray(host, order="C")
+    array = xp.empty(host.shape, host.dtype)
+    copy_to_device(host, array)
+    synchronize()
+    return array
 
 
 def to_host(array: Any) -> Array:

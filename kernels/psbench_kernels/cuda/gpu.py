@@ -1,8 +1,8 @@
-"""Launching on a GPU. Numba compiles a kernel, and CuPy loads and launches it.
+"""Launching on a GPU, and sharing its memory between processes.
 
-Numba's own launch converts each CuPy array through DLPack, at tens of microseconds apiece. Here
-an array travels as its address, shape and strides, so a new slice costs nothing, and kernels
-follow CuPy's current device and stream.
+Numba compiles a kernel, and CuPy loads and launches it. Numba's own launch converts each CuPy
+array through DLPack, at tens of microseconds apiece. Here an array travels as its address, shape
+and strides, so a new slice costs nothing, and kernels follow CuPy's current device and stream.
 """
 
 import fcntl
@@ -18,6 +18,8 @@ import numba_cuda
 from psbench_kernels.cpu.jit import cache_folder
 from psbench_kernels.cuda import compiler
 from psbench_kernels.cuda.grids import Grid
+
+_PAGE_BYTES = 2 * 2**20  # smaller allocations may share a page, and so an IPC handle
 
 
 def launch(function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> None:
@@ -48,3 +50,34 @@ def _cubin_file(function: Callable[..., None], kinds: tuple[Any, ...], cc: tuple
             partial.write_bytes(cubin)
             partial.replace(path)
     return path
+
+
+class SharedBlock:
+    """Memory for CUDA IPC. A handle names a whole allocation, so it is not from CuPy's pool."""
+
+    def __init__(self, nbytes: int, handle: str | None = None) -> None:
+        runtime, self._ours = cupy.cuda.runtime, handle is None
+        self._nbytes = nbytes + _PAGE_BYTES - nbytes % _PAGE_BYTES
+        self._address = 0
+        try:
+            if handle is None:
+                self._address = runtime.malloc(self._nbytes)
+                runtime.memset(self._address, 0, self._nbytes)
+                runtime.deviceSynchronize()
+                handle = runtime.ipcGetMemHandle(self._address).hex()
+            else:
+                self._address = runtime.ipcOpenMemHandle(bytes.fromhex(handle))
+        except runtime.CUDARuntimeError as error:
+            if self._address:
+                self.close()
+            raise OSError(str(error)) from error
+        self.handle = handle
+
+    def array(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        device = cupy.cuda.runtime.getDevice()
+        memory = cupy.cuda.UnownedMemory(self._address, self._nbytes, self, device)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def close(self) -> None:
+        runtime = cupy.cuda.runtime
+        (runtime.free if self._ours else runtime.ipcCloseMemHandle)(self._address)

@@ -10,7 +10,8 @@ import numpy as np
 
 from psbench_kernels import Array
 from psbench_kernels.cuda.grids import THREADS, TILE, over_cells, over_items, over_tiles
-from psbench_kernels.cuda.jit import Kernel, cuda, device_function
+from psbench_kernels.cuda.jit import cuda, device_function
+from psbench_kernels.cuda.kernel import Kernel
 from psbench_kernels.cuda.keys import home, mix
 from psbench_kernels.hashing import CLAIMED, DRAW_RANGE, EMPTY, FIRST_ROW, GOLDEN
 

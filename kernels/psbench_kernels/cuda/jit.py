@@ -1,14 +1,11 @@
-"""Declaring kernels. This is the only module that imports Numba's `cuda`."""
+"""Numba's `cuda`, which only this module imports."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from numba import cuda
 
-if TYPE_CHECKING:
-    from psbench_kernels.cuda.grids import Grid
-
-__all__ = ["SIMULATED", "Kernel", "cuda", "device_function"]
+__all__ = ["SIMULATED", "cuda", "device_function"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,34 +16,6 @@ if getattr(cuda, "implementation", None) != "NVIDIA":
     )
 
 SIMULATED: bool = bool(cuda.config.ENABLE_CUDASIM)
-
-
-class Kernel:
-    """Decorates a kernel, which is then launched as `kernel(grid, *args)`.
-
-    Arguments are device arrays, None, ints, NumPy scalars and tuples of those. A Python float is
-    refused, because it would turn float32 arithmetic into float64.
-    """
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
-        self._launch: Callable[..., None] | None = None
-
-    def __call__(self, grid: "Grid", *args: Any) -> None:
-        if self._launch is None:
-            self._launch = _launcher()
-        self._launch(self.function, grid, args)
-
-
-def _launcher() -> Callable[..., None]:
-    # Imported late, so that kernels can be compiled where there is no CuPy.
-    if SIMULATED:
-        from psbench_kernels.cuda import simulator
-
-        return simulator.launch
-    from psbench_kernels.cuda import gpu
-
-    return gpu.launch
 
 
 def device_function(function: Function) -> Function:

@@ -6,7 +6,8 @@ import numpy as np
 
 from psbench_kernels import Array, hashing
 from psbench_kernels.cuda.grids import THREADS, TILE, over_items, over_tiles
-from psbench_kernels.cuda.jit import Kernel, cuda, device_function
+from psbench_kernels.cuda.jit import cuda, device_function
+from psbench_kernels.cuda.kernel import Kernel
 
 mix, shard_of = device_function(hashing.mix), device_function(hashing.shard_of)
 

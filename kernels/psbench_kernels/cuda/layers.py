@@ -4,7 +4,8 @@ import numpy as np
 
 from psbench_kernels import Array
 from psbench_kernels.cuda.grids import over_cells
-from psbench_kernels.cuda.jit import Kernel, cuda
+from psbench_kernels.cuda.jit import cuda
+from psbench_kernels.cuda.kernel import Kernel
 
 
 def bias_relu(outputs: Array, bias: Array) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from psbench_kernels import Array, rules
 from psbench_kernels.cuda.grids import THREADS, over_cells
-from psbench_kernels.cuda.jit import Kernel, cuda, device_function
+from psbench_kernels.cuda.jit import cuda, device_function
+from psbench_kernels.cuda.kernel import Kernel
 
 
 def _over_weights(rule: Callable[..., None], parts: int) -> Kernel:

@@ -1,58 +1,17 @@
-"""The simulator's device array: like CuPy's, but it raises where a GPU would fail or stall."""
+"""A part of CuPy that raises where a GPU would fail or stall, and counts the work it is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from psbench_kernels import Array
+from psbench_kernels.cuda.simulator.stream import stream
 
 
 class HostAccessError(TypeError):
     """Host and device memory met without an explicit copy."""
-
-
-class UnsynchronisedError(RuntimeError):
-    """Memory was used while the device might still have been working on it."""
-
-
-@dataclass
-class Stream:
-    """What has been asked of the simulated device. Tests read the counts."""
-
-    launches: int = 0  # of kernels
-    operations: int = 0  # on arrays, and copies to the device
-    synchronisations: int = 0  # times that the host waited, blocking copies included
-    busy: bool = False  # whether work was issued since the last `device.synchronize()`
-    uploads: list[tuple[Array, bytes]] = field(default_factory=list)  # sources, and what they held
-    downloads: list[tuple[Array, Array]] = field(default_factory=list)  # targets, and their bytes
-
-    def issue(self) -> None:
-        self.operations += 1
-        self.busy = True
-
-    def download(self, source: Array, target: Array) -> None:
-        """Between arrays of bytes. Until the next wait, the target reads as NaN or -1."""
-        self.downloads.append((target, source.copy()))
-        target.fill(0xFF)
-        self.busy = True
-
-    def wait(self) -> None:
-        self.synchronisations += 1
-        downloads, self.downloads = self.downloads, []
-        for target, held in downloads:
-            target[:] = held
-        uploads, self.uploads = self.uploads, []
-        if any(source.tobytes() != held for source, held in uploads):
-            raise UnsynchronisedError(
-                "A host array changed while it was being copied to the device. "
-                "Call synchronize() before reusing it."
-            )
-
-
-stream = Stream()
 
 
 def on_device(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,14 +101,68 @@ class DeviceArray(NDArrayOperatorsMixin):
         return on_device(getattr(ufunc, method))(*args, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        from psbench_kernels.cuda import standin_xp  # it imports this module
-
-        if not hasattr(standin_xp, function.__name__):
+        if function.__name__ not in globals():
             return NotImplemented
-        return getattr(standin_xp, function.__name__)(*args, **options)
+        return globals()[function.__name__](*args, **options)
 
     def _refuse(self, *args: Any, **options: Any) -> NoReturn:
         raise HostAccessError("The host read a device array. Copy it with to_host().")
 
     __array__ = __buffer__ = __iter__ = item = tolist = _refuse
     __bool__ = __complex__ = __float__ = __index__ = __int__ = _refuse
+
+
+ndarray = DeviceArray
+float16, float32, float64 = np.float16, np.float32, np.float64
+int32, int64, uint8, uint16, uint64 = np.int32, np.int64, np.uint8, np.uint16, np.uint64
+
+arange = on_device(np.arange)
+full = on_device(np.full)
+ones = on_device(np.ones)
+zeros = on_device(np.zeros)
+zeros_like = on_device(np.zeros_like)
+
+ascontiguousarray = on_device(np.ascontiguousarray)
+concatenate = on_device(np.concatenate)
+copyto = on_device(np.copyto)
+take = on_device(np.take)
+
+abs = on_device(np.abs)
+add = on_device(np.add)
+clip = on_device(np.clip)
+divide = on_device(np.divide)
+exp = on_device(np.exp)
+greater = on_device(np.greater)
+log = on_device(np.log)
+log1p = on_device(np.log1p)
+logaddexp = on_device(np.logaddexp)
+maximum = on_device(np.maximum)
+minimum = on_device(np.minimum)
+multiply = on_device(np.multiply)
+negative = on_device(np.negative)
+sqrt = on_device(np.sqrt)
+subtract = on_device(np.subtract)
+tanh = on_device(np.tanh)
+
+cumsum = on_device(np.cumsum)
+dot = on_device(np.dot)
+sum = on_device(np.sum)
+
+
+def matmul(first: DeviceArray, second: DeviceArray, out: DeviceArray | None = None) -> DeviceArray:
+    """cuBLAS does the product, but CuPy first copies each factor that has gaps."""
+    stream.operations += (not first.flags.forc) + (not second.flags.forc)
+    stream.busy = True
+    product = np.matmul(_unwrap(first), _unwrap(second), out=_unwrap(out))
+    return DeviceArray(np.asarray(product)) if out is None else out
+
+
+def empty(shape: int | tuple[int, ...], dtype: Any = float) -> DeviceArray:
+    """Allocating gives the device no work. The array holds NaN or a large number, never zeros."""
+    memory = np.empty(shape, dtype)
+    memory.fill(np.nan if memory.dtype.kind == "f" else 77)
+    return DeviceArray(memory)
+
+
+def empty_like(array: DeviceArray) -> DeviceArray:
+    return empty(array.shape, array.dtype)

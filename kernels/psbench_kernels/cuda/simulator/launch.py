@@ -10,7 +10,8 @@ from numba.cuda.simulator.kernelapi import FakeCUDAShared
 from psbench_kernels import Array
 from psbench_kernels.cuda.grids import Grid
 from psbench_kernels.cuda.jit import cuda
-from psbench_kernels.cuda.standin import DeviceArray, stream
+from psbench_kernels.cuda.simulator.stream import stream
+from psbench_kernels.cuda.simulator.xp import DeviceArray
 
 # The simulator spins while its threads work, and each barrier costs it a few of these intervals.
 _SWITCH_INTERVAL_S = 5e-5
