@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kernels.cuda_twins import usable_device
+from psbench_kernels.hashing import FIRST_ROW
 
 pytestmark = pytest.mark.cuda
 
@@ -151,6 +152,20 @@ def test_a_staging_buffer_reused_too_early_is_caught(device):
     pinned += 1
     with pytest.raises(RuntimeError, match="changed while"):
         device.synchronize()
+
+
+@pytest.mark.usefixtures("stream")
+def test_a_row_is_filled_in_before_another_process_can_find_it(device, twins):
+    xp, published = device.xp, []
+    index, size, numbers = xp.zeros((4, 2), "u8"), xp.zeros(1, "i8"), xp.zeros(1, "i8")
+
+    class Watched(np.ndarray):
+        def __setitem__(self, place, value):
+            published.append(index.memory[:, 1].max() >= FIRST_ROW)
+
+    rows = xp.ndarray(np.zeros((1, 3)).view(Watched))
+    twins.find_or_insert(index, size, rows, xp.ones(1, "u8"), None, numbers, 3, np.uint64(0), 0.1)
+    assert published == [False] * 3
 
 
 def test_a_step_makes_few_launches_and_never_waits(device, twins, stream):

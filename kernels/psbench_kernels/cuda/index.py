@@ -1,7 +1,7 @@
 """From keys to row numbers by linear probing, and from row numbers to weights.
 
-The threads of one `find_or_insert` may race for an entry: one claims it, writes the key, and
-publishes the row number. Calls on one index must not overlap, which a stream ensures.
+Threads may race for an entry, also from several processes: one claims it, writes the key, fills in
+the row, and only then publishes the row number. `reindex` needs both indexes to itself.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from psbench_kernels import Array
-from psbench_kernels.cuda.grids import THREADS, TILE, over_cells, over_items, over_tiles
+from psbench_kernels.cuda.grids import over_cells, over_items
 from psbench_kernels.cuda.jit import cuda, device_function
 from psbench_kernels.cuda.kernel import Kernel
 from psbench_kernels.cuda.keys import home, mix
@@ -28,9 +28,11 @@ def _find(index: Array, keys: Array, numbers: Array) -> None:
     for i in range(cuda.grid(1), len(keys), cuda.gridsize(1)):
         key = keys[i]
         slot = home(key, len(index))
-        while index[slot, 1] != EMPTY and index[slot, 0] != key:
-            slot = (slot + 1) & (len(index) - 1)
         state = index[slot, 1]
+        # An entry that is only claimed has no row yet, whatever its key.
+        while state != EMPTY and (state == CLAIMED or _published_key(index, slot) != key):
+            slot = (slot + 1) & (len(index) - 1)
+            state = index[slot, 1]
         numbers[i] = -1 if state == EMPTY else np.int64(state - FIRST_ROW)
 
 
@@ -46,7 +48,7 @@ def find_or_insert(
     scale: float,
 ) -> None:
     making = int(width), np.uint64(seed), rows.dtype.type(scale / DRAW_RANGE)
-    _find_or_insert(over_tiles(len(keys)), index, size, rows, keys, count, numbers, *making)
+    _find_or_insert(over_items(len(keys)), index, size, rows, keys, count, numbers, *making)
 
 
 @Kernel
@@ -61,40 +63,21 @@ def _find_or_insert(
     seed: np.uint64,
     unit: float,
 ) -> None:
-    """A thread to a key; then the whole block fills in its new rows, so that stores coalesce."""
-    new = cuda.shared.array(TILE, np.int64)  # positions in `keys`
-    new_count = cuda.shared.array(1, np.int32)
-    thread, start = cuda.threadIdx.x, cuda.blockIdx.x * TILE
-    if thread == 0:
-        new_count[0] = 0
-    cuda.syncthreads()
-
     real = len(keys) if count is None else count[0]
-    for i in range(start + thread, min(start + TILE, len(keys)), THREADS):
-        if i >= real:
-            numbers[i] = -1
-            continue
-        numbers[i], inserted = _enter(index, size, keys[i])
-        if inserted:
-            new[cuda.atomic.add(new_count, 0, 1)] = i
-    cuda.syncthreads()
-
-    for cell in range(thread, new_count[0] * width, THREADS):
-        which = cell // width
-        i, column = new[which], cell - which * width
-        bits = mix(mix(keys[i] ^ seed) + GOLDEN * np.uint64(column + 1))
-        draw = np.int64(bits >> np.uint64(40)) - DRAW_RANGE
-        rows[numbers[i], column] = np.float32(draw) * unit
+    for i in range(cuda.grid(1), len(keys), cuda.gridsize(1)):
+        numbers[i] = _enter(index, size, rows, keys[i], width, seed, unit) if i < real else -1
 
 
 @device_function
-def _enter(index: Array, size: Array, key: np.uint64) -> tuple[Any, bool]:
-    """The key's row number, and whether this thread inserted it.
+def _enter(
+    index: Array, size: Array, rows: Array, key: np.uint64, width: int, seed: np.uint64, unit: float
+) -> Any:
+    """The key's row number.
 
     A thread that claims an entry publishes it without waiting for any other. Those that spin
     on it may be in its warp, which is safe because threads are scheduled apart since sm_70.
     """
-    slot, inserted, done = home(key, len(index)), False, False
+    slot, done = home(key, len(index)), False
     state = EMPTY
     while not done:
         # A plain load may be out of date, but a published state never changes.
@@ -102,15 +85,19 @@ def _enter(index: Array, size: Array, key: np.uint64) -> tuple[Any, bool]:
         if state < FIRST_ROW:
             state = cuda.atomic.cas(index, (slot, 1), EMPTY, CLAIMED)
         if state == EMPTY:
-            index[slot, 0] = key
-            state = np.uint64(cuda.atomic.add(size, 0, 1)) + FIRST_ROW
-            cuda.threadfence()  # the key before the state
+            number, counter = cuda.atomic.add(size, 0, 1), mix(key ^ seed)
+            for column in range(width):
+                counter += GOLDEN
+                draw = np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE
+                rows[number, column] = np.float32(draw) * unit
+            index[slot, 0], state = key, np.uint64(number) + FIRST_ROW
+            cuda.threadfence()  # the key and the row before the state
             cuda.atomic.exch(index, (slot, 1), state)
-            inserted = done = True
+            done = True
         elif state != CLAIMED:
             done = _published_key(index, slot) == key
             slot = (slot + 1) & (len(index) - 1)
-    return np.int64(state - FIRST_ROW), inserted
+    return np.int64(state - FIRST_ROW)
 
 
 @device_function
