@@ -69,7 +69,7 @@ class SharedSparseTable(SparseTable):
         with self._admitted(0):
             return super().shrink()
 
-    def _make_room(self, more: int) -> None:
+    def _make_room(self, more: int, ahead: int = 0) -> None:
         """Admission has made it."""
 
     def _add(self, counter: int, amount: int) -> int:

@@ -15,6 +15,9 @@ from psbench_kernels.hashing import DRAW_RANGE, FIRST_ROW
 
 FIRST_CAPACITY = 16  # so small that any warm-up grows the index, and compiles that too
 MAX_LOAD = 0.75
+# The host must wait for a GPU to learn a table's size. So it makes room for this many more lookups
+# of nothing but new keys, as far as this share of the free memory allows.
+_LOOKUPS_AHEAD, _SHARE_AHEAD = 24, 1 / 32
 
 
 def capacity_for(rows: int) -> int:
@@ -48,7 +51,7 @@ class SparseTable:
 
     def find_or_insert(self, keys: Array, numbers: Array, count: Array | None = None) -> None:
         """As `find`, but makes missing rows. Keys past `count[0]` are padding."""
-        self._make_room(len(keys))
+        self._make_room(len(keys), 0 if self._backend.on_host else _LOOKUPS_AHEAD * len(keys))
         drawn = self._rows[:, -SEED_WIDTH:] if self.spec.ctr else self._rows
         self._backend.kernels.find_or_insert(
             self._index, self._size, drawn, keys, count, numbers, *self._making
@@ -151,19 +154,22 @@ class SparseTable:
         self._index.fill(0)
         self._backend.kernels.reindex(to_device(entries), self._index)
 
-    def _make_room(self, more: int) -> None:
+    def _make_room(self, more: int, ahead: int = 0) -> None:
         self._size_at_most += more
         if self._size_at_most <= min(len(self._index) * MAX_LOAD, self._affordable_rows):
             return
         size = len(self)
         self._size_at_most = size + more
-        capacity = capacity_for(self._size_at_most)
+        if ahead:
+            spare_rows = self._backend.free_bytes() * _SHARE_AHEAD / self._rows.strides[0]
+            more += min(ahead, int(spare_rows))
+        capacity = capacity_for(size + more)
         if capacity > len(self._index):
             shape = capacity, 2
             larger = memory.zeros(self.spec, self._backend, self._bytes(size), shape, np.uint64)
             self._backend.kernels.reindex(self._index, larger)
             self._index = larger
-        if self._size_at_most > self._affordable_rows:
+        if size + more > self._affordable_rows:
             self._afford_rows(size, more)
 
     def _afford_rows(self, size: int, more: int) -> None:
