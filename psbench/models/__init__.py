@@ -6,8 +6,10 @@ from psbench.data.batch import Batch
 from psbench.models.additive import Additive
 from psbench.models.base import Model
 from psbench.models.dlrm import Dlrm
+from psbench.models.fused import FusedDeepFm
 from psbench.tables.backend import Backend
 from psbench.tables.ctr import Ctr
+from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
 
 class Maker(Protocol):
@@ -31,12 +33,9 @@ def deepfm(
     example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
 ) -> Model:
     if backend.fuses and example.slots > 1:
-        from psbench.models.fused import FusedDeepFm  # it imports Numba
-
-        if width <= FusedDeepFm.most_width:
-            return FusedDeepFm(example, backend, dtype, ctr, width)
+        return FusedDeepFm(example, backend, dtype, ctr, width)
     return Additive(
-        example, backend, dtype, ctr, width=width, linear=True, pairs=True, hidden=(64, 32)
+        example, backend, dtype, ctr, width=width, linear=True, pairs=True, hidden=(HIDDEN, TOP)
     )
 
 

@@ -11,9 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.models.base import FlatLayout
-from psbench.models.loss import LogLoss
-from psbench.models.perceptron import Perceptron
+from psbench.models.base import FlatLayout, LogLoss, Perceptron
 from psbench.models.slots import Slots
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.ctr import Ctr
@@ -47,7 +45,7 @@ class Additive:
         self._layout = FlatLayout(shapes | {"linear": (features if linear else 0,), "bias": (1,)})
         self.tables = [TableSpec(name="dense", sparse=False, width=self._layout.size, dtype=dtype)]
         self.tables += self._slots.tables
-        self._loss = LogLoss(backend, dtype)
+        self._backend, self._logit_grads = backend, Buffer(backend, dtype)
         self._dense_grads = self._xp.empty(self._layout.size, dtype)
         self._named_grads = self._layout.views(self._dense_grads)
         self._inputs, self._sums, self._logits, self._term, self._upstream = (
@@ -81,9 +79,10 @@ class Additive:
             logits += xp.matmul(self._top, weights["head"], out=term)
         return logits
 
-    def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
+    def gradients(self, params: Params, batch: Batch) -> tuple[LogLoss, dict[str, Array]]:
         xp, weights, samples = self._xp, self._layout.views(params.dense["dense"]), len(batch)
-        loss, logit_grads = self._loss(self.logits(params, batch), batch.labels)
+        loss = LogLoss(self.logits(params, batch), batch.labels, self._backend)
+        logit_grads = loss.gradient(self._logit_grads.empty(samples))
         _, pooled, features = self._input_views(batch)
         grads = self._named_grads
         logit_grads.sum(keepdims=True, out=grads["bias"])

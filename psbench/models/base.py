@@ -1,10 +1,14 @@
-"""What a model offers the training loop."""
+"""What a model offers the training loop, and the parts that the built-in models share."""
 
 import math
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from psbench.data.batch import Batch
+from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import slices
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
@@ -23,8 +27,29 @@ class Model(Protocol):
 
     def logits(self, params: Params, batch: Batch) -> Array: ...
 
-    def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
-        """The batch's mean log loss, and its gradient by table."""
+    def gradients(self, params: Params, batch: Batch) -> tuple[Any, dict[str, Array]]:
+        """The batch's mean loss, to be read with `float`, and its gradient by table."""
+
+
+class LogLoss(NamedTuple):
+    """Training needs only its gradient, so its value is computed when `float` asks for it."""
+
+    logits: Array
+    labels: Array
+    backend: Backend
+
+    def __float__(self) -> float:
+        logits, labels = self.backend.to_host(self.logits), self.backend.to_host(self.labels)
+        return float((np.logaddexp(logits, 0) - logits * labels).sum()) / max(len(logits), 1)
+
+    def gradient(self, out: Array) -> Array:
+        """By each logit."""
+        xp = self.backend.xp
+        xp.logaddexp(self.logits, 0, out=out)
+        xp.exp(xp.subtract(self.logits, out, out=out), out=out)  # the sigmoid, without overflow
+        out -= self.labels
+        out *= 1 / max(len(out), 1)
+        return out
 
 
 class FlatLayout:
@@ -41,3 +66,59 @@ class FlatLayout:
             named = zip(self._shapes.items(), self._parts, strict=True)
             self._flat, self._views = flat, {n: flat[p].reshape(shape) for (n, shape), p in named}
         return self._views
+
+
+class Perceptron:
+    """Fully connected layers with ReLU after each."""
+
+    def __init__(self, name: str, sizes: Sequence[int], backend: Backend, dtype: str) -> None:
+        """`sizes` starts with the input's."""
+        self._xp, self._kernels = backend.xp, backend.kernels
+        self._names = [(f"{name}{i}.weight", f"{name}{i}.bias") for i in range(len(sizes) - 1)]
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for (weight, bias), shape in zip(self._names, pairwise(sizes), strict=True):
+            self.shapes |= {weight: shape, bias: shape[1:]}
+        self._outputs = [Buffer(backend, dtype) for _ in self._names]
+        self._input_grads = [Buffer(backend, dtype) for _ in self._names]
+        self._ones = backend.xp.ones(0, dtype)
+        self._activations: list[Array] = []
+
+    def initialise(
+        self, weights: Mapping[str, Array], rng: np.random.Generator, bias: float = 0.0
+    ) -> None:
+        for weight, bias_name in self._names:
+            limit = math.sqrt(6 / sum(self.shapes[weight]))  # Glorot's
+            weights[weight][:] = rng.uniform(-limit, limit, self.shapes[weight])
+            weights[bias_name][:] = bias
+
+    def ones(self, count: int) -> Array:
+        if count > len(self._ones):
+            self._ones = self._xp.ones(count, self._ones.dtype)
+        return self._ones[:count]
+
+    def forward(self, weights: Mapping[str, Array], inputs: Array) -> Array:
+        self._activations = [inputs]
+        for (weight, bias), buffer in zip(self._names, self._outputs, strict=True):
+            outputs = buffer.empty(len(inputs), len(weights[bias]))
+            self._xp.matmul(self._activations[-1], weights[weight], out=outputs)
+            self._kernels.bias_relu(outputs, weights[bias])
+            self._activations.append(outputs)
+        return self._activations[-1]
+
+    def backward(
+        self, weights: Mapping[str, Array], upstream: Array, grads: Mapping[str, Array], inputs: int
+    ) -> Array:
+        """Fill `grads`, and return the gradient of the first `inputs` input columns.
+
+        It overwrites `upstream`.
+        """
+        xp, ones = self._xp, self.ones(len(upstream))
+        for layer, (weight, bias) in reversed(list(enumerate(self._names))):
+            below, outputs = self._activations[layer : layer + 2]
+            self._kernels.relu_backward(outputs, upstream)
+            xp.matmul(below.T, upstream, out=grads[weight])
+            xp.matmul(ones, upstream, out=grads[bias])  # a column sum, at BLAS's speed
+            wanted = weights[weight] if layer else weights[weight][:inputs]
+            out = self._input_grads[layer].empty(len(upstream), len(wanted))
+            upstream = xp.matmul(upstream, wanted.T, out=out)
+        return upstream

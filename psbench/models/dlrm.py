@@ -6,9 +6,7 @@ import math
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.models.base import FlatLayout
-from psbench.models.loss import LogLoss
-from psbench.models.perceptron import Perceptron
+from psbench.models.base import FlatLayout, LogLoss, Perceptron
 from psbench.models.slots import Slots
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.ctr import Ctr
@@ -41,7 +39,7 @@ class Dlrm:
         )
         dense = TableSpec(name="dense", sparse=False, width=self._layout.size, dtype=dtype)
         self.tables = [dense, *self._slots.tables]
-        self._loss = LogLoss(backend, dtype)
+        self._backend, self._logit_grads = backend, Buffer(backend, dtype)
         self._dense_grads = self._xp.empty(self._layout.size, dtype)
         self._named_grads = self._layout.views(self._dense_grads)
         self._features, self._stacked, self._transposed, self._products, self._inputs = (
@@ -76,9 +74,10 @@ class Dlrm:
         logits += self._xp.matmul(self._last, weights["head"])
         return logits
 
-    def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
+    def gradients(self, params: Params, batch: Batch) -> tuple[LogLoss, dict[str, Array]]:
         xp, weights, samples = self._xp, self._layout.views(params.dense["dense"]), len(batch)
-        loss, logit_grads = self._loss(self.logits(params, batch), batch.labels)
+        loss = LogLoss(self.logits(params, batch), batch.labels, self._backend)
+        logit_grads = loss.gradient(self._logit_grads.empty(samples))
         grads = self._named_grads
         logit_grads.sum(keepdims=True, out=grads["bias"])
         xp.matmul(logit_grads, self._last, out=grads["head"])

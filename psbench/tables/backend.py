@@ -4,12 +4,10 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from psbench import machine
 from psbench_kernels import Array, reference
-
-_LINE_BYTES = 64
+from psbench_kernels.buffers import Buffer as Buffer
 
 
 class Backend:
@@ -20,7 +18,7 @@ class Backend:
     on_host = True
 
     def __init__(self, kernels: ModuleType, fuses: bool = False) -> None:
-        """If it `fuses`, models may use the kernels that only the CPU has."""
+        """If it `fuses`, DeepFM runs on `kernels.deepfm`, and otherwise on the general kernels."""
         self.kernels, self.fuses = kernels, fuses
 
     def to_device(self, array: Array) -> Array:
@@ -57,31 +55,3 @@ def cpu_backend() -> Backend:
 
 def reference_backend() -> Backend:
     return Backend(reference)
-
-
-class Buffer:
-    """Scratch space that is reused, and grows only when asked for more than ever before."""
-
-    def __init__(self, backend: Backend, dtype: DTypeLike) -> None:
-        self._xp = backend.xp
-        self._flat = self._xp.empty(0, dtype)
-
-    def empty(self, *shape: int) -> Array:
-        size = 1
-        for extent in shape:
-            size *= extent
-        if size > len(self._flat):
-            # The headroom absorbs the next batches, which are about as large.
-            flat = self._xp.empty(size + size // 4 + _LINE_BYTES, self._flat.dtype)
-            # A vector that straddles two cache lines takes two loads. CuPy's arrays are aligned.
-            skipped = -flat.ctypes.data % _LINE_BYTES if isinstance(flat, np.ndarray) else 0
-            self._flat = flat[skipped // flat.itemsize :]
-        return self._flat[:size].reshape(shape)
-
-    def zeros(self, *shape: int) -> Array:
-        array = self.empty(*shape)
-        # NumPy fills bytes by memset, and wider values one at a time.
-        (self._flat[: array.size].view(np.uint8) if isinstance(array, np.ndarray) else array).fill(
-            0
-        )
-        return array

@@ -11,7 +11,7 @@ class GpuBackend(Backend):
     on_host = False
 
     def __init__(self) -> None:
-        super().__init__(cuda)
+        super().__init__(cuda, fuses=True)
 
     def to_device(self, array: Array) -> Array:
         return device.to_device(array)

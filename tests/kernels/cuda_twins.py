@@ -14,6 +14,13 @@ def usable_device():
     return device
 
 
+def device_backend():
+    usable_device()
+    from psbench.tables.gpu import GpuBackend
+
+    return GpuBackend()
+
+
 def skewed_keys(rng, count):
     """A third is one key; the others repeat a few times each, and include 0."""
     keys = rng.integers(0, count // 4 + 1, count, np.uint64) * np.uint64(0x2545F4914F6CDD1D)

@@ -32,6 +32,10 @@ def array(dtype, *shape):
     return np.zeros(shape, dtype).view(Addressed)
 
 
+def empty(size, dtype):
+    return array(dtype, size)
+
+
 def call_every_twin(real, gap):
     keys, numbers, count = array(np.uint64, 4), array(np.int64, 4), array(np.int64, 1)
     inverse, index = array(np.int32, 4), array(np.uint64, 8, 2)
@@ -47,6 +51,11 @@ def call_every_twin(real, gap):
     for offsets, values in ((None, None), (numbers, array(np.float32, 4))):
         twins.pool(rows, inverse, offsets, values, bags)
         twins.merge(bags, inverse, offsets, values, 0.5, rows)
+    host = SimpleNamespace(xp=SimpleNamespace(empty=empty, matmul=np.matmul))
+    layer, square = twins.deepfm.FirstLayer(host, real, 1, 2), array(real, 2, 2)
+    for offsets, values in ((None, None), (numbers, array(np.float32, 4))):
+        layer.forward(rows, rows, (inverse, offsets, values), square, logits, square, logits)
+    twins.deepfm.head(square, logits, logits, logits, array(np.float32, 2), *[logits] * 4)
     twins.bias_relu(rows, logits)
     twins.relu_backward(rows, rows)
     twins.interact(bags, rows, logits)
@@ -91,8 +100,8 @@ def ptx(function, kinds, cc):
 def test_every_kernel_is_covered():
     declared = set()
     for module in pkgutil.iter_modules(twins.__path__, "psbench_kernels.cuda."):
-        if module.name.endswith((".device", ".gpu", ".simulator")):
-            continue  # these declare none, and need CuPy or the simulator
+        if module.name.endswith((".device", ".gpu")):
+            continue  # these declare none, and need CuPy
         members = vars(importlib.import_module(module.name)).values()
         declared |= {member.function for member in members if isinstance(member, Kernel)}
     assert declared == {function for function, _ in SINGLE}

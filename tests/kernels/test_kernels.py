@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels.cuda_twins import OnHostArrays
+from kernels.cuda_twins import OnHostArrays, device_backend
+from psbench.tables.backend import cpu_backend, reference_backend
 from psbench_kernels import cpu, reference
+from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
 LARGEST_KEY = 2**64 - 1
 any_key = st.one_of(
@@ -216,3 +218,42 @@ def test_optimizer_steps(tuned, rule, seed, touched, width, dtype):
             getattr(kernels, rule)(rows, numbers, grads.astype(dtype), 0.5, *terms)
         results.append(rows)
     assert_close(results[1], results[0])
+
+
+def deepfm_ends(backend, layout, seed, samples, width, dtype):
+    """All that the first layer and the head write, on this backend."""
+    rng, deepfm, slots = np.random.default_rng(seed), backend.kernels.deepfm, 3
+
+    def normal(*shape):
+        return backend.to_device(rng.normal(0, 0.3, shape).astype(dtype))
+
+    bags = random_bags(rng, layout, samples, slots)
+    layer = deepfm.FirstLayer(backend, dtype, slots, width)
+    bags = tuple(part if part is None else backend.to_device(part) for part in bags)
+    if not layer.suits(*bags[1:]):
+        return None
+    rows, row_grads = normal(5, width + 1), normal(5, width + 1)
+    weights, weight_grads = normal(slots * width, HIDDEN), normal(slots * width, HIDDEN)
+    hidden, logits, tops = normal(samples, HIDDEN), normal(samples), normal(samples, TOP)
+    labels = backend.to_device(rng.integers(0, 2, samples).astype(np.float32))
+    grads = normal(samples), normal(TOP), normal(TOP), normal(1)
+    layer.forward(rows[:, :-1], rows[:, -1:], bags, weights, normal(HIDDEN), hidden, logits)
+    deepfm.head(tops, normal(TOP), normal(TOP), logits, labels, *grads)
+    upstream = normal(samples, HIDDEN)
+    layer.backward(upstream, grads[0], weight_grads, row_grads[:, :-1], row_grads[:, -1:])
+    written = hidden, logits, tops, *grads, weight_grads, row_grads
+    return np.concatenate([backend.to_host(array).ravel() for array in written])
+
+
+@pytest.mark.parametrize("layout", ["one", "ragged", "valued"])
+@pytest.mark.parametrize(("width", "dtype"), [(3, np.float64), (16, np.float32)])
+@pytest.mark.parametrize("samples", [0, 1, 37])
+def test_deepfm_ends(tuned, layout, samples, width, dtype):
+    backend = cpu_backend() if tuned is cpu else device_backend()
+    case = layout, 0, samples, width, dtype
+    actual = deepfm_ends(backend, *case)
+    if actual is None:  # left to the general kernels
+        assert tuned is cpu
+        assert layout != "one"
+    else:
+        assert_close(actual, deepfm_ends(reference_backend(), *case))

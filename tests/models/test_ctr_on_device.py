@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import random_rows
-from kernels.cuda_twins import usable_device
+from kernels.cuda_twins import device_backend
 from psbench.models import MODELS
 from psbench.tables.backend import reference_backend
 from psbench.tables.ctr import Ctr
@@ -14,13 +14,6 @@ from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
 
 pytestmark = pytest.mark.cuda
-
-
-def device_backend():
-    usable_device()
-    from psbench.tables.gpu import GpuBackend
-
-    return GpuBackend()
 
 
 def trained(name, backend):

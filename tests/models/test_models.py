@@ -55,7 +55,7 @@ def test_gradients_match_finite_differences(name, kind, layout):
         nudge[..., : spec.counts] = 0  # their columns carry no gradient
         for sign in (1, -2):
             array += sign * nudge
-            losses.append(model.gradients(params, batch)[0])
+            losses.append(float(model.gradients(params, batch)[0]))
         array += nudge
         assert (losses[0] - losses[1]) / 2 == pytest.approx(
             (grads[table] * nudge).sum(), rel=1e-4, abs=0
@@ -86,7 +86,7 @@ def test_fused_deepfm_equals_the_numpy_reference(backend, rows, ids, shape, gaps
     for array in (params.dense["dense"], params.rows["rows"].values):
         array[:] = rng.normal(0, 0.1, array.shape)
     (loss, grads), (expected_loss, expected) = (m.gradients(params, batch) for m in (fused, plain))
-    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    assert float(loss) == pytest.approx(float(expected_loss), rel=1e-5)
     for name, grad in expected.items():
         # In float32, rounding may tip a ReLU over.
         assert np.linalg.norm(grads[name] - grad) <= np.finfo(
@@ -100,7 +100,7 @@ def test_an_empty_batch_has_zero_gradients(backend, name, kind):
     batch = random_rows(5).slice(2, 2)
     model, store = prepared(name, batch, backend, "float32", TABLES[kind])
     loss, grads = model.gradients(store.pull(model.keys(batch), create=True), batch)
-    assert loss == 0
+    assert float(loss) == 0
     assert not any(grad.any() for grad in grads.values())
 
 

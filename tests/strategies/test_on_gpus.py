@@ -66,22 +66,24 @@ def test_servers_on_the_cpu_groups_and_compression_change_nothing(cluster, devic
 
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "mlp"])
 @pytest.mark.parametrize("devices", ["staged"], indirect=True)
-def test_a_steady_step_of_single_never_waits_for_the_device(cluster, devices, model):
+def test_a_steady_step_of_single_launches_little_and_never_waits(cluster, devices, model):
     if devices.kind != "cuda-sim":
         pytest.skip("only the simulator counts waits")
     stream, plan = usable_device().stream, tiny_plan(cluster, devices, model=model)
     entrant, trained = entrant_or_skip(plan, STRATEGIES["single"]), plan.model()
-    waits = []
+    waits, launches = [], []
 
     def batches():
         for _ in range(4):
             waits.append(stream.synchronisations)
+            launches.append(stream.launches + stream.operations)
             yield plan.dataset.samples(0, 2, plan.backend)
 
     def work(strategy):
         strategy.pull({"rows": plan.backend.to_device(np.zeros(400, np.uint64))})  # makes room
         train(strategy, trained, batches())
         assert waits[1] == waits[-1]
+        assert model != "deepfm" or launches[-1] - launches[-2] <= 20
 
     run_job(entrant.kind, plan.job(entrant, trained, seed=0), work)
 

@@ -3,24 +3,93 @@
 A key's product with the first layer is the same in each sample that has it. So it is computed
 once, and added to those samples from registers; backwards, their gradients are summed first. With
 skewed keys that halves the model's arithmetic, and pooled rows are never written out.
-
-`pool`, `interact`, `merge` and a matrix product define the result. GPUs run those.
 """
 
 import math
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from psbench_kernels import Array
+from psbench_kernels.buffers import Buffer, HasArrays
 from psbench_kernels.cpu.jit import inlined, kernel
+from psbench_kernels.cpu.layers import bias_relu
 from psbench_kernels.cpu.memory import address, advance, prefetch, prefetch_row
 from psbench_kernels.cpu.simd import multiply_add, span, span_like, total, zeros
+from psbench_kernels.reference.deepfm import HIDDEN, TOP, Bags
 
-HIDDEN = 64  # the first layer's outputs: as many as registers hold
-TOP = 32  # the second layer's
 TILE = 1024  # samples whose sums stay in the second-level cache
 BLOCK = 32  # keys whose gradients stay in the first
 MOST_WIDTH = 32  # past it, a row does not fit in registers either
 _AHEAD = 8
+
+
+class FirstLayer:
+    def __init__(self, backend: HasArrays, dtype: DTypeLike, slots: int, width: int) -> None:
+        self._slots, self._width, self._lanes = slots, width, (0,) * width
+        self._latest, self._links = Buffer(backend, np.int32), np.empty((3, TILE + 1), np.int32)
+        self._layer, self._sums = Buffer(backend, dtype), Buffer(backend, dtype)
+        self._block = Buffer(backend, dtype).zeros(BLOCK, HIDDEN)
+        self._block_rows = Buffer(backend, dtype).zeros(2 * BLOCK, width)
+
+    def suits(self, offsets: Array | None, values: Array | None) -> bool:
+        if values is not None or self._width > MOST_WIDTH:
+            return False
+        if offsets is None:
+            return True
+        return offsets[-1] - offsets[0] < len(offsets) and np.diff(offsets).max(initial=0) <= 1
+
+    def forward(
+        self,
+        rows: Array,
+        linear: Array,
+        bags: Bags,
+        weights: Array,
+        bias: Array,
+        hidden: Array,
+        logits: Array,
+    ) -> None:
+        inverse, offsets, _ = bags
+        self._inputs = rows, inverse, offsets
+        self._weights = weights.reshape(self._slots, self._width, HIDDEN)
+        layer = self._layer.empty(*self._weights.shape)
+        layer[:] = self._weights  # now on whole cache lines
+        (latest := self._latest.empty(len(rows))).fill(-1)
+        outputs = hidden, self._sums.zeros(len(logits), self._width), logits
+        _forward(self._lanes, rows, linear, inverse, offsets, layer, latest, self._links, *outputs)
+        bias_relu(hidden, bias)
+
+    def backward(
+        self,
+        hidden_grads: Array,
+        logit_grads: Array,
+        weight_grads: Array,
+        row_grads: Array,
+        linear_grads: Array,
+    ) -> None:
+        transposed = self._layer.empty(self._slots, HIDDEN, self._width)
+        transposed[:] = self._weights.mT
+        above = hidden_grads, self._sums.empty(len(logit_grads), self._width), logit_grads
+        scratch = self._latest.empty(len(row_grads)), self._links, self._block, self._block_rows
+        weight_grads.fill(0)
+        outputs = weight_grads.reshape(self._weights.shape), row_grads, linear_grads
+        _backward(self._lanes, *self._inputs, transposed, *above, *scratch, *outputs)
+
+
+def head(
+    tops: Array,
+    bias: Array,
+    weights: Array,
+    logits: Array,
+    labels: Array,
+    logit_grads: Array,
+    bias_grads: Array,
+    weight_grads: Array,
+    logit_bias_grad: Array,
+) -> None:
+    _head(tops, bias, weights, logits, labels, logit_grads, bias_grads, weight_grads)
+    logit_grads.sum(keepdims=True, out=logit_bias_grad)
 
 
 @inlined
@@ -76,7 +145,7 @@ def _combination(factors: Any, stride: int, vectors: Any, count: int, sum_: Any)
 
 
 @kernel
-def forward(
+def _forward(
     lanes: tuple[int, ...],
     rows: Array,
     linear: Array,
@@ -138,7 +207,7 @@ def _add_four_products(out: Any, block: Any, transposed: Any, narrow: Any, width
 
 
 @kernel
-def backward(
+def _backward(
     lanes: tuple[int, ...],
     rows: Array,
     inverse: Array,
@@ -155,7 +224,7 @@ def backward(
     row_grads: Array,
     linear_grads: Array,
 ) -> None:
-    """Add the gradients of `forward` to the last three.
+    """Add the gradients of `_forward` to the last three.
 
     `transposed` is `[slots, HIDDEN, width]`. Scratch: `block` is `[BLOCK, HIDDEN]`, and
     `block_rows` `[2 * BLOCK, width]`, for a block's rows and then their gradients.
@@ -206,31 +275,27 @@ def backward(
 
 
 @kernel
-def head(
+def _head(
     tops: Array,
     bias: Array,
     weights: Array,
     logits: Array,
     labels: Array,
+    logit_grads: Array,
     bias_grads: Array,
     weight_grads: Array,
-) -> float:
-    """From the second layer's products to the mean log loss, and back, while each is in registers.
-
-    `tops` and `logits`, which holds the other terms, are replaced by their gradients.
-    """
-    top, real, loss = span(0, TOP), logits.dtype.type, 0.0
+) -> None:
+    """A sample goes forward and back while it is in registers."""
+    top, real = span(0, TOP), logits.dtype.type
     factors = address(weights, 0)[top]
     bias_sum = weight_sum = zeros(address(bias, 0), top)
     for sample in range(len(logits)):
         outputs = max(address(tops, sample)[top] + address(bias, 0)[top], 0)
-        logit = logits[sample] + total(outputs * factors)
+        logits[sample] = logit = logits[sample] + total(outputs * factors)
         small = math.exp(-abs(logit))
-        loss += max(logit, 0) + math.log1p(small) - logit * labels[sample]
         chance = (1 if logit > 0 else small) / (1 + small)
-        logits[sample] = grad = real((chance - labels[sample]) / len(logits))
+        logit_grads[sample] = grad = real((chance - labels[sample]) / len(logits))
         address(tops, sample)[top] = upstream = (factors - factors * (outputs == 0)) * grad
         bias_sum += upstream
         weight_sum = multiply_add(outputs, grad, weight_sum)
     address(bias_grads, 0)[top], address(weight_grads, 0)[top] = bias_sum, weight_sum
-    return loss / max(len(logits), 1)

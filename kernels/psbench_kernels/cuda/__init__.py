@@ -4,10 +4,11 @@ This code has not run on a GPU. It compiles for sm_80 and sm_90, and passes the 
 Numba's simulator, which runs one block at a time and so shows no race between blocks.
 
 Kernels are queued on CuPy's current stream, and none waits for the device. Sums made with
-atomics (`merge`, `interact`, `rowwise_adagrad` on wide rows) may differ in their last bits from
-run to run. `device` has all else that a program needs from a GPU.
+atomics (`merge`, `interact`, `deepfm`, `rowwise_adagrad` on wide rows) may differ in their last
+bits from run to run. `device` has all else that a program needs from a GPU.
 """
 
+from psbench_kernels.cuda import deepfm as deepfm
 from psbench_kernels.cuda.bags import interact, interact_backward, merge, pool
 from psbench_kernels.cuda.ctr import ctr_push
 from psbench_kernels.cuda.index import find, find_or_insert, gather, reindex

@@ -20,14 +20,14 @@ _FREE = -1
 
 
 @device_function
-def _bag_start(offsets: Array | None, bag: int, even_size: int) -> Any:
+def bag_start(offsets: Array | None, bag: int, even_size: int) -> Any:
     if offsets is None:
         return bag * even_size
     return offsets[bag] - offsets[0]
 
 
 @device_function
-def _weighted(value: Any, values: Array | None, i: int) -> Any:
+def weighted(value: Any, values: Array | None, i: int) -> Any:
     if values is None:
         return value
     return value * values[i]
@@ -55,9 +55,9 @@ def _pool(
     for column in range(x, width, x_step):
         for bag in range(y, samples * slots, y_step):
             total = np.float32(0)
-            end = _bag_start(offsets, bag + 1, even_size)
-            for i in range(_bag_start(offsets, bag, even_size), end):
-                total += _weighted(rows[inverse[i], column], values, i)
+            end = bag_start(offsets, bag + 1, even_size)
+            for i in range(bag_start(offsets, bag, even_size), end):
+                total += weighted(rows[inverse[i], column], values, i)
             sample = bag // slots
             out[sample, bag - sample * slots, column] = total
 
@@ -109,9 +109,9 @@ def _merge(
         for bag in range(y, samples * slots, y_step):
             sample = bag // slots
             grad = grads[sample, bag - sample * slots, column] * scale
-            end = _bag_start(offsets, bag + 1, even_size)
-            for i in range(_bag_start(offsets, bag, even_size), end):
-                row, share = inverse[i], _weighted(grad, values, i)
+            end = bag_start(offsets, bag + 1, even_size)
+            for i in range(bag_start(offsets, bag, even_size), end):
+                row, share = inverse[i], weighted(grad, values, i)
                 # The cache holds one column for each lane: the first that the lane takes.
                 if column == x and _holds_line(owners, row & (lines - 1), row):
                     cuda.atomic.add(sums, (row & (lines - 1)) * lanes + lane, share)

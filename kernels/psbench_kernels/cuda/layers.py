@@ -1,11 +1,18 @@
 """What lies between a perceptron's matrix products."""
 
+from typing import Any
+
 import numpy as np
 
 from psbench_kernels import Array
 from psbench_kernels.cuda.grids import over_cells
-from psbench_kernels.cuda.jit import cuda
+from psbench_kernels.cuda.jit import cuda, device_function
 from psbench_kernels.cuda.kernel import Kernel
+
+
+@device_function
+def relu(value: Any) -> Any:
+    return np.float32(0) if value < np.float32(0) else value  # NaN stays
 
 
 def bias_relu(outputs: Array, bias: Array) -> None:
@@ -17,8 +24,7 @@ def _bias_relu(outputs: Array, bias: Array) -> None:
     (x, y), (x_step, y_step) = cuda.grid(2), cuda.gridsize(2)
     for unit in range(x, len(bias), x_step):
         for i in range(y, len(outputs), y_step):
-            value = outputs[i, unit] + bias[unit]
-            outputs[i, unit] = np.float32(0) if value < np.float32(0) else value  # NaN stays
+            outputs[i, unit] = relu(outputs[i, unit] + bias[unit])
 
 
 def relu_backward(outputs: Array, grads: Array) -> None:

@@ -1,5 +1,6 @@
 """The definition of each kernel, in plain NumPy. Tests and checks judge the others by these."""
 
+from psbench_kernels.reference import deepfm as deepfm
 from psbench_kernels.reference.bags import interact, interact_backward, merge, pool
 from psbench_kernels.reference.ctr import ctr_push
 from psbench_kernels.reference.index import find, find_or_insert, gather, reindex

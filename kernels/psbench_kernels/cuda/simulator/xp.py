@@ -122,6 +122,7 @@ ones = on_device(np.ones)
 zeros = on_device(np.zeros)
 zeros_like = on_device(np.zeros_like)
 
+broadcast_to = _view_or_copy(np.broadcast_to)
 ascontiguousarray = on_device(np.ascontiguousarray)
 concatenate = on_device(np.concatenate)
 copyto = on_device(np.copyto)
