@@ -63,7 +63,7 @@ def measure(
     seed = plan.settings.seed + repeat
     # Each round starts elsewhere.
     offset = repeat * len(plan.dataset.train) // plan.settings.repeats
-    job = replace(plan.job(entrant, model, seed), meter=Meter(most_spans))
+    job = replace(plan.job(entrant, model, seed), meter=Meter(most_spans, entrant.backend.clock()))
     cluster, roles = plan.cluster, entrant.team.roles
     straggler = Straggler.parse(plan.settings.straggler, cluster.size)
     model = straggler.slowing(model, entrant.backend, cluster.rank, seed)
@@ -105,6 +105,7 @@ def measure(
         if len(roles.workers + roles.servers) > 1:
             raise
         shortage = str(error).rstrip(".") or "it ran out of memory"
+    job.meter.settle()
     own = [
         [vars(point) for point in curve or []],
         asdict(job.meter.tally),

@@ -3,6 +3,10 @@
 import time
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from psbench_kernels.cuda.device import Clock
 
 PHASES = ("compute", "pull", "push", "wait", "update")
 _TIMED_STEPS = 4096  # so many steps' compute times are kept
@@ -28,8 +32,13 @@ class Tally:
 class Meter:
     """Charges time and bytes to the current phase. With none, the rank is off the clock."""
 
-    def __init__(self, most_spans: int = 0) -> None:
-        """The timeline keeps the first `most_spans` phases."""
+    def __init__(self, most_spans: int = 0, clock: "Clock[str | None] | None" = None) -> None:
+        """The timeline keeps the first `most_spans` phases.
+
+        By a GPU's `clock`, a phase lasts until the work that it queued is done. Wall times then
+        come in late, and are complete after `settle`.
+        """
+        self._clock = clock
         self.tally = Tally()
         self.compute_s = array("d")  # of each of the first steps
         self.timeline = array("d")  # for each span: its place in PHASES, its start and its end
@@ -41,14 +50,28 @@ class Meter:
         # In this order: a rank often loses its core in the first call, for the work just done.
         cpu_s, wall_s = time.process_time(), time.perf_counter()
         if self.phase is not None:
-            self.tally.wall_s[self.phase] += wall_s - self._wall_s
             self.tally.cpu_s[self.phase] += cpu_s - self._cpu_s
-            if self.phase == "compute" and len(self.compute_s) < _TIMED_STEPS:
+        if self._clock is None:
+            self._end(self.phase, wall_s)
+        elif self.phase or phase:
+            for ended, at_s in self._clock.mark(self.phase):
+                self._end(ended, at_s)
+        self.phase, self._cpu_s = phase, cpu_s
+
+    def settle(self) -> None:
+        if self._clock:
+            for ended, at_s in self._clock.finish():
+                self._end(ended, at_s)
+
+    def _end(self, phase: str | None, wall_s: float) -> None:
+        if phase is not None:
+            self.tally.wall_s[phase] += wall_s - self._wall_s
+            if phase == "compute" and len(self.compute_s) < _TIMED_STEPS:
                 self.compute_s.append(wall_s - self._wall_s)
             if self._spans_left:
                 self._spans_left -= 1
-                self.timeline.extend((PHASES.index(self.phase), self._wall_s, wall_s))
-        self.phase, self._wall_s, self._cpu_s = phase, wall_s, cpu_s
+                self.timeline.extend((PHASES.index(phase), self._wall_s, wall_s))
+        self._wall_s = wall_s
 
     def switch(self, phase: str) -> None:
         """As `enter`, but a rank that is off the clock stays off."""

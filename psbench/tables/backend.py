@@ -30,6 +30,10 @@ class Backend:
     def synchronize(self) -> None:
         """Return once all work issued so far is done."""
 
+    def clock(self) -> Any:
+        """For a meter, if work is queued and done later."""
+        return None
+
     def free_bytes(self) -> int:
         """The memory that new arrays can still take."""
         return machine.free_memory_bytes()

@@ -22,6 +22,9 @@ class GpuBackend(Backend):
     def synchronize(self) -> None:
         device.synchronize()
 
+    def clock(self) -> device.Clock[str | None]:
+        return device.Clock()
+
     def free_bytes(self) -> int:
         return device.free_bytes()
 

@@ -105,7 +105,7 @@ def test_waiting_is_for_the_slowest_of_each_step(cluster, backend):
 
 def test_a_trace_is_bounded_and_a_straggler_sleeps_in_compute(cluster, folder, monkeypatch):
     meters, phases = [], set()
-    monkeypatch.setattr(measure, "Meter", lambda spans: meters.append(Meter(spans)) or meters[-1])
+    monkeypatch.setattr(measure, "Meter", lambda *args: meters.append(Meter(*args)) or meters[-1])
     ticks = count()
     fake = SimpleNamespace(
         perf_counter=lambda: next(ticks), sleep=lambda seconds: phases.add(meters[-1].phase)

@@ -85,7 +85,20 @@ def test_a_steady_step_of_single_launches_little_and_never_waits(cluster, device
         assert waits[1] == waits[-1]
         assert model != "deepfm" or launches[-1] - launches[-2] <= 20
 
-    run_job(entrant.kind, plan.job(entrant, trained, seed=0), work)
+    meter = Meter(0, plan.backend.clock())
+    run_job(entrant.kind, replace(plan.job(entrant, trained, seed=0), meter=meter), work)
+
+
+@pytest.mark.parametrize("devices", ["staged"], indirect=True)
+def test_a_phase_is_charged_for_the_work_that_it_queued(cluster, devices, monkeypatch):
+    if devices.kind != "cuda-sim":
+        pytest.skip("only the simulator's clock can be set")
+    stream, plan = usable_device().stream, tiny_plan(cluster, devices, model="logistic")
+    monkeypatch.setattr(stream, "now_s", lambda: stream.launches)  # a kernel takes a second
+    [tally] = measured(plan, "single").workers
+    by_step = {phase: tally.wall_s[phase] / tally.pushes_sent for phase in ("compute", "update")}
+    assert by_step == pytest.approx({"compute": 2, "update": 2})  # pool, merge; and two tables
+    assert tally.wall_s["push"] == 0
 
 
 @pytest.mark.mpi(min_size=2)

@@ -93,15 +93,20 @@ class Clock(Generic[Label]):
         self._last_event: Any = None
         self._last_s = 0.0
 
-    def mark(self, label: Label) -> None:
-        """Put a point behind all that was issued so far."""
+    def mark(self, label: Label) -> list[tuple[Label, float]]:
+        """Put a point behind all that was issued. Returns the points newly passed, and when."""
         event = Event() if SIMULATED else xp.cuda.get_current_stream().record()
         if self._last_event is None:
             self._last_event, self._last_s = event, time.perf_counter()
         self._pending.append((label, event))
+        return self._passed()
 
-    def passed(self) -> list[tuple[Label, float]]:
-        """The points that the device has passed since the last call, and when."""
+    def finish(self) -> list[tuple[Label, float]]:
+        """Wait for the device, and return the remaining points."""
+        synchronize()
+        return self._passed()
+
+    def _passed(self) -> list[tuple[Label, float]]:
         points = []
         while self._pending and self._pending[0][1].done:
             label, event = self._pending.popleft()
