@@ -95,14 +95,15 @@ def choose_devices(cluster: Cluster, settings: Settings) -> Devices:
         return Devices()
 
     gpu_of = {rank: name for rank, name in enumerate(names) if name}
+    own_gpus = len(set(gpu_of.values())) == len(gpu_of)
+    wants_nccl = own_gpus and settings.collectives != "mpi"
     own_facts = [None, None, True, True]
     if device and own:
-        nccl = importlib.import_module("psbench.cluster.nccl").library()
-        own_facts = [device.SIMULATED, device.device_name(), mpi_is_cuda_aware(), nccl is not None]
+        nccl = wants_nccl and importlib.import_module("psbench.cluster.nccl").library() is not None
+        own_facts = [device.SIMULATED, device.device_name(), mpi_is_cuda_aware(), nccl]
     simulated, models, aware, has_nccl = zip(*cluster.everyone.allgather(own_facts), strict=True)
-    can_nccl = all(has_nccl) and len(set(gpu_of.values())) == len(gpu_of)
-    if settings.collectives == "nccl" and not can_nccl:
-        cause = "ranks share a GPU" if all(has_nccl) else "NCCL is not installed beside CuPy"
+    if settings.collectives == "nccl" and not all(has_nccl):
+        cause = "NCCL is not installed beside CuPy" if own_gpus else "ranks share a GPU"
         raise InputError(f"--collectives nccl cannot run: {cause}. Use --collectives mpi.")
     if settings.cuda_aware == "on" and not all(aware) and cluster.rank == 0:
         print(
@@ -117,7 +118,7 @@ def choose_devices(cluster: Cluster, settings: Settings) -> Devices:
         gpu_of=gpu_of,
         direct=all(aware) if settings.cuda_aware == "auto" else settings.cuda_aware == "on",
         mpi_says_aware=all(aware),
-        nccl=can_nccl and settings.collectives != "mpi",
+        nccl=all(has_nccl),
     )
 
 
@@ -142,10 +143,12 @@ def load_device() -> tuple[ModuleType | None, str | None]:
 
 def mpi_is_cuda_aware() -> bool:
     """What the library says of itself. Where it says nothing, the answer is no."""
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    if query is None or not query():
+    symbols = ctypes.CDLL(MPI.__file__)
+    if not (hasattr(symbols, "MPIX_Query_cuda_support") and symbols.MPIX_Query_cuda_support()):
         return False
-    # These two answer for their build, and crash unless switched on as well.
+    # Open MPI 4, MVAPICH and Cray answer for their build, and crash unless switched on as well.
+    if hasattr(symbols, "opal_cuda_support"):
+        return ctypes.c_bool.in_dll(symbols, "opal_cuda_support").value
     library = MPI.Get_library_version().upper()
     if "MVAPICH" in library:
         return "1" in (os.environ.get("MV2_USE_CUDA"), os.environ.get("MVP_USE_CUDA"))

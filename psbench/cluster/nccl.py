@@ -1,9 +1,11 @@
 """Collectives between GPUs by NCCL, which keeps them off the host. It needs a GPU for each rank.
 
-Calls are queued on CuPy's current stream like kernels, so none waits for the device.
+Calls are queued on CuPy's current stream like kernels. Each is then awaited by polling: if a peer
+had stopped, the next plain wait for the device would never return, whatever --timeout says.
 """
 
 import functools
+import warnings
 from typing import Any
 
 from psbench.cluster.gpu_staging import GpuStaging
@@ -18,7 +20,8 @@ def library() -> Any:
     """CuPy's binding, or None where NCCL is not installed."""
     if device.SIMULATED:
         return None
-    from cupy.cuda import nccl
+    with warnings.catch_warnings(action="ignore"):  # CuPy's, that it is missing
+        from cupy.cuda import nccl
 
     return nccl if nccl.available else None
 
@@ -54,12 +57,15 @@ class NcclTransport(Transport):
                         device.address(received), received.nbytes, as_bytes, peer, stream
                     )
         self._nccl.groupEnd()
+        self._waiter.until(device.is_idle, "rows from the other workers")
 
     def _sum(self, array: Array) -> None:
         kind = self._nccl.NCCL_FLOAT32 if array.itemsize == 4 else self._nccl.NCCL_FLOAT64
         at, stream = device.address(array), device.stream_handle()
         self._gpus.allReduce(at, at, array.size, kind, self._nccl.NCCL_SUM, stream)
+        self._waiter.until(device.is_idle, "an allreduce")
 
     def _copy_first(self, array: Array) -> None:
         at, stream = device.address(array), device.stream_handle()
         self._gpus.broadcast(at, at, array.nbytes, self._nccl.NCCL_UINT8, 0, stream)
+        self._waiter.until(device.is_idle, "a broadcast")

@@ -3,6 +3,7 @@
 import ctypes
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from kernels.cuda_twins import usable_device
 from psbench.cluster.devices import choose_devices
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
-from psbench.cluster.transport import Transfers
+from psbench.cluster.transport import Lane, Transfers
+from psbench.cluster.waiting import Waiter
+from psbench.errors import CannotRunError, PsbenchError
 from psbench.config import Settings
 from psbench.models import MODELS
 from psbench.strategies import STRATEGIES
@@ -186,3 +189,28 @@ def test_collectives_by_nccl_equal_serial(cluster, devices, monkeypatch):
     monkeypatch.setattr(nccl, "library", stand_in.library)
     assert_passes(tiny_plan(cluster, replace(devices, nccl=True)), "sharded")
     assert {"allReduce", "broadcast"} < stand_in.calls
+
+
+@pytest.mark.parametrize("call", ["allreduce", "broadcast", "exchange"])
+@pytest.mark.parametrize("devices", ["staged"], indirect=True)
+def test_a_collective_that_nccl_never_ends_times_out(cluster, devices, monkeypatch, call):
+    from psbench.cluster import nccl
+
+    monkeypatch.setattr(nccl, "library", lambda: mock.Mock(get_unique_id=lambda: b"id"))
+    waiter = Waiter(roll_call=mock.Mock(silent_ranks=lambda: [1]), timeout_s=0)
+    transport = nccl.NcclTransport(
+        Group(MPI.COMM_SELF, cluster.everyone.waiter), Meter(), None, False
+    )
+    monkeypatch.setattr(transport, "_waiter", waiter)
+    monkeypatch.setattr(usable_device(), "is_idle", lambda: False)
+    array = usable_device().xp.zeros(4)
+    with pytest.raises(PsbenchError, match="rank 1 stopped answering"):
+        getattr(transport, call)(Lane([array], [array]) if call == "exchange" else array)
+
+
+def test_nccl_is_not_loaded_for_collectives_by_mpi(cluster, monkeypatch):
+    usable_device()
+    from psbench.cluster import nccl
+
+    monkeypatch.setattr(nccl, "library", lambda: pytest.fail("NCCL was loaded"))
+    assert not choose_devices(cluster, Settings(device="cuda", collectives="mpi")).nccl
