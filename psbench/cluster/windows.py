@@ -1,7 +1,9 @@
-"""Memory that the ranks of one node share."""
+"""Memory that the ranks of one node share: its own, or that of its GPU."""
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -31,6 +33,10 @@ class Windows:
         self._free_at_start = min(group.allgather(free_bytes))
         self._reserved_bytes = self._free_at_start * 9 // 10  # Open MPI refuses all of it
         self._zeros_bytes = 0
+        self.leases: list[ExitStack] = []
+
+    def counters(self, count: int) -> Array:
+        return Windows.zeros(self, (count,), np.int64)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
@@ -54,10 +60,16 @@ class Windows:
         ahead_bytes = _AHEAD_BYTES if self._group.rank == 0 else 0
         machine.populate(reserved, start * row_bytes, stop * row_bytes + ahead_bytes)
 
+    def end_leases(self) -> None:
+        for lease in self.leases:
+            lease.close()
+
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
+        self.end_leases()
         self._group.waiter.until(ready, what)
 
     def free(self) -> None:
+        self.end_leases()
         self._group.barrier()
         while self._windows:
             self._windows.pop().Free()
@@ -81,3 +93,56 @@ class Windows:
             machine.aligned_alias(np.asarray(memory)),
             offset=-memory.address % _ALIGNMENT,
         )
+
+
+class GpuWindows(Windows):
+    """Its arrays lie on the one GPU of all the ranks: the first's, which the others open by IPC."""
+
+    def __init__(self, group: Group) -> None:
+        from psbench_kernels.cuda import device
+
+        super().__init__(group)
+        self._device, self._blocks = device, list[Any]()
+        device.release_unused()
+        if (gpus := len(set(group.allgather(device.bus_id())))) > 1:
+            raise CannotRunError(
+                f"its workers must share one GPU, and they have {gpus}. Name one in "
+                "CUDA_VISIBLE_DEVICES to include it"
+            )
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        size_bytes, first = math.prod(shape) * np.dtype(dtype).itemsize, self._group.rank == 0
+        self._open(first, size_bytes, None)
+        handle = self._group.broadcast(self._blocks[-1].handle if first else None)
+        self._open(not first, size_bytes, handle)
+        return self._blocks[-1].array(shape, dtype)
+
+    def reserve_rows(self, columns: int, dtype: DTypeLike) -> Array:
+        """A GPU backs all that it grants, so these take a third of what is still free."""
+        size_bytes = self._group.broadcast(self._device.free_bytes() // 3)
+        return self.zeros((size_bytes // (columns * np.dtype(dtype).itemsize), columns), dtype)
+
+    def touch(self, reserved: Array, start: int, stop: int) -> None:
+        if stop > len(reserved):
+            raise CannotRunError(
+                f"a table needs more than the {reserved.nbytes / 1e6:,.0f} MB of the GPU that it "
+                "can have. Use a smaller --width or --batch-size"
+            )
+
+    def free(self) -> None:
+        self._device.synchronize()
+        for turn in (self._group.rank > 0, self._group.rank == 0):  # a block's maker goes last
+            while turn and self._blocks:
+                self._blocks.pop().close()
+            self._group.barrier()
+        super().free()
+
+    def _open(self, here: bool, size_bytes: int, handle: str | None) -> None:
+        problem = None
+        try:
+            if here:
+                self._blocks.append(self._device.shared_block(size_bytes, handle))
+        except OSError as error:
+            problem = f"its workers cannot share GPU memory here ({error}). Try --device cpu"
+        if problem := next(filter(None, self._group.allgather(problem)), None):
+            raise CannotRunError(problem)

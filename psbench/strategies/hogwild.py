@@ -1,13 +1,11 @@
-"""Parameters and optimizer state lie in one node's shared memory, and each worker updates them in
-place, without locks. Nothing travels, and nobody waits."""
+"""Parameters and optimizer state lie in the shared memory of one node or one GPU, and each worker
+updates them in place, without locks. Nothing travels, and nobody waits."""
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from psbench.cluster.roles import Roles
 from psbench.cluster.topology import Cluster
-from psbench.cluster.windows import Windows
+from psbench.cluster.windows import GpuWindows, Windows
 from psbench.config import Settings
 from psbench.errors import CannotRunError
 from psbench.strategies.base import Job, Strategy, Turn
@@ -26,7 +24,7 @@ _TURNS, _APPLIED, _UPDATES = 0, 1, 2
 class Hogwild(Strategy):
     synchronous = False
     racy = True
-    crosses_nodes = sends_gradients = runs_on_gpus = False
+    crosses_nodes = sends_gradients = False
 
     @classmethod
     def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
@@ -39,9 +37,9 @@ class Hogwild(Strategy):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._memory = Windows(self.workers)
+        self._memory = (Windows if job.backend.on_host else GpuWindows)(self.workers)
         try:
-            self._counters = self._memory.zeros((3,), np.int64)
+            self._counters = self._memory.counters(3)
             tables = [self._table(spec) for spec in job.tables]
         except CannotRunError:
             self._memory.free()
@@ -50,6 +48,7 @@ class Hogwild(Strategy):
         self.holding = Holding(self._store, shared=True)
         if self.workers.rank == 0:
             self._store.set_dense(job.initial)
+        self.backend.synchronize()
         self.workers.barrier()
         self._first_turn = self._turns_seen = self._version = 0
 
@@ -89,6 +88,8 @@ class Hogwild(Strategy):
         return DenseTable(spec, self.backend, memory=row)
 
     def _meet(self, shortage: str | None) -> None:
+        self._memory.end_leases()
+        self.backend.synchronize()
         turns, shortages = zip(*self.workers.allgather([self._turns_seen, shortage]), strict=True)
         self._first_turn = max(turns)
         if any(shortages):

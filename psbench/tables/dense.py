@@ -59,6 +59,7 @@ class DenseTable:
         """Replace weights and state with such a run, from this shard's weight `start`."""
         run = self._backend.to_device(np.ascontiguousarray(run))
         self.planes[:, start : start + run.shape[1]] = run
+        self._backend.synchronize()  # another process may read them next
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(self._backend.to_host(self._row.sum())))

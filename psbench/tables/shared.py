@@ -3,10 +3,13 @@
 Updates race, on purpose. Inserting a key is atomic in the kernel. Only growing the index needs
 the table to itself: the process that finds it full waits for lookups in flight, builds the next
 index, and lets the others back in. Nobody has to meet, so a slow process holds no one up.
+
+On a GPU a lookup is in flight until the host has waited for the device. So there a process takes
+a lease: it stays admitted for several lookups, or until it sees that the index must grow.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -18,15 +21,20 @@ from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.cpu import atomics
 
-# The shared counters. SIZE has a cache line to itself: every new row writes it.
-_SIZE, _PROMISED, _GROWING, _DOUBLINGS = 0, 16, 17, 18
+_PROMISED, _GROWING, _DOUBLINGS = range(3)  # the shared counters
+_LEASED_LOOKUPS, _LEASED_SHARE = 8, 64  # but no more than one row in so many, beyond one lookup
 
 
 class SharedMemory(Protocol):
+    leases: list[ExitStack]  # it ends them before it waits for others, who may be waiting for that
+
+    def counters(self, count: int) -> Array:
+        """Zeros on the host, wherever the other arrays are."""
+
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array: ...
 
     def reserve_rows(self, columns: int, dtype: DTypeLike) -> Array:
-        """As many rows of zeros as could ever fit. They take memory once touched."""
+        """As many rows of zeros as can ever be had. On the host they take memory once touched."""
 
     def touch(self, reserved: Array, start: int, stop: int) -> None:
         """Give these reserved rows their memory, or raise where there is too little."""
@@ -38,19 +46,30 @@ class SharedSparseTable(SparseTable):
     def __init__(self, spec: TableSpec, backend: Backend, memory: SharedMemory) -> None:
         super().__init__(spec, backend)
         self._memory = memory
-        self._counters = memory.zeros((32,), np.int64)
-        self._size = self._counters[_SIZE : _SIZE + 1]
+        self._counters, self._size = memory.counters(3), memory.zeros((1,), np.int64)
         self._rows = memory.reserve_rows(spec.row_width, spec.dtype)
         self._indexes = memory.reserve_rows(2, np.uint64)
-        self._touched_rows = 0
+        self._touched_rows = self._leased_rows = 0
+        self._lease = ExitStack()
+        memory.leases.append(self._lease)
 
     def find(self, keys: Array, numbers: Array) -> None:
         with self._admitted(0):
             super().find(keys, numbers)
 
     def find_or_insert(self, keys: Array, numbers: Array, count: Array | None = None) -> None:
-        with self._admitted(len(keys) if count is None else int(count[0])):
-            super().find_or_insert(keys, numbers, count)
+        if count is None:
+            with self._admitted(len(keys)):
+                super().find_or_insert(keys, numbers)
+            return
+        if len(keys) >= self._leased_rows or self._add(_GROWING, 0):
+            self._lease.close()
+            rows = len(keys) + min(_LEASED_LOOKUPS * len(keys), len(self._rows) // _LEASED_SHARE)
+            self._lease.enter_context(self._admitted(rows))
+            self._lease.callback(setattr, self, "_leased_rows", 0)
+            self._leased_rows = rows
+        self._leased_rows -= len(keys)
+        super().find_or_insert(keys, numbers, count)
 
     def export(self, most: int) -> Iterator[tuple[Array, Array]]:
         with self._admitted(0):
@@ -98,6 +117,7 @@ class SharedSparseTable(SparseTable):
                     yield
                     return
             finally:
+                self._backend.synchronize()
                 self._add(_PROMISED, -promise)
             if not growing and atomics.compare_and_swap(self._counters, _GROWING, 0, 1):
                 self._grow(capacity_for(needed))
@@ -110,6 +130,7 @@ class SharedSparseTable(SparseTable):
             if capacity > current:
                 self._memory.touch(self._indexes, capacity, 2 * capacity)
                 self._backend.kernels.reindex(self._index_of(current), self._index_of(capacity))
+                self._backend.synchronize()
                 self._add(_DOUBLINGS, (capacity // current).bit_length() - 1)
         finally:
             self._add(_GROWING, -1)

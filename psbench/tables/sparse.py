@@ -109,6 +109,7 @@ class SparseTable:
         numbers = self._backend.xp.empty(len(keys), np.int64)
         self.find_or_insert(self._backend.to_device(keys), numbers)
         self.write(numbers, self._backend.to_device(rows))
+        self._backend.synchronize()  # another process may read them next
 
     def add(self, numbers: Array, changes: Array) -> None:
         """Add to the weights, leaving the optimizer's state alone. CTR rows count as seen."""

@@ -57,10 +57,9 @@ def test_a_simulated_run_says_what_it_was(tmp_path, aware):
         "cuda-sim",
         aware == "on",
     )
-    assert [result["device"] for result in record["results"]] == ["cuda-sim", "cuda-sim", "cpu"]
+    assert [result["device"] for result in record["results"]] == ["cuda-sim"] * 3
     assert ("staged through the host" in done.stderr) == (aware == "auto")
     assert ("--cuda-aware on, but" in done.stderr) == (aware == "on")
-    assert "hogwild*" in done.stdout
     assert "(heter) are understated" in " ".join(done.stdout.split())
 
 

@@ -16,12 +16,13 @@ from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench.cluster.transport import Lane, Transfers
 from psbench.cluster.waiting import Waiter
-from psbench.errors import CannotRunError, PsbenchError
 from psbench.config import Settings
+from psbench.errors import CannotRunError, PsbenchError
 from psbench.models import MODELS
 from psbench.strategies import STRATEGIES
 from psbench.strategies.loop import train
 from psbench.strategies.session import run_job
+from psbench.tables.spec import TableSpec
 
 pytestmark = [pytest.mark.mpi, pytest.mark.cuda]
 
@@ -138,6 +139,54 @@ def test_pinned_buffers_are_reused(cluster, devices, monkeypatch):
         transport.wait(transfers, "itself")
     assert backend.to_host(received).tolist() == [8] * 100
     assert len(made) == 2
+
+
+def hogwild_job(cluster, devices):
+    """With two tables, so that a worker can hold a lease on one while the other has to grow."""
+    plan = tiny_plan(cluster, devices)
+    tables = [TableSpec(name=name, sparse=True, width=1, init_scale=1) for name in "ab"]
+    entrant = entrant_or_skip(plan, STRATEGIES["hogwild"])
+    return entrant.kind, entrant.job(tables, {}, plan.settings)
+
+
+def pull_range(strategy, start, stop):
+    keys = strategy.backend.xp.arange(start, stop, dtype=np.uint64)
+    return strategy.pull({"a": keys, "b": keys[::2]})
+
+
+@pytest.mark.parametrize("devices", ["staged"], indirect=True)
+def test_hogwild_loses_no_key_as_it_grows_and_then_seldom_waits(cluster, devices):
+    device, waits = usable_device(), []
+
+    def work(strategy):
+        for start in range(0, 400, 25):
+            pull_range(strategy, start, start + 25)
+        strategy.flush()
+        for _ in range(24):
+            waits.append(device.SIMULATED and device.stream.synchronisations)
+            pull_range(strategy, 0, 4)
+
+    _, held = run_job(*hogwild_job(cluster, devices), work, keep=True)
+    np.testing.assert_array_equal(held["a"].keys, np.arange(400))
+    np.testing.assert_array_equal(held["b"].keys, np.arange(0, 400, 2))
+    assert np.count_nonzero(np.diff(waits)) <= len(waits) / 4
+
+
+@pytest.mark.parametrize("fault", ["no sharing", "two GPUs", "too little memory"])
+@pytest.mark.parametrize("devices", ["staged"], indirect=True)
+def test_where_hogwild_cannot_run_every_worker_has_the_reason(cluster, devices, monkeypatch, fault):
+    if fault == "two GPUs" and cluster.size == 1:
+        pytest.skip("needs two ranks")
+    name, faulty, reason = {
+        "no sharing": ("shared_block", mock.Mock(side_effect=OSError("refused")), "refused"),
+        "two GPUs": ("bus_id", lambda: "another", "must share one GPU"),
+        "too little memory": ("free_bytes", lambda: 3000, "needs more than"),
+    }[fault]
+    job = hogwild_job(cluster, devices)
+    if cluster.rank == (0 if fault == "too little memory" else cluster.size - 1):
+        monkeypatch.setattr(usable_device(), name, faulty)
+    with pytest.raises(CannotRunError, match=reason):
+        run_job(*job, lambda strategy: [pull_range(strategy, 0, n) for n in (2, 100)])
 
 
 class NcclOverMpi:
