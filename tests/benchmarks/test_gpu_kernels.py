@@ -1,6 +1,6 @@
-"""The CUDA kernels' speed against their targets, each side measured in the same run.
+"""The CUDA kernels' speed, each side measured in the same run. scripts/gpu-check has the aims.
 
-Ratios are printed and stored in `extra_info`, and never asserted. These need a GPU; with
+Figures are printed and stored in `extra_info`, and never asserted. These need a GPU; with
 NUMBA_ENABLE_CUDASIM=1 the kernels' side runs at a tiny size, which only checks the benchmark.
 """
 
@@ -16,6 +16,8 @@ from psbench_kernels.hashing import mix
 
 WIDTH, LR, EPS = 16, 0.1, 1e-3
 ROUNDS, WARM_UP_ROUNDS = 10, 2
+
+pytestmark = pytest.mark.cuda
 
 
 class Stopwatch:
@@ -48,11 +50,10 @@ class Stopwatch:
 
         self.benchmark.pedantic(run, setup=setup, rounds=ROUNDS)
 
-    def report(self, name, value, target):
-        name_of_device = self.device.device_name()
-        self.benchmark.extra_info.update({name: value, "target": target, "device": name_of_device})
+    def report(self, name, figure):
+        self.benchmark.extra_info["figure"] = figure
         with self.capsys.disabled():
-            print(f"\n{self.benchmark.name}: {name} {value:.3g}, target {target}, {name_of_device}")
+            print(f"\n{self.benchmark.name}: {name} {figure:.3g}, {self.device.device_name()}")
 
 
 @pytest.fixture
@@ -140,7 +141,7 @@ def test_merge_and_adagrad(device, twins, stopwatch, rival):
     their_s = stopwatch.median_s(theirs)
     np.testing.assert_allclose(our_weights(), their_weights(), rtol=1e-4, atol=1e-6)
     stopwatch.record(ours)
-    stopwatch.report(f"times_faster_than_{rival}", their_s / our_s, target=3)
+    stopwatch.report(f"times_faster_than_{rival}", their_s / our_s)
 
 
 @pytest.mark.parametrize("kernel", ["gather", "adagrad"])
@@ -167,7 +168,7 @@ def test_share_of_copy_bandwidth(device, twins, stopwatch, kernel):
     copy_bytes_per_s = 2 * rows.nbytes / copy_s
     stopwatch.record(ours)
     stopwatch.benchmark.extra_info["copy_bytes_per_s"] = copy_bytes_per_s
-    stopwatch.report("share_of_copy_bandwidth", our_bytes_per_s / copy_bytes_per_s, target=0.6)
+    stopwatch.report("share_of_copy_bandwidth", our_bytes_per_s / copy_bytes_per_s)
 
 
 @pytest.mark.parametrize("new_share", [0, 1], ids=["known keys", "new keys"])
@@ -199,4 +200,4 @@ def test_find_or_insert_at_half_load(device, twins, stopwatch, new_share):
     assert device.to_host(size)[0] == held + new_share * count
     assert np.array_equal(device.to_host(found), device.to_host(numbers[:count]))
     assert len(np.unique(device.to_host(found))) == count
-    stopwatch.report("billion_keys_per_s", count / our_s / 1e9, target=2.5)
+    stopwatch.report("billion_keys_per_s", count / our_s / 1e9)
