@@ -159,8 +159,8 @@ def test_hogwild_loses_no_key_as_it_grows_and_then_seldom_waits(cluster, devices
     device, waits = usable_device(), []
 
     def work(strategy):
-        for start in range(0, 400, 25):
-            pull_range(strategy, start, start + 25)
+        for start in range(0, 400, 20):
+            pull_range(strategy, start, start + 20)
         strategy.flush()
         for _ in range(24):
             waits.append(device.SIMULATED and device.stream.synchronisations)
