@@ -74,14 +74,14 @@ class Batch:
             sizes = self.offsets[(rows + 1) * self.slots] - starts
             shifts = starts - (np.cumsum(sizes) - sizes)
             offsets = np.zeros(len(rows) * self.slots + 1, np.int64)
-            ends = self.offsets[1:].reshape(len(self), self.slots)[rows]
+            ends = self.offsets[1:].reshape(len(self), self.slots).take(rows, axis=0)
             np.subtract(ends, shifts[:, None], out=offsets[1:].reshape(ends.shape))
             positions = np.repeat(shifts - self.offsets[0], sizes)
             positions += np.arange(len(positions))
         return Batch(
             labels=self.labels[rows],
-            dense=self.dense[rows],
-            keys=self.keys[positions],
+            dense=self.dense.take(rows, axis=0),
+            keys=self.keys.take(positions),
             slots=self.slots,
             offsets=offsets,
             values=None if self.values is None else self.values[positions],

@@ -39,8 +39,8 @@ def cached(
     """The entry's folder, which `write` fills unless it exists. It stays until the block ends."""
     root = cache_root(cache_dir)
     purpose = [(os.path.realpath(source.name), asdict(source.options)) for source in sources]
-    shelf, stamps = root / _VERSION / f"{kind}-{_digest(purpose)}", _stamps(sources)
-    entry = shelf / _digest([stamps, details, _code_digest()])
+    states, stamps = root / _VERSION / f"{kind}-{_digest(purpose)}", _stamps(sources)
+    entry = states / _digest([stamps, details, _code_digest()])
 
     def write_unchanged(folder: Path) -> None:
         write(folder)
@@ -49,11 +49,11 @@ def cached(
 
     with ExitStack() as using:
         try:
-            shelf.mkdir(mode=0o700, parents=True, exist_ok=True)
+            states.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Whoever comes second waits here, and then finds the entry.
-            with _locked(shelf / "lock", fcntl.LOCK_EX):
+            with _locked(states / "lock", fcntl.LOCK_EX):
                 if not _is_whole(entry):
-                    _remove_unused(shelf)
+                    _remove_unused(states)
                     _create(entry, write_unchanged)
                 using.enter_context(_locked(entry / _CONTENTS, fcntl.LOCK_SH))
         except OSError as error:
@@ -94,9 +94,9 @@ def _contents(folder: Path) -> str:
     return json.dumps({str(file.relative_to(folder)): file.stat().st_size for file in files})
 
 
-def _remove_unused(shelf: Path) -> None:
+def _remove_unused(states: Path) -> None:
     """Older states, and what a killed job left. Rows that are mapped stay readable."""
-    for entry in filter(Path.is_dir, shelf.iterdir()):
+    for entry in filter(Path.is_dir, states.iterdir()):
         with suppress(BlockingIOError), _locked(entry / _CONTENTS, fcntl.LOCK_EX | fcntl.LOCK_NB):
             shutil.rmtree(entry, ignore_errors=True)
 

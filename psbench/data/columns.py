@@ -1,156 +1,234 @@
-"""The role of each column: dense, categorical or no feature. docs/data.md states the rule."""
+"""What each column holds, and so its role: dense, categorical or no feature. See docs/data.md."""
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
-from psbench.data import loops, scan
-from psbench.data.delimited import CRITEO_NAMES
+import numpy as np
+
+from psbench.data.cells import FORMS, FRACTION, GROUPED, OTHER, SMALL, Cells
 from psbench.data.fields import kind_of
-from psbench.data.layout import Decision, Layout, Role
+from psbench.data.header import CRITEO_NAMES
+from psbench.data.reader import Decision, Reader
 from psbench.data.source import expand_names
 from psbench.errors import InputError
+from psbench_kernels import Array
 
+_LARGE_WEIGHT = 100
+_MOST_LABEL_TEXTS = 1000  # far more than two classes have spellings
+_ROWS_TO_TELL_AN_ID = 1_000_000
 _READABLE = {"number", "numeric_id", "missing"}  # in a column that is known to be dense
 _MAKE_CATEGORICAL = " If it holds categories, name it in --categorical."
-_ROW_ID: Decision = "ignored", "an id that differs in every row"
+ROW_ID: Decision = "ignored", "an id that differs in every row"
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
-_AVAZU_MARKS = {"click", "hour", "c1", "site_id"}
+_AVAZU_NAMES = {"click", "hour", "c1", "site_id"}
 _AVAZU_FEATURE = re.compile(r"hour|c\d+|banner_pos|(site|app|device)_\w+")
 _ROW_ID_NAME = re.compile(r"|_?id|index|row[_ ]?(id|names?)?|unnamed: 0|__index_level_0__")
 _ID_NAME = re.compile(r"(.*[_ .-]|user|item|movie|product|ad)?id")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Column:
     name: str  # empty where the file gives none
-    role: Role
+    role: str
     reason: str
     example: str
     width: int = 1  # the most values in a row; a dense column has as many features
 
 
-def given_roles(layout: Layout) -> dict[int, Decision]:
+class Profile:
+    """What the rows so far hold, in the label and in the columns that may be dense."""
+
+    def __init__(self, reader: Reader, label: int | None, columns: list[int]) -> None:
+        self.reader, self._label, self._columns = reader, label, columns
+        self.labels = Counter[str]()  # rows by the label's text
+        self.widths = np.ones(len(reader.names), np.int64)  # the most values in a cell
+        self._forms = np.zeros((len(reader.names), len(FORMS)), np.int64)
+        self._others = {column: Counter[str]() for column in columns}  # by `kind_of`
+        self._short_rows, self._first_file_rows, self._largest_weight = 0, 0, 0.0
+        everything = range(len(reader.names))
+        self._id_keys = {at: list[Array]() for at in everything if _may_be_row_id(reader, at)}
+        # The columns that have counted up by one so far, and each file's next number in them.
+        self._counters = {at: dict[Path, float]() for at in columns if _counts_up(reader.head[at])}
+
+    def counted_blocks(self) -> Iterator[Cells]:
+        """A pass over the rows, which adds each block to the profile."""
+        for cells in self.reader.blocks("converting"):
+            self._short_rows += cells.short_rows
+            if cells.weights is not None:
+                self._largest_weight = np.abs(cells.weights).max(initial=self._largest_weight)
+            sizes = np.diff(cells.offsets).reshape(-1, cells.width)
+            self.widths = np.maximum(self.widths, sizes.max(axis=0, initial=1))
+            self._count_values(cells)
+            self._follow_row_numbers(cells)
+            if self._label is not None:
+                self._count_labels(cells, self._label)
+            yield cells
+            if len(self.labels) > _MOST_LABEL_TEXTS:
+                return  # The label will be refused.
+
+    def _count_values(self, cells: Cells) -> None:
+        values, bags, _, forms = cells.numbers(self._columns, self.reader.decimal_mark)
+        columns = np.repeat(np.tile(np.array(self._columns, int), len(cells)), np.diff(bags))
+        counts = np.bincount(columns * len(FORMS) + forms, minlength=self._forms.size)
+        self._forms += counts.reshape(self._forms.shape)
+        others = np.flatnonzero(forms == OTHER)
+        values, columns = values[others], columns[others]
+        for column in np.flatnonzero(np.bincount(columns)).tolist():
+            for text, count in values[columns == column].counts().items():
+                self._others[column][kind_of(text, self.reader.decimal_mark)] += count
+
+    def _follow_row_numbers(self, cells: Cells) -> None:
+        # Ids are compared in the first file alone, as each file may number its own rows.
+        rows = min(len(cells), _ROWS_TO_TELL_AN_ID - self._first_file_rows)
+        if rows and cells.path == self.reader.path:
+            self._first_file_rows += rows
+            for column, keys in self._id_keys.items():
+                values, bags = cells.select([column])
+                keys.append(values.keys()[: bags[rows]])
+        for column, following in list(self._counters.items()):
+            _, _, numbers, forms = cells.numbers([column], self.reader.decimal_mark)
+            whole = len(numbers) == len(cells) and not (forms == OTHER).any()
+            first = following.get(cells.path, numbers[0]) if whole else np.nan
+            following[cells.path] = first + len(cells)
+            if not np.array_equal(numbers, first + np.arange(len(cells))):
+                del self._counters[column]
+
+    def _count_labels(self, cells: Cells, label: int) -> None:
+        values, bags = cells.select([label])
+        if len(several := np.flatnonzero(np.diff(bags) > 1)):
+            raise InputError(
+                f"{cells.where(several[0])}: the label, {self.reader.describe(label)}, holds "
+                "several values. Correct or remove such rows, or name another column with --label."
+            )
+        self.labels += values.counts() + Counter({"": len(cells) - len(values)})
+
+    @property
+    def notes(self) -> list[str]:
+        count = "1 row is" if self._short_rows == 1 else f"{self._short_rows} rows are"
+        notes = [f"{count} short: read as ending in empty fields"] if self._short_rows else []
+        if self._largest_weight > _LARGE_WEIGHT:
+            notes.append(
+                f"values reach {self._largest_weight:g} and are not scaled: if the model learns "
+                "badly, scale them to about 1"
+            )
+        return notes
+
+    def _kinds(self, column: int) -> Counter[str]:
+        return self._others[column] + Counter(number=int(self._forms[column, SMALL:].sum()))
+
+    def is_row_id(self, column: int) -> bool:
+        if column not in self._id_keys:
+            return False
+        keys = np.concatenate([np.empty(0, np.uint64), *self._id_keys[column]])
+        return len(np.unique(keys)) == self._first_file_rows
+
+    def decide_role(self, column: int, notes: list[str]) -> Decision:
+        reader, kinds, name = self.reader, self._kinds(column), self.reader.names[column]
+        filled = kinds.total() - kinds["missing"]
+        if not filled:
+            return "ignored", "holds no values"
+        if self.is_row_id(column):
+            return ROW_ID
+        if column in self._counters:
+            return "ignored", "numbers the rows"
+        if _ID_NAME.fullmatch(name.lower()) or re.search("[a-z]I[dD]$", name):
+            return "categorical", "named as an id"
+        if kinds["number"] == filled:
+            return "dense", "all numbers"
+
+        ids = kinds["numeric_id"] + kinds["hex_id"]
+        numbers = kinds["number"] + kinds["formatted_number"] + kinds["infinity"]
+        if not ids and kinds["word"] <= max(filled // 10, numbers > 1):
+            self._refuse_non_number(column, _MAKE_CATEGORICAL)
+        if 2 * numbers >= filled:
+            notes.append(
+                f"{reader.describe(column)} is categorical, although {numbers} of its {filled} "
+                f"values are numbers: it also holds {'ids such as 007 or 1e5' if ids else 'words'}"
+            )
+        return "categorical", "holds text" if kinds["word"] else "holds ids"
+
+    def require_numbers(self, column: int, given: bool) -> None:
+        """Of a dense column. Its role is `given` if training or a flag has fixed it."""
+        if set(self._others[column]) - _READABLE:
+            self._refuse_non_number(column, "" if given else _MAKE_CATEGORICAL)
+
+    def check_points(self, column: int, given: bool, notes: list[str]) -> None:
+        """1.748 may be 1748 with a point for thousands, unless its column shows otherwise."""
+        reader, forms = self.reader, self._forms[column]
+        if not reader.separator or reader.decimal_mark != "." or not forms[GROUPED]:
+            return
+        if forms[SMALL] + forms[GROUPED] < self._kinds(column)["number"]:
+            return
+        where, text = reader.find(column, lambda text: bool(_GROUPED.fullmatch(text)))
+        # Numbers that are written to three decimals have no 748 among them.
+        has_fractions = self._forms[:, FRACTION].any()
+        if not given and (forms[SMALL] or (reader.separator == ";" and not has_fractions)):
+            raise InputError(
+                f"{where}: {reader.describe(column)} holds {text}, which may be a decimal or "
+                f"{text.replace('.', '')}. Remove the points if they mark thousands; if they are "
+                f"decimal points, give --dense {column + 1}."
+            )
+        notes.append(
+            f"{text} in {reader.describe(column)} is read as a decimal: remove the points if they "
+            "mark thousands"
+        )
+
+    def _refuse_non_number(self, column: int, otherwise: str) -> NoReturn:
+        point = self.reader.decimal_mark
+        where, text = self.reader.find(column, lambda text: kind_of(text, point) not in _READABLE)
+        raise InputError(
+            f"{where}: {self.reader.describe(column)} is numeric, but holds {text!r}. Write a "
+            f"plain finite number, such as -1234{point}5, or leave the field empty.{otherwise}"
+        )
+
+
+def given_roles(reader: Reader) -> dict[int, Decision]:
     """Those of --dense, --categorical and --ignore."""
-    options = layout.source.options
-    flags: list[tuple[str, Role, str | None]] = [
+    options, roles = reader.source.options, dict[int, Decision]()
+    if options.dense and reader.format in ("libsvm", "libffm"):
+        raise InputError(f"In {reader.format}, each feature is a key with a value: drop --dense.")
+    for flag, role, text in [
         ("--dense", "dense", options.dense),
         ("--categorical", "categorical", options.categorical),
         ("--ignore", "ignored", options.ignore),
-    ]
-    roles: dict[int, Decision] = {}
-    for flag, role, text in flags:
-        if text and role == "dense" and layout.format in ("libsvm", "libffm"):
-            raise InputError(
-                f"In {layout.format}, each feature is a key with a value: drop --dense."
-            )
+    ]:
         for name in expand_names(text or ""):
-            if not (columns := layout.columns_called(name)):
-                known = ", ".join(filter(None, layout.names[:50])) or "they have only numbers"
+            if not (columns := reader.columns_called(name)):
+                known = ", ".join(filter(None, reader.names[:50])) or "they have only numbers"
                 raise InputError(
-                    f"{flag} {name} names none of the {len(layout.names)} columns of "
-                    f"{layout.path} ({known}). Give names, or numbers from 1, with commas between."
+                    f"{flag} {name} names none of the {len(reader.names)} columns of "
+                    f"{reader.path} ({known}). Give names, or numbers from 1, with commas between."
                 )
             for at in columns:
                 if roles.setdefault(at, (role, f"named by {flag}"))[0] != role:
                     raise InputError(
-                        f"{layout.describe(at)} is {roles[at][1]} and by {flag}. Keep one of them."
+                        f"{reader.describe(at)} is {roles[at][1]} and by {flag}. Keep one of them."
                     )
     return roles
 
 
-def known_roles(layout: Layout) -> dict[int, Decision]:
+def known_roles(reader: Reader) -> dict[int, Decision]:
     """The roles that a type, a schema or a published layout fixes, whatever the columns hold."""
-    names = [name.lower().replace(" ", "_") for name in layout.names]
+    names = [name.lower().replace(" ", "_") for name in reader.names]
     criteo = {name.lower() for name in CRITEO_NAMES[1:]}
-    roles = dict(layout.declared)
+    roles = dict(reader.declared)
     for at, name in enumerate(names):
-        if layout.format == "parquet" and at in roles and _is_row_id(layout, at):
-            roles[at] = _ROW_ID
         if name in criteo and criteo <= set(names):
             roles[at] = "dense" if name[0] == "i" else "categorical", "Criteo's layout"
-        elif _AVAZU_MARKS.issubset(names) and (name == "id" or _AVAZU_FEATURE.fullmatch(name)):
+        elif _AVAZU_NAMES.issubset(names) and (name == "id" or _AVAZU_FEATURE.fullmatch(name)):
             roles[at] = "ignored" if name == "id" else "categorical", "Avazu's layout"
     return roles
 
 
-def decide_role(layout: Layout, column: int, counts: dict[str, int], notes: list[str]) -> Decision:
-    """Apply the rule to one column, given its rows by kind of field."""
-    kinds = Counter(counts)
-    filled = kinds.total() - kinds["missing"]
-    name = layout.names[column]
-    if not filled:
-        return "ignored", "holds no values"
-    if _is_row_id(layout, column):
-        return _ROW_ID
-    if _counts_up(layout.head[column]) and scan.numbers_the_rows(layout, column):
-        return "ignored", "numbers the rows"
-    if _ID_NAME.fullmatch(name.lower()) or re.search("[a-z]I[dD]$", name):
-        return "categorical", "named as an id"
-    if kinds["number"] == filled:
-        return "dense", "all numbers"
-
-    ids = kinds["numeric_id"] + kinds["hex_id"]
-    numbers = kinds["number"] + kinds["dressed_number"] + kinds["infinity"]
-    few_words = kinds["word"] <= max(filled // 10, numbers > 1)
-    if not ids and few_words:
-        _refuse_non_number(layout, column, _MAKE_CATEGORICAL)
-    if 2 * numbers >= filled:
-        notes.append(
-            f"{layout.describe(column)} is categorical, although {numbers} of its {filled} values "
-            f"are numbers: it also holds {'ids such as 007 or 1e5' if ids else 'words'}"
-        )
-    return "categorical", "holds text" if kinds["word"] else "holds ids"
-
-
-def require_numbers(layout: Layout, profile: scan.Profile, column: int, settled: bool) -> None:
-    """Of a dense column. It is `settled` if training or the user has made it so."""
-    if set(profile.kinds[column]) - _READABLE:
-        _refuse_non_number(layout, column, "" if settled else _MAKE_CATEGORICAL)
-
-
-def check_points(
-    layout: Layout, profile: scan.Profile, column: int, settled: bool, notes: list[str]
-) -> None:
-    """1.748 may be 1748 with a mark for thousands, if no value of its column shows otherwise."""
-    forms = profile.forms[column]
-    if not layout.separator or layout.decimal_mark != "." or not forms[loops.GROUPED]:
-        return
-    if forms[loops.SMALL] + forms[loops.GROUPED] < profile.kinds[column]["number"]:
-        return
-    where, text = layout.find(column, lambda text: bool(_GROUPED.fullmatch(text)))
-    # Numbers that are written to three decimals have no 748 among them.
-    has_fractions = any(other[loops.FRACTION] for other in profile.forms.values())
-    if not settled and (forms[loops.SMALL] or (layout.separator == ";" and not has_fractions)):
-        raise InputError(
-            f"{where}: {layout.describe(column)} holds {text}, which may be a decimal or "
-            f"{text.replace('.', '')}. Remove the points if they mark thousands; if they are "
-            f"decimal points, give --dense {column + 1}."
-        )
-    notes.append(
-        f"{text} in {layout.describe(column)} is read as a decimal: remove the points if they "
-        "mark thousands"
-    )
-
-
-def _refuse_non_number(layout: Layout, column: int, otherwise: str) -> NoReturn:
-    where, text = layout.find(
-        column, lambda text: kind_of(text, layout.decimal_mark) not in _READABLE
-    )
-    raise InputError(
-        f"{where}: {layout.describe(column)} is numeric, but holds {text!r}. Write a plain "
-        f"finite number, such as -1234{layout.decimal_mark}5, or leave the field empty.{otherwise}"
-    )
-
-
-def _is_row_id(layout: Layout, column: int) -> bool:
-    name, head = layout.names[column], layout.head[column]
-    if not layout.header or not _ROW_ID_NAME.fullmatch(name.lower()):
-        return False
+def _may_be_row_id(reader: Reader, column: int) -> bool:
+    name, head = reader.names[column], reader.head[column]
     # An unnamed column of measurements differs in every row too; pandas' index comes first.
-    possible = (name or column == 0) and len(set(head)) == len(head)
-    return bool(possible) and scan.is_unique(layout, column)
+    named = reader.header and _ROW_ID_NAME.fullmatch(name.lower()) and (name or column == 0)
+    return bool(named) and len(set(head)) == len(head)
 
 
 def _counts_up(fields: list[str]) -> bool:

@@ -1,50 +1,180 @@
-"""A source's rows in binary and in file order, converted once and then found in the cache."""
+"""A user's labelled rows: checked as a whole, converted once, and then found in the cache."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 
+from psbench.data.batch import Batch
 from psbench.data.cache import cached
-from psbench.data.columns import Column
+from psbench.data.columns import ROW_ID, Column, Profile, given_roles, known_roles
 from psbench.data.encoding import Encoding
+from psbench.data.fields import label_class
+from psbench.data.formats import open_reader
+from psbench.data.keys import KEY_VERSION
+from psbench.data.labels import check_head, choose_classes, find_label
+from psbench.data.reader import Decision, DenseError, Inputs, Reader
 from psbench.data.source import Source
 from psbench.data.store import StoredRows, write_rows
-from psbench.data.table import open_table
+from psbench.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Converted:
-    rows: StoredRows  # dense values are raw, and NaN where missing
-    encoding: Encoding  # without a scaling
+class Table:
+    """What a source's rows turned out to be."""
+
+    encoding: Encoding  # without a scaling, which depends on which rows are trained on
     columns: list[Column]
-    positive_label: str
+    positive_label: str  # as this file spells it
     notes: list[str]
+
+    @property
+    def inputs(self) -> Inputs:
+        positions = self.encoding.positions
+        dense = {at: self.encoding.width(at) for at in positions("dense")}
+        [label] = positions("label")
+        return Inputs(dense, positions("categorical"), label, self.encoding.classes[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Converted(Table):
+    rows: StoredRows  # in file order; dense values are raw, and NaN where missing
 
 
 @contextmanager
 def converted(
-    source: Source, cache_dir: str | None, like: Encoding | None = None
+    source: Source, cache_dir: str | None, trained: Encoding | None = None
 ) -> Iterator[Converted]:
-    def write(folder: Path) -> None:
-        table = open_table(source, like)
-        write_rows(folder / "rows", table.batches(), lasting=True)
-        facts = {
-            "encoding": asdict(table.encoding),
-            "columns": [asdict(column) for column in table.columns],
-            "positive_label": (*table.positive_texts, table.classes[1])[0],
-            "notes": table.notes,
-        }
-        (folder / "facts.json").write_text(json.dumps(facts))
+    """`trained` describes the training rows, if these are test rows."""
 
-    kind = "test" if like else "rows"
-    with cached(cache_dir, kind, [source], like and asdict(like), write) as folder:
+    def write(folder: Path) -> None:
+        def store(batches: Iterator[Batch]) -> None:
+            shutil.rmtree(folder / "rows", ignore_errors=True)
+            write_rows(folder / "rows", batches, lasting=True)
+
+        (folder / "facts.json").write_text(json.dumps(asdict(read_table(source, store, trained))))
+
+    kind = "test" if trained else "rows"
+    with cached(cache_dir, kind, [source], trained and asdict(trained), write) as folder:
         facts = json.loads((folder / "facts.json").read_text())
-        yield Converted(
-            rows=StoredRows(folder / "rows"),
-            encoding=Encoding(**facts["encoding"]),
-            columns=[Column(**column) for column in facts["columns"]],
-            positive_label=facts["positive_label"],
-            notes=facts["notes"],
+        facts["encoding"] = Encoding(**facts["encoding"])
+        facts["columns"] = [Column(**column) for column in facts["columns"]]
+        yield Converted(rows=StoredRows(folder / "rows"), **facts)
+
+
+def read_table(
+    source: Source, store: Callable[[Iterator[Batch]], None], trained: Encoding | None
+) -> Table:
+    """Decide what the columns are, or check them against training's, and store the rows.
+
+    Every row has a say, but reading is slow. So the rows are stored as the first block suggests,
+    and only if the whole source decides otherwise are they read again and stored in their place.
+    """
+    reader = open_reader(source, trained)
+    given = _trained_roles(reader, trained) if trained else given_roles(reader)
+    label = trained.positions("label")[0] if trained else find_label(reader, given)
+    check_head(reader, label)
+    fixed = known_roles(reader) | given
+    maybe_dense = [at for at in range(len(reader.names)) if fixed.get(at, ["dense"])[0] == "dense"]
+    profile = Profile(reader, label, maybe_dense)
+
+    blocks = profile.counted_blocks()
+    first, guess = next(blocks), None
+    with suppress(InputError):  # The first block may hold only one class, for example.
+        guess = _decide(profile, label, given, trained).inputs
+    source.progress("checking", 1)
+    try:
+        if guess:
+            store(reader.batch(cells, guess) for cells in chain([first], blocks))
+    except DenseError:
+        guess = None
+    for _ in blocks:
+        pass  # The profile needs any that were not stored.
+
+    table = _decide(profile, label, given, trained)
+    if table.inputs != guess:
+        store(reader.batch(cells, table.inputs) for cells in reader.blocks("converting again"))
+    return table
+
+
+def _decide(
+    profile: Profile, label: int, given: dict[int, Decision], trained: Encoding | None
+) -> Table:
+    reader, everything = profile.reader, range(len(profile.reader.names))
+    classes = choose_classes(reader, label, profile.labels, trained.classes if trained else None)
+    roles, notes = known_roles(reader) | given, list(reader.notes)
+    for at in everything:
+        typed = reader.format == "parquet" and roles.get(at) == reader.declared.get(at)
+        if at not in roles:
+            roles[at] = profile.decide_role(at, notes)
+        elif typed and profile.is_row_id(at):
+            roles[at] = ROW_ID
+        if roles[at][0] == "dense":
+            profile.require_numbers(at, at in given)
+            if trained or at not in given:
+                profile.check_points(at, at in given, notes)
+    _require_a_feature(reader, roles)
+
+    widths = [*map(trained.width, everything)] if trained else profile.widths.tolist()
+    encoding = Encoding(
+        names=reader.names,
+        roles=[roles[at][0] for at in everything],
+        header=reader.header,
+        separator=reader.separator,
+        decimal_mark=reader.decimal_mark,
+        classes=classes,
+        key_version=KEY_VERSION,
+        mean=[],
+        deviation=[],
+        format=reader.format,
+        widths=widths,
+    )
+    examples = [next(filter(None, texts), "") for texts in reader.head]
+    positives = [text for text in profile.labels if label_class(text) == classes[1]]
+    return Table(
+        encoding=encoding,
+        columns=[
+            Column(reader.names[at], *roles[at], examples[at], widths[at]) for at in everything
+        ],
+        positive_label=min(positives, default=classes[1]),
+        notes=notes + profile.notes,
+    )
+
+
+def require_lists_fit(reader: Reader, trained: Encoding) -> None:
+    """In delimited text, a list would pass for one id."""
+    for at in trained.positions("dense") + trained.positions("categorical"):
+        if reader.separator and trained.width(at) > 1:
+            raise InputError(
+                f"{trained.names[at]!r} held lists in training, which {reader.path} cannot hold. "
+                f"Give these rows as {trained.format} too."
+            )
+
+
+def _trained_roles(reader: Reader, trained: Encoding) -> dict[int, Decision]:
+    remedy = "Give both files the same columns in the same order."
+    if len(reader.names) != len(trained.names):
+        raise InputError(
+            f"{reader.path} has {len(reader.names)} columns, but the training file has "
+            f"{len(trained.names)}. {remedy}"
         )
+    for at, (name, expected) in enumerate(zip(reader.names, trained.names, strict=True)):
+        if reader.header and trained.header and name.lower() != expected.lower():
+            raise InputError(
+                f"{reader.path} has {reader.describe(at)} where the training file has "
+                f"{expected!r}. {remedy}"
+            )
+    require_lists_fit(reader, trained)
+    return {at: (role, "as in training") for at, role in enumerate(trained.roles)}
+
+
+def _require_a_feature(reader: Reader, roles: dict[int, Decision]) -> None:
+    if any(role in ("dense", "categorical") for role, _ in roles.values()):
+        return
+    counters = [at for at, (_, reason) in roles.items() if reason == "numbers the rows"]
+    if not counters:
+        raise InputError(f"{reader.path} has a label but no features. Add a column of them.")
+    roles[counters[-1]] = "dense", "counts up, but is the only feature"

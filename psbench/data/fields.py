@@ -13,8 +13,8 @@ INFINITY = r"[-+]?inf(inity)?"
 # Reads as a number, but nobody writes a quantity so: 007, 1e5, more digits than a float64 holds.
 NUMERIC_ID = r"0[0-9]+|-?[0-9]{16,}|[0-9]+e[0-9]+"
 HEX_ID = r"[0-9a-f]{8,}"
-# A quantity dressed for people: 1,234.5, 1 234, $5, 12%, (3).
-DRESSED_NUMBER = (
+# A quantity formatted for people: 1,234.5, 1 234, $5, 12%, (3).
+FORMATTED_NUMBER = (
     "[-+\u2212(]?[$€£]?([0-9]{1,3}([,.' \xa0\u202f][0-9]{3})+|[0-9]+)([.,][0-9]+)?[ \xa0]?[-)%€]?"
 )
 
@@ -31,7 +31,7 @@ def _kinds(decimal_mark: str) -> re.Pattern[str]:
         "missing": "|".join(map(re.escape, MISSING)),
         "hex_id": HEX_ID,
         "infinity": INFINITY,
-        "dressed_number": DRESSED_NUMBER,
+        "formatted_number": FORMATTED_NUMBER,
     }
     return re.compile("|".join(f"(?P<{kind}>{text})" for kind, text in patterns.items()))
 
@@ -43,8 +43,11 @@ def kind_of(field: str, decimal_mark: str) -> str:
 
 
 def number_of(field: str) -> float:
-    """Of a field that is a number or missing."""
-    return math.nan if field.lower() in MISSING else float(field.replace(",", "."))
+    """NaN if it is missing. So is a word, which the check of its column will refuse."""
+    try:
+        return math.nan if field.lower() in MISSING else float(field.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def is_number(field: str) -> bool:

@@ -5,10 +5,11 @@ from itertools import islice
 from pathlib import Path
 
 from psbench.config import choose
-from psbench.data import delimited, sparse
+from psbench.data import sparse
 from psbench.data.encoding import Encoding
 from psbench.data.fields import LABEL_NAMES, is_number
-from psbench.data.layout import HEAD_ROWS, Layout
+from psbench.data.header import open_delimited
+from psbench.data.reader import HEAD_ROWS, Reader
 from psbench.data.source import Source, open_text
 from psbench.errors import InputError
 
@@ -23,28 +24,28 @@ _UNREADABLE = {
 _PAIR = re.compile(r'[^:,;|"]+(:[^:;|"]*){1,2}')
 
 
-def read_layout(source: Source, like: Encoding | None = None) -> Layout:
-    """`like` describes the training rows, if these are rows to score or to predict."""
-    format, lines = recognise(source, like)
+def open_reader(source: Source, trained: Encoding | None) -> Reader:
+    """`trained` describes the training rows, if these are rows to score or to predict."""
+    format, lines = recognise(source, trained)
     if format == "parquet":
-        from psbench.data import parquet  # only Parquet pays for importing DuckDB
+        from psbench.data.parquet import open_parquet  # imports DuckDB
 
-        return parquet.read_layout(source)
+        return open_parquet(source)
     if format and format in sparse.FORMATS:
-        return sparse.read_layout(source, lines, format, like)
-    label = like.names[like.positions("label")[0]] if like else source.options.label
-    return delimited.read_layout(source, lines, format, label)
+        return sparse.open_sparse(source, lines, format, trained)
+    label = trained.names[trained.positions("label")[0]] if trained else source.options.label
+    return open_delimited(source, lines, format, label)
 
 
-def recognise(source: Source, like: Encoding | None) -> tuple[str | None, list[str]]:
+def recognise(source: Source, trained: Encoding | None) -> tuple[str | None, list[str]]:
     """The format, or None for delimited text of some kind, and the first lines of any text."""
     path, options = source.files[0], source.options
     format = options.format and choose("format", options.format, FORMATS)
     if options.slots and format not in (None, "multislot"):
         raise InputError(f"--slots describes MultiSlot text, not {format}. Drop one of the two.")
     format = "multislot" if options.slots else format
-    if like and like.format in sparse.FORMATS:
-        format = like.format
+    if trained and trained.format in sparse.FORMATS:
+        format = trained.format
 
     with open_text(path) as file:
         magic = file.buffer.read(512)
@@ -62,7 +63,7 @@ def recognise(source: Source, like: Encoding | None) -> tuple[str | None, list[s
         lines = list(islice(file, HEAD_ROWS))
     if not any(map(str.strip, lines)):
         raise InputError(f"{path} is empty.")
-    return format or (None if like else _format_of_pairs(path, lines)), lines
+    return format or (None if trained else _format_of_pairs(path, lines)), lines
 
 
 def _format_of_pairs(path: Path, lines: list[str]) -> str | None:

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from psbench.config import Settings
-from psbench.data.ahead import ahead
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
 from psbench.data.conversion import converted
 from psbench.data.dataset import describe
+from psbench.data.reader import ahead
 from psbench.data.source import Options, Progress, Source, quiet
 from psbench.data.store import StoredRows, write_rows
 from psbench_kernels import Array

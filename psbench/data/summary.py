@@ -6,7 +6,7 @@ import numpy as np
 
 from psbench.data.columns import Column
 from psbench.data.conversion import Converted
-from psbench.data.delimited import SEPARATORS
+from psbench.data.header import SEPARATORS
 from psbench.data.source import Source
 
 

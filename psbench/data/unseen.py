@@ -1,35 +1,28 @@
 """Rows to predict. Their columns have the roles that they had in training, and need no label."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from psbench.data import formats, scan
+from psbench.data import formats, header
+from psbench.data.batch import Batch
 from psbench.data.cache import cached
-from psbench.data.columns import check_points, require_numbers
+from psbench.data.columns import Profile
+from psbench.data.conversion import require_lists_fit
 from psbench.data.dataset import describe
-from psbench.data.delimited import (
-    by_column,
-    find_decimal_mark,
-    find_separator,
-    header_names,
-    split_head,
-)
+from psbench.data.delimited import MOST_TITLE_ROWS, Delimited, by_column
 from psbench.data.encoding import Encoding
 from psbench.data.fields import is_number, label_class
-from psbench.data.layout import Layout
 from psbench.data.prepare import Scaling
+from psbench.data.reader import Inputs, Reader
 from psbench.data.source import Source
-from psbench.data.splitting import MOST_TITLE_ROWS, Splitter
 from psbench.data.store import map_rows, write_rows
-from psbench.data.table import require_lists_fit
 from psbench.errors import InputError
 
-Rows = list[list[str]]
-# For each column of the training file, where this file has it.
-Places = dict[int, int]
+Places = dict[int, int]  # for each column of the training file, where this file has it
 
 
 def prepared_unseen(
@@ -44,52 +37,57 @@ def prepared_unseen(
 def _write(folder: Path, source: Source, encoding: Encoding) -> None:
     format, lines = formats.recognise(source, encoding)
     if format is None:
-        layout, places = _read_delimited(source, lines, encoding)
+        reader, places = _open_delimited(source, lines, encoding)
     else:
-        layout = formats.read_layout(source, encoding)
-        places = _by_name(layout.names, encoding)
+        reader = formats.open_reader(source, encoding)
+        places = _by_name(reader.names, encoding)
     features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
     if missing := [encoding.names[at] or str(at + 1) for at in features if at not in places]:
         raise InputError(
-            f"{layout.path} lacks columns that the model was trained on: "
+            f"{reader.path} lacks columns that the model was trained on: "
             f"{', '.join(map(repr, missing[:20]))}. Add them, under those names."
         )
-    require_lists_fit(layout, encoding)
+    require_lists_fit(reader, encoding)
 
     dense = {places[at]: encoding.width(at) for at in encoding.positions("dense")}
     slots = [places[at] for at in encoding.positions("categorical")]
-    profile = scan.profile(layout, None, list(dense))
-    notes = layout.notes + profile.notes
-    for at in dense:
-        require_numbers(layout, profile, at, settled=True)
-        check_points(layout, profile, at, True, notes)
+    profile = Profile(reader, None, list(dense))
     scaling = Scaling(np.array(encoding.mean), np.array(encoding.deviation))
-    batches = scan.read_batches(layout, None, [], dense, slots)
-    write_rows(folder / "train", map(scaling.apply, batches), lasting=True)
+
+    def batches() -> Iterator[Batch]:
+        for cells in profile.counted_blocks():
+            for at in dense:
+                profile.require_numbers(at, given=True)
+            yield scaling.apply(reader.batch(cells, Inputs(dense, slots)))
+
+    write_rows(folder / "train", batches(), lasting=True)
     write_rows(folder / "test", [map_rows(folder / "train").slice(0, 0)])
+    notes = reader.notes + profile.notes
+    for at in dense:
+        profile.check_points(at, True, notes)
     describe(folder, 0, notes, None)
 
 
-def _read_delimited(source: Source, lines: list[str], encoding: Encoding) -> tuple[Layout, Places]:
+def _open_delimited(source: Source, lines: list[str], encoding: Encoding) -> tuple[Reader, Places]:
     path = source.files[0]
     features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
-    separator = find_separator(lines, encoding.separator + "\t;,|")
-    rows = split_head(path, lines, separator)
+    separator = header.find_separator(lines, encoding.separator + "\t;,|")
+    rows = header.split_head(path, lines, separator)
     wanted = {encoding.names[at].lower() for at in features} - {""}
     shared = [len(wanted.intersection(map(str.lower, row))) for row in rows[:MOST_TITLE_ROWS]]
-    header = 2 * max(shared) > len(wanted)
-    if header:
+    has_header = 2 * max(shared) > len(wanted)
+    if has_header:
         start = shared.index(max(shared))
     else:
         fewest_fields = min(2, len(encoding.names) - 1)
         start = next((at for at, row in enumerate(rows) if len(row) >= fewest_fields), 0)
     notes = [f"skipped above the table: {' '.join(row)[:50]!r}" for row in rows[:start] if any(row)]
-    body = [row for row in rows[start + header :] if row]
+    body = [row for row in rows[start + has_header :] if row]
     if not body:
         raise InputError(f"{path} has a header but no rows.")
 
-    if header:
-        names = header_names(path, rows[start], body, notes)
+    if has_header:
+        names = header.header_names(path, rows[start], body, notes)
         places = _by_name(names, encoding)
     else:
         places = _by_position(path, body, encoding, notes)
@@ -101,28 +99,21 @@ def _read_delimited(source: Source, lines: list[str], encoding: Encoding) -> tup
 
     decimal_mark = encoding.decimal_mark
     if separator != encoding.separator:
-        decimal_mark = find_decimal_mark(body, notes) if separator == ";" else "."
-    splitter = Splitter(
-        first_file=path,
-        separator=separator,
-        header=rows[start] if header else None,
-        skipped_rows=start + header,
-        width=len(names),
-        most_fields=max(len(names), *map(len, body)),
-        keeps_empty_rows=True,
-    )
-    layout = Layout(
+        decimal_mark = header.find_decimal_mark(body, notes) if separator == ";" else "."
+    reader = Delimited(
         source=source,
         format="tsv" if separator == "\t" else "csv",
         names=names,
-        head=by_column(body, len(names)),
-        read_file=splitter.read,
-        header=header,
+        top=rows[: start + has_header],
+        first_rows=body,
+        most_fields=max(len(names), *map(len, body)),
+        keeps_empty_rows=True,
+        header=has_header,
         separator=separator,
         decimal_mark=decimal_mark,
         notes=notes,
     )
-    return layout, places
+    return reader, places
 
 
 def _by_name(names: list[str], encoding: Encoding) -> Places:
@@ -138,7 +129,7 @@ def _by_name(names: list[str], encoding: Encoding) -> Places:
     return places
 
 
-def _by_position(path: Path, body: Rows, encoding: Encoding, notes: list[str]) -> Places:
+def _by_position(path: Path, body: list[list[str]], encoding: Encoding, notes: list[str]) -> Places:
     """The training file's columns, or all of them but the label."""
     expected, [label] = len(encoding.names), encoding.positions("label")
     width = max(map(len, body))

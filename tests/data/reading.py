@@ -1,9 +1,11 @@
 """What the tests of data formats share."""
 
+from types import SimpleNamespace
+
 import duckdb
 import numpy as np
 
-from psbench.data import table as tables
+from psbench.data.conversion import read_table
 from psbench.data.source import Options, Source
 
 
@@ -13,7 +15,10 @@ def write_parquet(path, select):
 
 
 def open_table(path, like=None, **options):
-    return tables.open_table(Source.at(path, Options(**options)), like and like.encoding)
+    stored, source = [], Source.at(path, Options(**options))
+    table = read_table(source, lambda batches: stored.append([*batches]), like and like.encoding)
+    rows = sum(map(len, stored[-1]))
+    return SimpleNamespace(**vars(table), batches=lambda: iter(stored[-1]), rows=rows)
 
 
 def contents(table):

@@ -28,10 +28,10 @@ def entry(write, tmp_path):
 
 
 def test_a_file_is_converted_again_only_if_it_or_its_options_change(write, tmp_path, monkeypatch):
-    path, conversions, open_table = write(TABLE), [], conversion.open_table
+    path, conversions, read_table = write(TABLE), [], conversion.read_table
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(
-        conversion, "open_table", lambda *a: conversions.append(a) or open_table(*a)
+        conversion, "read_table", lambda *a: conversions.append(a) or read_table(*a)
     )
 
     def load(**settings):

@@ -61,7 +61,7 @@ SAVED_AS = {
 def test_sparse_text_is_recognised_and_read(write, format, saved_as):
     text, options, expected = SAMPLES[format]
     table = open_table(write(SAVED_AS[saved_as](text)), **options)
-    assert (table.layout.format, contents(table)) == (format, expected)
+    assert (table.encoding.format, contents(table)) == (format, expected)
 
 
 def test_a_key_keeps_its_value_and_large_ones_are_noted(write):
@@ -71,7 +71,7 @@ def test_a_key_keeps_its_value_and_large_ones_are_noted(write):
 
 
 def test_a_table_of_clock_times_is_not_libsvm(write):
-    assert open_table(write("label\tat\n1\t12:30\n0\t9:15\n")).layout.format == "tsv"
+    assert open_table(write("label\tat\n1\t12:30\n0\t9:15\n")).encoding.format == "tsv"
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_names_are_never_globs_or_sql(write):
 def test_criteo_as_published_stripped_and_saved_by_pandas(write):
     rows = criteo_rows()
     plain = open_table(write("".join("\t".join(row) + "\n" for row in rows), "plain"))
-    assert (plain.layout.format, plain.notes) == ("criteo", [])
+    assert (plain.encoding.format, plain.notes) == ("criteo", [])
     assert roles(plain) == ["label"] + ["dense"] * 13 + ["categorical"] * 26
 
     ragged = open_table(write("".join("\t".join(row).rstrip() + "\n" for row in rows), "ragged"))
@@ -231,10 +231,57 @@ def test_max_rows_stops_before_a_broken_row(write, city):
 def test_rows_and_lines_are_right_across_blocks(write, monkeypatch):
     text = "label,note\n" + '0,"two\nlines"\n1,plain\n\n' * 9
     expected = contents(open_table(write(text)))
-    monkeypatch.setattr("psbench.data.splitting._BLOCK_CHARACTERS", 3)
+    monkeypatch.setattr("psbench.data.delimited._BLOCK_CHARACTERS", 3)
     assert contents(open_table(write(text))) == expected
     with pytest.raises(InputError, match="line 38: 3 fields"):
         open_table(write(text + "0,a,b\n"))
+
+
+@pytest.mark.parametrize(
+    ("top", "bottom"),
+    [
+        ("0,5\n1,7\n", "0,007\n"),  # turns out categorical
+        ("0,\n1,\n", "0,5\n"),  # turns out to hold values
+        ("0,5\n1,1e+99\n", "0,007\n"),  # not too large after all
+        ("0,5\n0,7\n", "1,5\n"),  # one class at first
+        ("ham,5\nham,7\nspam,5\n", "spam,5\n" * 4),  # the other class turns out rarer
+    ],
+)
+def test_later_blocks_overrule_the_first(write, monkeypatch, top, bottom):
+    path = write("label,x\n" + top * 2 + bottom)
+    whole = open_table(path)
+    monkeypatch.setattr("psbench.data.delimited._BLOCK_CHARACTERS", len(top * 2) - 1)
+    in_blocks = open_table(path)
+    assert len(list(in_blocks.batches())) > 1
+    assert (contents(in_blocks), in_blocks.columns) == (contents(whole), whole.columns)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [(",5", "label.* is empty"), ("2,5", "is '2'"), ("0,oops", "'oops'"), ("0,1e+99", "too large")],
+)
+def test_a_bad_row_after_the_first_block_is_refused(write, monkeypatch, row, message):
+    monkeypatch.setattr("psbench.data.delimited._BLOCK_CHARACTERS", 15)
+    with pytest.raises(InputError, match=f"line 7: .*{message}"):
+        open_table(write("label,x\n" + "0,5\n1,7\n" * 2 + f"\n{row}\n0,5\n1,7\n"))
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        ('"a"b', "ab"),
+        ('"a" "b"', 'a "b"'),
+        ('   "a,b"', "a,b"),
+        ('a"b', 'a"b'),
+        ('"a,""b"""', 'a,"b"'),
+        ("\xa0a\t", "a"),
+        ("\u3000a", "\u3000a"),
+        ("\ufeffa", "\ufeffa"),
+    ],
+)
+def test_a_field_is_unquoted_and_trimmed(write, written, text):
+    rows = contents(open_table(write(f"a,label\n{written},1\np,0\n")))
+    assert rows[0] == (1, [], [[key(0, text)]])
 
 
 def test_a_folder_or_a_pattern_is_its_files_in_order(write, tmp_path):

@@ -1,0 +1,174 @@
+"""What the readers of all formats share: a source's columns, and passes over its rows."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from psbench.data.batch import Batch
+from psbench.data.cells import OTHER, Cells, bag_of
+from psbench.data.fields import label_class, number_of
+from psbench.data.source import Source
+from psbench.errors import InputError
+from psbench_kernels import Array
+
+Item = TypeVar("Item")
+Decision = tuple[str, str]  # a column's role (label, dense, categorical or ignored), and why
+
+HEAD_ROWS = 1000
+_UNORDERED = ("libffm", "slot:id", "id:slot")  # Their slots have names, but no order.
+
+
+class DenseError(InputError):
+    """A row does not fit the dense features."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The columns that a batch is made from."""
+
+    dense: dict[int, int]  # with the number of features in each
+    slots: list[int]
+    label: int | None = None
+    positive: str = ""  # the label's class
+
+
+@dataclass(kw_only=True)
+class Reader(ABC):
+    source: Source
+    format: str
+    names: list[str]  # one a column; empty where the file gives none
+    header: bool = True
+    separator: str = ""  # of delimited text
+    decimal_mark: str = "."
+    declared: dict[int, Decision] = field(default_factory=dict)  # by a type or a schema
+    notes: list[str] = field(default_factory=list)
+
+    @abstractmethod
+    def read_file(self, path: Path, most_rows: int) -> Iterator[Cells]:
+        """The first rows of one of the files, in blocks that are not empty."""
+
+    @property
+    def path(self) -> Path:
+        return self.source.files[0]
+
+    @cached_property
+    def head(self) -> list[list[str]]:
+        """The first rows' trimmed fields, column by column."""
+        rows = min(HEAD_ROWS, self.source.options.max_rows or HEAD_ROWS)
+        for path in self.source.files:
+            for cells in self.read_file(path, rows):
+                return [cells.first_texts(column) for column in range(cells.width)]
+        raise InputError(f"{self.path} has no rows.")
+
+    def describe(self, column: int) -> str:
+        name = self.names[column]
+        if self.format in _UNORDERED:
+            return f"slot {name!r}"
+        return f"column {column + 1}" + (f" ({name!r})" if name else "")
+
+    def columns_called(self, given: str) -> list[int]:
+        """By number from 1, or by name in any letter case."""
+        given = given.strip()
+        numbered = self.format not in _UNORDERED
+        if numbered and given.isdecimal() and 0 < int(given) <= len(self.names):
+            return [int(given) - 1]
+        if self.names.count(given) == 1 and given:
+            return [self.names.index(given)]
+        return [at for at, name in enumerate(self.names) if name and name.lower() == given.lower()]
+
+    def blocks(self, doing: str) -> Iterator[Cells]:
+        """One pass over the files, up to --max-rows."""
+        files, limit, rows = self.source.files, self.source.options.max_rows or sys.maxsize, 0
+        for number, path in enumerate(files):
+            for cells in ahead(self.read_file(path, limit - rows)):
+                rows += len(cells)
+                yield cells
+                share = (number + cells.share_read) / len(files)
+                self.source.progress(doing, max(share, rows / limit))
+            if rows == limit:
+                return
+
+    def find(self, column: int, wanted: Callable[[str], bool]) -> tuple[str, str]:
+        """Where the first such value is, and its text. It takes a pass: for messages only."""
+        for cells in self.blocks("finding the row"):
+            values, bags = cells.select([column])
+            hits = np.flatnonzero(values.map(wanted))[:1]
+            found = [(bag_of(bags, hit), values[hits].texts()[0]) for hit in hits]
+            if wanted(""):
+                found += [(int(row), "") for row in np.flatnonzero(np.diff(bags) == 0)[:1]]
+            if found:
+                row, text = min(found)
+                return cells.where(row), text
+        return str(self.path), ""
+
+    def batch(self, cells: Cells, inputs: Inputs) -> Batch:
+        """It lets bad labels and words in dense columns pass: the caller must refuse those."""
+        labels = np.zeros(len(cells), np.float32)
+        if inputs.label is not None:
+            values, bags = cells.select([inputs.label])
+            labels[np.diff(bags) > 0] = values.map(lambda text: label_class(text) == inputs.positive)
+        values, bags = cells.select(inputs.slots)
+        return Batch(
+            labels=labels,
+            dense=self._dense(cells, list(inputs.dense), np.array([*inputs.dense.values()], int)),
+            keys=values.keys(bags, len(inputs.slots)),
+            slots=len(inputs.slots),
+            offsets=bags,
+            values=cells.weights_of(values),
+        )
+
+    def _dense(self, cells: Cells, columns: list[int], widths: Array) -> Array:
+        """Raw values, and NaN where missing."""
+        values, bags, numbers, forms = cells.numbers(columns, self.decimal_mark)
+        others = np.flatnonzero(forms == OTHER)
+        numbers[others] = values[others].map(number_of)
+        if len(too_large := np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max)):
+            row, at = divmod(bag_of(bags, too_large[0]), len(columns))
+            raise DenseError(
+                f"{cells.where(row)}: {self.describe(columns[at])} holds "
+                f"{values[too_large].texts()[0]}, which is too large for a 32-bit float. Rescale "
+                "the column, or leave the field empty."
+            )
+        sizes = np.diff(bags).reshape(len(cells), len(columns))
+        if (uneven := (sizes > 0) & (sizes != widths)).any():
+            row, at = np.argwhere(uneven)[0]
+            raise DenseError(
+                f"{cells.where(row)}: {self.describe(columns[at])} is dense and holds "
+                f"{sizes[row, at]} values, where other rows hold {widths[at]}. Give every row "
+                "all of them or none."
+            )
+        dense = np.full((len(cells), widths.sum()), np.nan, np.float32)
+        dense[np.repeat(sizes > 0, widths, axis=1)] = numbers
+        return dense
+
+
+def ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, each made in a thread while the caller works on the one before."""
+    # The first is not overlapped: both stages compile on it, which two threads may not do at once.
+    yield from islice(items, 1)
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
+
+
+@cache
+def database() -> Any:
+    """DuckDB, offline. Our SQL names columns by position; a user's text is only a parameter."""
+    import duckdb  # A run that finds its rows in the cache does not pay for it.
+
+    off = [
+        "autoinstall_known_extensions",
+        "autoload_known_extensions",
+        "enable_external_file_cache",
+    ]
+    return duckdb.connect(config={"threads": 1, **dict.fromkeys(off, False)})
