@@ -10,11 +10,13 @@ from typing import TextIO
 from psbench.errors import InputError
 
 
-def require_writable(path: Path, flag: str) -> None:
+def require_writable(flag: str, path: Path, suffix: str) -> None:
     """Find out before the work, and not after it, that the file of this flag can be written."""
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise InputError(f"{flag} {path} must name a {suffix} file.")
     try:
         if path.exists() and not path.is_file():
-            raise InputError(f"{flag} {path} is a folder or a device. Give {flag} a file's name.")
+            raise InputError(f"{flag} {path} is a pipe or a device. Give {flag} a file's name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The user's own code, named as module:attribute."""
+"""The user's own code, named as module:attribute; and modules that load only once used."""
 
 import sys
 from importlib import import_module
@@ -19,3 +19,14 @@ def imported(what: str, reference: str) -> Any:
             f"cannot load the {what} {reference}: {error}. Name it as module:name, without .py, "
             "with the module in this folder or on PYTHONPATH."
         ) from error
+
+
+class Lazy:
+    """A module that is imported at first use, so that commands which need none of it start fast."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        setattr(self, attribute, value := getattr(import_module(self._name), attribute))
+        return value

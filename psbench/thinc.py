@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from thinc.api import Model, Optimizer
 
-from psbench.config import Settings, choose
+from psbench.config import choose
 from psbench.errors import InputError
 from psbench.library.bundles import Bundle, Tensor, bundled
-from psbench.library.placement import Placement
-from psbench.library.worker import Worker
+from psbench.library.worker import Worker, placed
 from psbench.strategies.base import Strategy
 from psbench.tables.optimizers import Step
 from psbench_kernels import Array
@@ -49,10 +48,10 @@ class DistributedOptimizer(Worker):
     ) -> None:
         self._optimizer = optimizer
         self._sums = choose("reduce", reduce, ["mean", "sum"]) == "sum"
-        placement = Placement(strategy, comm, options)
+        placement = placed(strategy, comm, options)
         if callable(optimizer.learn_rate):
             raise InputError("thinc 9 is not supported, as in spaCy 3.8. Install thinc 8.3 or 10.")
-        if placement.kind.racy or not getattr(placement.kind, "sends_ahead", True):
+        if placement.kind.racy or placement.kind.delays_dense:
             raise InputError(
                 f"{placement.name} cannot take thinc's parameters one at a time. Use allreduce or "
                 "a ps- strategy."
@@ -60,17 +59,23 @@ class DistributedOptimizer(Worker):
         self._places = placement.cluster.everyone.together(lambda: dict(_parameters(model)))
         self._names = {(node.id, key): name for name, (node, key) in self._places.items()}
         weights = {name: node.get_param(key) for name, (node, key) in self._places.items()}
-        placement.agree({name: w.shape for name, w in weights.items()} | {"reduce": reduce})
-        placement.settings = _in_calls(placement.settings, len(weights))
+        placement.cluster.everyone.require_same(
+            {name: w.shape for name, w in weights.items()} | {"reduce": reduce}
+        )
+        if "staleness" in placement.options:  # the strategy sees a step for each parameter
+            staleness = placement.options["staleness"] * len(weights)
+            placement = replace(placement, options={**placement.options, "staleness": staleness})
         bundles = bundled(
-            (Tensor(n, w.shape, w.dtype.name) for n, w in weights.items()), placement.servers, 0
+            (Tensor(n, w.shape, w.dtype.name) for n, w in weights.items()),
+            len(placement.team.roles.servers),
+            0,
         )
         rule = partial(_OwnOptimizer, optimizer, self._sums)
         job = placement.job(
             [bundle.spec(rule) for bundle in bundles],
             {bundle.name: bundle.packed(weights) for bundle in bundles},
-            terms=self._terms(1.0),
-            piecemeal=True,
+            hyperparameters=len(self._hyperparameters(1.0)),
+            partial_steps=True,
         )
         self._join(placement, bundles, job)
         self._bundle_of = {bundle.tensors[0].name: bundle for bundle in bundles}
@@ -103,7 +108,9 @@ class DistributedOptimizer(Worker):
         bundle = self._only = self._bundle_of[name]
         bundle.views(self._grads[bundle.name])[name][...] = gradient
         samples = 1 if self._sums else self.samples
-        self._step({bundle.name: self._grads[bundle.name]}, samples, self._terms(lr_scale))
+        self._step(
+            {bundle.name: self._grads[bundle.name]}, samples, self._hyperparameters(lr_scale)
+        )
         self._only = None
         weights[...] = self._places[name][0].get_param(key[1])
         gradient.fill(0)
@@ -125,7 +132,7 @@ class DistributedOptimizer(Worker):
         else:
             super().__setattr__(name, value)
 
-    def _terms(self, lr_scale: float) -> tuple[float, ...]:
+    def _hyperparameters(self, lr_scale: float) -> tuple[float, ...]:
         return lr_scale, *(float(getattr(self._optimizer, name)) for name in _SETTINGS)
 
     def _fetch_state(self, call: str) -> None:
@@ -133,7 +140,7 @@ class DistributedOptimizer(Worker):
         _take_state(self._optimizer, self._get(call, ())["optimizer"], keys)
 
     def _refresh(self, train: bool = True) -> None:
-        dense = self._strategy.pull({}, train).dense
+        dense = self._pull_dense(train)
         for bundle in [self._only] if self._only else self._bundles:
             for name, fresh in bundle.views(dense[bundle.name]).items():
                 node, key = self._places[name]
@@ -154,7 +161,7 @@ class _OwnOptimizer:
         self.load({})
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
-        lr_scale, *settings = step.terms
+        lr_scale, *settings = step.hyperparameters
         for name, value in zip(_SETTINGS, settings, strict=True):
             setattr(self._optimizer, name, value)
         grads *= scale * step.samples if self._sums else scale
@@ -206,11 +213,6 @@ def _take_state(optimizer: Optimizer, state: Mapping[str, Array], keys: Mapping[
             optimizer.nr_update = defaultdict(int, {key: int(count) for key, count in own.items()})
         elif getattr(optimizer, slot) is not None:
             setattr(optimizer, slot, own)
-
-
-def _in_calls(settings: Settings, parameters: int) -> Settings:
-    """The strategy sees a step for each parameter."""
-    return replace(settings, staleness=settings.staleness * parameters)
 
 
 def _parameters(model: Any) -> Iterator[tuple[str, tuple[Model[Any, Any], str]]]:

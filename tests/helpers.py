@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from psbench.config import Settings
+from psbench.bench import RunSettings
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
 from psbench.errors import CannotRunError
@@ -37,14 +37,14 @@ def random_rows(rows, seed=0, slots=3, features=2, ragged=True, ids=40):
 
 
 def small_plan(cluster, backend, rows=None, devices=None, **settings):
-    from psbench.bench.defaults import with_known_names
-    from psbench.bench.plan import Plan
+    from psbench.bench.runner import checked
     from psbench.cluster.devices import Devices
+    from psbench.runtime.plan import Plan
 
     train = rows or random_rows(600)
     dataset = Dataset(train=train, validation=train.slice(0, 0), test=random_rows(200, seed=1))
     small = {"batch_size": 16, "samples": 600, "width": 4, "geo_steps": 2, "merge_steps": 2}
-    named = with_known_names(Settings(**small | {"device": "cpu"} | settings))
+    named = checked(RunSettings.of(**small | {"device": "cpu"} | settings), cluster.size)
     return Plan(
         cluster=cluster,
         settings=named,
@@ -59,14 +59,14 @@ def bare_job(cluster, backend, name, tables, initial=None, **settings):
     from psbench.strategies import STRATEGIES
 
     plan = small_plan(cluster, backend, **settings)
-    return entrant_or_skip(plan, STRATEGIES[name]).job(tables, initial or {}, plan.settings)
+    return placed_or_skip(plan, STRATEGIES[name]).job(tables, initial or {})
 
 
 def assert_passes(plan, name):
     from psbench.bench.checks import check
     from psbench.strategies import STRATEGIES
 
-    verdict = check(plan, entrant_or_skip(plan, STRATEGIES[name]))
+    verdict = check(plan, placed_or_skip(plan, STRATEGIES[name]))
     assert verdict.passed, verdict.detail
 
 
@@ -76,8 +76,10 @@ def measured(plan, name):
     from psbench.bench.measure import measure
     from psbench.strategies import STRATEGIES
 
-    entrant, samples = entrant_or_skip(plan, STRATEGIES[name]), plan.settings.samples
-    measurement = measure(plan, entrant, plan.model(entrant.backend), [samples // 2, samples], 0)
+    placement, samples = placed_or_skip(plan, STRATEGIES[name]), plan.settings.samples
+    measurement = measure(
+        plan, placement, plan.model(placement.backend), [samples // 2, samples], 0
+    )
     assert audit(measurement, samples) is None
     return measurement
 
@@ -86,11 +88,26 @@ def sent_bytes(measurement):
     return sum(tally.sent_bytes for tally in measurement.workers + measurement.servers)
 
 
-def entrant_or_skip(plan, kind):
+def placed_or_skip(plan, kind):
+    """It skips only where the ranks do not suit, so that no strategy passes by never running."""
     try:
-        return plan.entrant(kind.__name__, kind)
+        return plan.place(kind.__name__, kind)
     except CannotRunError as reason:
+        cluster = plan.cluster
+        too_few = kind.uses_servers and cluster.size <= (plan.settings.servers or 1)
+        if not (too_few or (len(cluster.nodes) > 1 and not kind.crosses_nodes)):
+            raise
         pytest.skip(str(reason))
+
+
+def step(strategy, keys, grads, samples=1):
+    """Pull these keys, and push these gradients, each with a row for every distinct key."""
+    pull = strategy.pull(keys)
+    params = pull.wait()
+    strategy.push(grads, pull, samples)
+    strategy.end_step()
+    pull.close()
+    return params
 
 
 def launch(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from psbench.bench.plan import Plan
+from psbench.bench import RunPlan
 from psbench.bench.stragglers import Straggler
 from psbench.bench.tuning import soonest
 from psbench.record import Result
@@ -15,7 +15,7 @@ _WIDE_AUC_RANGE = 0.01
 _FEW_TEST_ROWS = 200  # of the rarer class
 
 
-def caveats(plan: Plan, results: list[Result]) -> list[str]:
+def caveats(plan: RunPlan, results: list[Result]) -> list[str]:
     return (
         _of_the_cluster(plan, results)
         + _of_the_gpus(plan)
@@ -26,7 +26,7 @@ def caveats(plan: Plan, results: list[Result]) -> list[str]:
     )
 
 
-def _of_the_cluster(plan: Plan, results: list[Result]) -> list[str]:
+def _of_the_cluster(plan: RunPlan, results: list[Result]) -> list[str]:
     cluster, found = plan.cluster, []
     if cluster.oversubscribed:
         found.append(
@@ -44,7 +44,7 @@ def _of_the_cluster(plan: Plan, results: list[Result]) -> list[str]:
     return found
 
 
-def _of_the_gpus(plan: Plan) -> list[str]:
+def _of_the_gpus(plan: RunPlan) -> list[str]:
     devices, ranks = plan.devices, len(plan.devices.gpu_of)
     weaknesses = {
         "The GPU is simulated, so these speeds mean nothing.": devices.kind == "cuda-sim",
@@ -60,7 +60,7 @@ def _of_the_gpus(plan: Plan) -> list[str]:
     return [weakness for weakness, applies in weaknesses.items() if applies]
 
 
-def _of_the_data(plan: Plan) -> list[str]:
+def _of_the_data(plan: RunPlan) -> list[str]:
     found = [f"Data: {note.rstrip('.')}." for note in plan.dataset.notes]
     if plan.task and plan.task.metric:
         return [*found, f"What is shown as AUC is the metric of {plan.settings.model}."]
@@ -111,7 +111,7 @@ def _of_the_results(results: list[Result]) -> list[str]:
     return found
 
 
-def _of_the_stragglers(plan: Plan, results: list[Result]) -> list[str]:
+def _of_the_stragglers(plan: RunPlan, results: list[Result]) -> list[str]:
     slow = Straggler.parse(plan.settings.straggler, plan.cluster.size).ranks
     spared = [r.strategy for r in results if slow & {server.rank for server in r.server_loads}]
     if not spared:
@@ -122,7 +122,7 @@ def _of_the_stragglers(plan: Plan, results: list[Result]) -> list[str]:
     ]
 
 
-def _of_the_tuning(plan: Plan, results: list[Result]) -> list[str]:
+def _of_the_tuning(plan: RunPlan, results: list[Result]) -> list[str]:
     edges: dict[str, list[str]] = {}
     for result in results:
         if not (best := next((trial for trial in result.tuning if trial.chosen), None)):

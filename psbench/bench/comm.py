@@ -7,22 +7,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
 
-from psbench.bench.operations import Allgather, Allreduce, Operation, RoundTrip
-from psbench.bench.plan import Entrant, enter
+from psbench.bench.operations import Allgather, DenseSum, RoundTrip, Timed
 from psbench.bench.recording import cluster_facts
 from psbench.cluster.devices import choose_devices
 from psbench.cluster.topology import Cluster
-from psbench.config import Settings
-from psbench.errors import CannotRunError, InputError
+from psbench.errors import InputError
 from psbench.record import CommRecord, CommResult
+from psbench.runtime.placement import Placement, place, required
+from psbench.runtime.settings import Settings
 from psbench.strategies import STRATEGIES
+from psbench.tables.optimizers import OptimizerOptions
 
 # Each operation's maker, and the strategy whose roles it takes.
-OPERATIONS: dict[str, tuple[Callable[[Entrant, Settings, int], Operation], str]] = {
+OPERATIONS: dict[str, tuple[Callable[[Placement, OptimizerOptions, int], Timed], str]] = {
     "push": (partial(RoundTrip, push=True, pull=False), "ps-sync"),
     "pull": (partial(RoundTrip, push=False, pull=True), "ps-sync"),
     "push+pull": (partial(RoundTrip, push=True, pull=True), "ps-sync"),
-    "allreduce": (Allreduce, "allreduce"),
+    "allreduce": (DenseSum, "allreduce"),
     "allgather": (Allgather, "allreduce"),
 }
 _VALUE_BYTES = 4
@@ -35,6 +36,7 @@ def benchmark(
     settings: Settings,
     names: Sequence[str],
     sizes: Sequence[int],
+    repeats: int,
     progress: Callable[[str, float], None],
 ) -> CommRecord:
     """Collective."""
@@ -47,15 +49,13 @@ def benchmark(
         raise InputError(f"buffers of {max(sizes):,} bytes may not fit in memory. Lower --sizes.")
     for name in names:
         make, strategy = OPERATIONS[name]
-        try:
-            entrant = enter(cluster, settings, devices, backend, name, STRATEGIES[strategy])
-        except CannotRunError as error:
-            raise InputError(f"{name} cannot run: {error}.") from error
+        with required(name):
+            placement = place(cluster, settings, name, STRATEGIES[strategy], devices, backend)
         for size in sizes:
             progress(f"{name}, {size:,} bytes", len(results) / (len(names) * len(sizes)))
             values, own = math.ceil(size / _VALUE_BYTES), None
-            if entrant.team.members:
-                own = _measured(make(entrant, settings, values), entrant, settings.repeats)
+            if placement.team.members:
+                own = _measured(make(placement, settings, values), placement, repeats)
             seconds, wrong = next(filter(None, cluster.everyone.allgather(own)))
             ratios = [
                 mpi / ours for mpi, ours in zip(seconds["mpi"], seconds["psbench"], strict=True)
@@ -64,8 +64,8 @@ def benchmark(
                 CommResult(
                     operation=name,
                     size_bytes=values * _VALUE_BYTES,
-                    workers=len(entrant.team.roles.workers),
-                    servers=len(entrant.team.roles.servers),
+                    workers=len(placement.team.roles.workers),
+                    servers=len(placement.team.roles.servers),
                     seconds=median(seconds["psbench"]),
                     mpi_seconds=median(seconds["mpi"]),
                     updating_seconds=median(seconds["updating"]) if "updating" in seconds else None,
@@ -80,17 +80,17 @@ def benchmark(
 
 
 def _measured(
-    operation: Operation, entrant: Entrant, repeats: int
+    operation: Timed, placement: Placement, repeats: int
 ) -> tuple[dict[str, list[float]], int]:
     """By way, each trial's seconds for one operation; and the wrong values on all ranks."""
-    members = entrant.team.members
+    members = placement.team.members
     assert members is not None
 
     def trial(way: Callable[[int], None], times: int) -> float:
         members.barrier()
         started = time.perf_counter()
         way(times)
-        entrant.backend.synchronize()
+        placement.backend.synchronize()
         return max(members.allgather(time.perf_counter() - started)) / times
 
     for way in operation.ways.values():  # connects, compiles, and touches every buffer

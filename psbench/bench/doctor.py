@@ -8,11 +8,11 @@ from psbench import machine
 from psbench.cluster.devices import Devices, choose_devices, load_device
 from psbench.cluster.launch import library_name
 from psbench.cluster.meter import Meter
-from psbench.cluster.roles import with_servers
+from psbench.cluster.roles import RoleOptions, with_servers
 from psbench.cluster.topology import Cluster
 from psbench.cluster.transport import Transfers
-from psbench.config import Settings
 from psbench.errors import CannotRunError
+from psbench.runtime.settings import Settings
 
 _ENOUGH_SHARED_BYTES = 2**30
 _MESSAGE_VALUES = 2**16  # long enough to leave MPI's path for short messages
@@ -85,7 +85,7 @@ def _gpus(devices: Devices) -> list[Finding]:
     ]
 
 
-def _messages(cluster: Cluster, settings: Settings, devices: Devices) -> Finding:
+def _messages(cluster: Cluster, settings: RoleOptions, devices: Devices) -> Finding:
     """Each worker and each server send each other an array, as a push and a pull would go."""
     try:
         roles = with_servers(cluster.nodes, settings.servers, settings.server_nodes)

@@ -1,47 +1,57 @@
-"""How much memory a strategy's tables will take, worked out before they are filled."""
+"""How many keys the data has, and so how much memory a strategy's tables will take."""
 
 from collections import Counter
+from functools import partial
+from itertools import pairwise
 
-from psbench.bench.overlap import count_keys, held_row_bytes
-from psbench.bench.plan import Entrant, Plan
+import numpy as np
+
+from psbench.bench import RunPlan
+from psbench.data.batch import Batch
 from psbench.errors import CannotRunError
+from psbench.models.base import Model
+from psbench.record import TableFacts
+from psbench.runtime.placement import Placement, Session
 from psbench.strategies.base import Job
-from psbench.strategies.session import Session
 from psbench.tables.backend import cpu_backend
+from psbench.tables.sparse import MAX_LOAD
+from psbench.tables.spec import TableSpec
+from psbench_kernels.hashing import mix
+
+_KEPT_HASHES = 16_384  # counts are exact up to this, and good to about 0.8% beyond
+_CHUNK_ROWS, _MOST_ROWS = 16_384, 2**20
+_INDEX_ENTRY_BYTES = 16
 
 
-def distinct_keys(plan: Plan) -> dict[str, int]:
+def keys_met(plan: RunPlan) -> dict[str, int]:
     """Collective. By sparse table, how many keys a run meets."""
     everyone = plan.cluster.everyone
-    return everyone.broadcast(everyone.together(lambda: {} if everyone.rank else _count(plan)))
+    return everyone.broadcast(everyone.on_first(lambda: _count(plan))) or {}
 
 
-def _count(plan: Plan) -> dict[str, int]:
+def _count(plan: RunPlan) -> dict[str, int]:
     rows = plan.dataset.train
     stop = min(len(rows), plan.settings.samples or 0)
     counts = count_keys(plan.model(cpu_backend()), rows, [stop])[1]
     return {name: count for name, [count] in counts.items()}
 
 
-def table_bytes(plan: Plan, entrant: Entrant, keys: dict[str, int]) -> int:
+def table_bytes(plan: RunPlan, placement: Placement, keys: dict[str, int]) -> int:
     """Collective. What the tables need in the fullest machine or GPU, without batches and buffers.
 
     Raises CannotRunError where that is more than is free.
     """
-    cluster, backend = plan.cluster, entrant.backend
-    job = plan.job(entrant, plan.model(backend), plan.settings.seed)
+    cluster, backend = plan.cluster, placement.backend
+    job = plan.job(placement, plan.model(backend), plan.settings.seed)
     sizes = {spec.name: held_row_bytes(spec) * keys.get(spec.name, 1) for spec in job.tables}
-    roles, free_bytes = entrant.team.roles, backend.free_bytes()
-    own_bytes, shortage = float(sum(sizes.values()) if entrant.team.members else 0), None
+    roles, free_bytes = placement.team.roles, backend.free_bytes()
+    own_bytes = float(sum(sizes.values()) if placement.team.members else 0)
     if len(roles.workers + roles.servers) > 1:
-        try:
-            own_bytes = _held_bytes(entrant, job, sizes)
-        except CannotRunError as error:
-            shortage = str(error)
-    if shortage := next(filter(None, cluster.everyone.allgather(shortage)), None):
-        raise CannotRunError(shortage)
+        own_bytes = cluster.everyone.agree(
+            partial(_held_bytes, placement, job, sizes), CannotRunError
+        )
     host = cluster.places[cluster.rank].host
-    memory = host if backend.on_host else entrant.devices.gpu_of[cluster.rank]
+    memory = host if backend.on_host else placement.devices.gpu_of[cluster.rank]
     ranks = cluster.everyone.allgather([memory, round(own_bytes), free_bytes])
     needs: Counter[str] = Counter()
     for name, size, _ in ranks:
@@ -55,12 +65,65 @@ def table_bytes(plan: Plan, entrant: Entrant, keys: dict[str, int]) -> int:
     return max(needs.values())
 
 
-def _held_bytes(entrant: Entrant, job: Job, sizes: dict[str, float]) -> float:
+def _held_bytes(placement: Placement, job: Job, sizes: dict[str, float]) -> float:
     """Only the strategy knows who holds what, so it is started, and stopped at once."""
-    with Session(entrant.kind, job) as session:
+    with Session(placement.kind, job) as session:
         session.run(lambda strategy: None)
         if not (holding := session.holding):
             return 0.0
         held = holding.store.tables.keys() & sizes.keys()
-        sharers = max(map(len, entrant.team.worker_nodes)) if holding.shared else 1
+        sharers = max(map(len, placement.team.worker_nodes)) if holding.shared else 1
         return sum(sizes[name] / holding.shards.get(name, (0, 1))[1] for name in held) / sharers
+
+
+def table_facts(plan: RunPlan, placement: Placement) -> list[TableFacts]:
+    """Nothing for a user's own model, which may find its keys only as it runs."""
+    if plan.task:
+        return []
+    model, rows = plan.model(cpu_backend()), plan.dataset.train
+    rows = rows.slice(0, min(len(rows), _MOST_ROWS))
+    stops = sorted({2**power for power in range(len(rows).bit_length())} | {len(rows)})
+    occurrences, counts = count_keys(model, rows, stops)
+    return [
+        TableFacts(
+            name=spec.name,
+            sparse=spec.sparse,
+            row_bytes=spec.width * np.dtype(spec.dtype).itemsize,
+            held_row_bytes=round(held_row_bytes(spec)),
+            keys_per_sample=occurrences[spec.name] / len(rows),
+            samples=stops if spec.sparse else [],
+            distinct_keys=counts.get(spec.name, []),
+        )
+        for spec in plan.job(placement, model, plan.settings.seed).tables
+    ]
+
+
+def held_row_bytes(spec: TableSpec) -> float:
+    """With its state and its share of the index. A dense table is one row."""
+    value_bytes = np.dtype(spec.dtype).itemsize
+    if spec.sparse:
+        return spec.row_width * value_bytes + _INDEX_ENTRY_BYTES / MAX_LOAD
+    return spec.optimizer.for_dense().row_width(spec.width) * value_bytes
+
+
+def count_keys(
+    model: Model, rows: Batch, stops: list[int]
+) -> tuple[Counter[str], dict[str, list[int]]]:
+    """By sparse table: all occurrences, and the distinct keys in so many first rows.
+
+    The more keys there are, the smaller their least hashes.
+    """
+    least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
+    occurrences, counts = Counter[str](), {name: list[int]() for name in least}
+    for first, last in pairwise([0, *stops]):
+        for start in range(first, last, _CHUNK_ROWS):
+            for name, keys in model.keys(rows.slice(start, min(start + _CHUNK_ROWS, last))).items():
+                hashes = mix(keys)
+                if len(least[name]) == _KEPT_HASHES:
+                    hashes = hashes[hashes < least[name][-1]]
+                least[name] = np.union1d(least[name], hashes)[:_KEPT_HASHES]
+                occurrences[name] += len(keys)
+        for name, kept in least.items():
+            exact = len(kept) < _KEPT_HASHES
+            counts[name].append(len(kept) if exact else (len(kept) - 1) * 2**64 // int(kept[-1]))
+    return occurrences, counts

@@ -1,30 +1,34 @@
-"""One timed training of one strategy. Here is the clock."""
+"""One timed training of one strategy, and getting it ready to be timed. Here is the clock."""
 
 import gc
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from statistics import median
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from psbench import machine
-from psbench.bench.plan import Entrant, Plan
+from psbench.bench import RunPlan
 from psbench.bench.stragglers import Straggler
 from psbench.cluster.meter import Meter, Tally
-from psbench.data.batch import Batch
 from psbench.data.store import release_pages
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models.base import Model
 from psbench.models.task import scores
 from psbench.record import Point
+from psbench.runtime.loop import gathered_logits, train, turns
+from psbench.runtime.placement import Placement, Session
 from psbench.strategies.base import Strategy
-from psbench.strategies.loop import predict, train, turns
-from psbench.strategies.session import Session
-from psbench.tables.keys import even_slices
 from psbench_kernels import Array
 
-_EVALUATION_BATCH = 1024
+_WARM_UP_STEPS = 4
+_THREAD_TRIALS, _TRIAL_STEPS = 3, 24
+
+
+# Where accuracy is measured, in 16ths of the run: densest early, where it changes fastest.
+_STOPS = (1, 2, 3, 4, 6, 8, 10, 13, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,54 +52,68 @@ class Measurement:
         return sum(worker.samples for worker in self.workers)
 
 
+def evaluation_stops(plan: RunPlan, placements: list[Placement]) -> list[int]:
+    """The sample counts at which every strategy stops to be evaluated."""
+    samples, batches = plan.settings.samples or 0, [p.global_batch for p in placements] or [1]
+    # Where they can, stops fall between the updates of every strategy.
+    unit = math.lcm(*batches)
+    if unit > samples // _STOPS[-1]:
+        unit = max(batches)
+    inner = {samples * stop // _STOPS[-1] // unit * unit for stop in _STOPS[:-1]}
+    return sorted(inner - {0} | {samples})
+
+
+def at_whole_steps(placement: Placement, stops: Sequence[int]) -> list[int]:
+    """The stops, moved to where an update ends: one within an update would cost a step more."""
+    inner = {round(stop / placement.global_batch) * placement.global_batch for stop in stops[:-1]}
+    return [*sorted(stop for stop in inner if 0 < stop < stops[-1]), stops[-1]]
+
+
 def measure(
-    plan: Plan,
-    entrant: Entrant,
+    plan: RunPlan,
+    placement: Placement,
     model: Model,
-    marks: Sequence[int],
+    stops: Sequence[int],
     repeat: int,
     most_spans: int = 0,
 ) -> Measurement:
-    """Collective. Trains from fresh weights, and stops the clock at each mark to evaluate.
+    """Collective. Trains from fresh weights, and stops the clock at each stop to evaluate.
 
     Each rank traces its first `most_spans` phases.
     """
     seed = plan.settings.seed + repeat
     # Each round starts elsewhere.
     offset = repeat * len(plan.dataset.train) // plan.settings.repeats
-    job = replace(plan.job(entrant, model, seed), meter=Meter(most_spans, entrant.backend.clock()))
-    cluster, roles = plan.cluster, entrant.team.roles
+    job = plan.job(placement, model, seed, meter=Meter(most_spans, placement.backend.clock()))
+    cluster, roles = plan.cluster, placement.team.roles
     straggler = Straggler.parse(plan.settings.straggler, cluster.size)
-    model = straggler.slowing(model, entrant.backend, cluster.rank, seed)
+    model = straggler.slowing(model, placement.backend, cluster.rank, seed)
 
     def work(strategy: Strategy) -> list[Point]:
         curve = [_evaluate(strategy, model, plan, samples=0, seconds=0.0)]
-        for mark in marks:
+        for stop in stops:
             bounds = turns(
-                strategy, offset + curve[-1].samples, offset + mark, entrant.global_batch
+                strategy, offset + curve[-1].samples, offset + stop, placement.global_batch
             )
             release_pages()
             strategy.workers.barrier()
             started = time.perf_counter()
             train(
-                strategy, model, (plan.dataset.samples(*batch, entrant.backend) for batch in bounds)
+                strategy,
+                model,
+                (plan.dataset.samples(*batch, placement.backend) for batch in bounds),
             )
             strategy.workers.barrier()
             # The longest view: from the first worker that started to the last that finished.
             elapsed_s = max(strategy.workers.allgather(time.perf_counter() - started))
-            curve.append(_evaluate(strategy, model, plan, mark, curve[-1].seconds + elapsed_s))
+            curve.append(_evaluate(strategy, model, plan, stop, curve[-1].seconds + elapsed_s))
         return curve
 
     gc.collect()  # an earlier strategy's tables may hang on reference cycles
     machine.reset_peak_memory()
     curve, finite, shortage = None, True, None
     try:
-        # Overflow is reported once, as divergence, and not by NumPy on every rank.
-        with (
-            threadpool_limits(entrant.team.threads),
-            np.errstate(all="ignore"),
-            Session(entrant.kind, job) as session,
-        ):
+        with Session(placement.kind, job) as session, np.errstate(all="ignore"):
             curve = session.run(work)
             finite = session.holding is None or session.holding.store.is_finite()
     except CannotRunError as error:
@@ -110,7 +128,7 @@ def measure(
         [vars(point) for point in curve or []],
         asdict(job.meter.tally),
         machine.peak_memory_bytes(),
-        entrant.team.threads,
+        placement.team.threads,
         finite,
         shortage,
     ]
@@ -126,21 +144,21 @@ def measure(
         servers=[Tally(**tallies[rank]) for rank in roles.servers],
         peak_rss_bytes=list(peaks),
         threads=threads[roles.workers[0]],
-        straggling_s=_straggling_s(plan, entrant, job.meter),
+        straggling_s=_straggling_s(plan, placement, job.meter),
         timelines=cluster.everyone.gather(_timeline(job.meter)) if most_spans else [],
         diverged=not all(finites)
         or any(point["log_loss"] is None for point in curves[roles.workers[0]]),
     )
 
 
-def _straggling_s(plan: Plan, entrant: Entrant, meter: Meter) -> float:
+def _straggling_s(plan: RunPlan, placement: Placement, meter: Meter) -> float:
     """Collective. Workers in step wait for the slowest of each step, workers under a bound for
     the slowest over the run, and others for nobody."""
-    workers, everyone = entrant.team.roles.workers, plan.cluster.everyone
-    if entrant.kind.lead_bound(plan.settings) is None or len(workers) == 1:
+    workers, everyone = placement.team.roles.workers, plan.cluster.everyone
+    if placement.kind.lead_bound(placement.options) is None or len(workers) == 1:
         return 0.0
     totals = np.array(everyone.allgather(meter.tally.wall_s["compute"]))[list(workers)]
-    if not entrant.kind.synchronous:
+    if not placement.kind.synchronous:
         return float(totals.max() - totals.mean())
     lag = 0.0
     if by_rank := everyone.gather(np.array(meter.compute_s)):
@@ -156,7 +174,9 @@ def _timeline(meter: Meter) -> Array:
     return np.array(meter.timeline).reshape(-1, 3) + np.array([0, epoch_s, epoch_s])
 
 
-def _evaluate(strategy: Strategy, model: Model, plan: Plan, samples: int, seconds: float) -> Point:
+def _evaluate(
+    strategy: Strategy, model: Model, plan: RunPlan, samples: int, seconds: float
+) -> Point:
     """Only the first worker's point has the scores."""
     test, validation = plan.dataset.test, plan.dataset.validation
     auc, loss = scores(plan.task, test.labels, gathered_logits(strategy, model, test))
@@ -172,11 +192,23 @@ def _evaluate(strategy: Strategy, model: Model, plan: Plan, samples: int, second
     )
 
 
-def gathered_logits(strategy: Strategy, model: Model, rows: Batch) -> Array:
-    """The workers share the rows; the first gets all logits, and the others none."""
-    parts = []
-    if len(rows):
-        own = even_slices(len(rows), strategy.workers.size)[strategy.workers.rank]
-        logits = predict(strategy, model, rows.slice(own.start, own.stop), _EVALUATION_BATCH)
-        parts = [part for part in strategy.workers.gather(logits) if len(part)]
-    return np.concatenate(parts) if parts else np.empty(0)
+def warmed_up(plan: RunPlan, placement: Placement) -> Placement:
+    """Compiles all that will be timed. Where workers have cores to spare, it also finds out
+    whether BLAS threads help: on small batches or a busy machine, they do harm."""
+    trial_speed(plan, placement, _WARM_UP_STEPS)
+    threaded = placement.team.workers and placement.team.threads > 1 and placement.backend.on_host
+    if plan.settings.threads or not any(plan.cluster.everyone.allgather(bool(threaded))):
+        return placement
+    plain = replace(placement, team=replace(placement.team, threads=1))
+    gains = [trial_speed(plan, placement) / trial_speed(plan, plain) for _ in range(_THREAD_TRIALS)]
+    return placement if median(gains) > 1 else plain
+
+
+def trial_speed(plan: RunPlan, placement: Placement, steps: int = _TRIAL_STEPS) -> float:
+    """Collective. Samples per second over the first few steps of each worker."""
+    step_samples = len(placement.team.roles.workers) * placement.batch_size
+    samples = min(steps * step_samples, plan.settings.samples or 0)
+    test, model = plan.dataset.test, plan.model(placement.backend)
+    few = test.slice(0, min(len(test), plan.cluster.size * 8))  # little to evaluate on
+    plan = replace(plan, dataset=replace(plan.dataset, test=few, validation=few.slice(0, 0)))
+    return samples / measure(plan, placement, model, [samples], repeat=0).seconds

@@ -6,16 +6,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from psbench.bench.plan import Entrant
 from psbench.cluster.group import Group
 from psbench.cluster.transport import Lane
-from psbench.config import Settings
 from psbench.ps.server import Server
 from psbench.ps.wire import Flag
+from psbench.runtime.placement import Placement
 from psbench.strategies.base import Job
 from psbench.strategies.parameter_server import SynchronousServer
 from psbench.tables.keys import even_slices
-from psbench.tables.optimizers import Optimizer
+from psbench.tables.optimizers import Optimizer, OptimizerOptions
 from psbench.tables.spec import Push, TableSpec
 from psbench_kernels import Array
 
@@ -25,7 +24,7 @@ _WEIGHTS = -1  # the sender of the pattern that servers hold
 Ways = dict[str, Callable[[int], None]]
 
 
-class Operation(Protocol):
+class Timed(Protocol):
     """All is collective over a team's members. Buffers are made beforehand."""
 
     # By name, the ways to do it so many times: psbench, mpi, and updating if it has an optimizer.
@@ -53,13 +52,19 @@ class RoundTrip:
     """Every worker pushes a dense table to the servers of ps-sync, pulls it, or both at once."""
 
     def __init__(
-        self, entrant: Entrant, settings: Settings, values: int, *, push: bool, pull: bool
+        self,
+        placement: Placement,
+        settings: OptimizerOptions,
+        values: int,
+        *,
+        push: bool,
+        pull: bool,
     ) -> None:
         optimizer = Optimizer(name=settings.optimizer, lr=0.01)
         table = TableSpec(name=_TABLE, sparse=False, width=values, optimizer=optimizer)
         job, team = (
-            entrant.job([table], {_TABLE: pattern(values, _WEIGHTS)}, settings),
-            entrant.team,
+            placement.job([table], {_TABLE: pattern(values, _WEIGHTS)}),
+            placement.team,
         )
         assert team.members is not None
         self._members, self._backend, self._values = team.members, job.backend, values
@@ -94,9 +99,9 @@ class RoundTrip:
                 if self._pushes
             )
         self._grads = backend.to_device(pattern(self._values, self._members.rank))
-        end.client.dense[_TABLE].fill(0)
+        end.dense[_TABLE].fill(0)
         self._through(end, 1)
-        pulled = backend.to_host(end.client.dense[_TABLE])
+        pulled = backend.to_host(end.dense[_TABLE])
         return _differing(pulled, pattern(self._values, _WEIGHTS)) if self._pulls else 0
 
     @staticmethod
@@ -110,7 +115,7 @@ class RoundTrip:
         push = Push({_TABLE: self._grads}, samples=1, lr_scale=1.0) if self._pushes else None
         for left in reversed(range(times)):
             flags = Flag.TRAIN if left else Flag.FLUSH | Flag.STOP
-            end.client.exchange(flags, push, dense=[_TABLE] if self._pulls else [])
+            end.client.wait(end.client.request(flags, push, dense=end.dense if self._pulls else {}))
 
     def _plain(self, times: int) -> None:
         members, comm = self._members, self._members.comm
@@ -125,8 +130,8 @@ class RoundTrip:
 
 
 class _Collective:
-    def __init__(self, entrant: Entrant, settings: Settings, values: int) -> None:
-        job = entrant.job([], {}, settings)
+    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
+        job = placement.job([], {})
         assert job.team.workers is not None
         self._workers, self._backend = job.team.workers, job.backend
         self._transport = job.transport(self._workers, collective=True)
@@ -135,11 +140,11 @@ class _Collective:
         self._array = job.backend.to_device(self._host.copy())
 
 
-class Allreduce(_Collective):
+class DenseSum(_Collective):
     """The sum of a dense gradient over all ranks."""
 
-    def __init__(self, entrant: Entrant, settings: Settings, values: int) -> None:
-        super().__init__(entrant, settings, values)
+    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
+        super().__init__(placement, settings, values)
         self.ways: Ways = {"psbench": self._through, "mpi": self._plain}
 
     def wrong_values(self) -> int:
@@ -151,7 +156,7 @@ class Allreduce(_Collective):
 
     def _through(self, times: int) -> None:
         for _ in range(times):
-            self._transport.allreduce(self._array)
+            self._transport.start_allreduce(self._array)()
 
     def _plain(self, times: int) -> None:
         workers = self._workers
@@ -165,8 +170,8 @@ class Allreduce(_Collective):
 class Allgather(_Collective):
     """Each rank sends its part of an array to all, as allreduce spreads merged sparse rows."""
 
-    def __init__(self, entrant: Entrant, settings: Settings, values: int) -> None:
-        super().__init__(entrant, settings, values)
+    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
+        super().__init__(placement, settings, values)
         self._parts = even_slices(values, self._workers.size)
         self._counts = [part.stop - part.start for part in self._parts]
         self._host_own = pattern(values, self._workers.rank)[self._parts[self._workers.rank]].copy()

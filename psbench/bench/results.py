@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from psbench.bench import defaults
+from psbench.bench import RunPlan, RunSettings
 from psbench.bench.measure import Measurement
-from psbench.bench.plan import Entrant, Plan
 from psbench.cluster.meter import PHASES, Tally
-from psbench.config import Settings
 from psbench.errors import CannotRunError
 from psbench.record import Check, Load, Point, Repeat, Result, Trial, crossing
+from psbench.runtime.placement import Placement
+from psbench.runtime.settings import learning_rates
 from psbench.strategies.base import Strategy
 
 _TARGET_SHARE = 0.9  # of the baseline's gain in AUC
@@ -23,23 +23,23 @@ _LEAST_GAIN = 0.01  # below this, nothing was learned
 
 
 @dataclass(kw_only=True)
-class Standing:
+class Entry:
     """All that is known of one strategy so far."""
 
     name: str
     kind: type[Strategy]
     compress: str | None = None
-    entrant: Entrant | None = None
+    placement: Placement | None = None
     skipped: str | None = None
     check: Check | None = None
     measurements: list[Measurement] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     tuned: dict[str, Any] = field(default_factory=dict)  # the settings of the best trial
 
-    def settings(self, shared: Settings) -> Settings:
+    def settings(self, shared: RunSettings) -> RunSettings:
         return replace(shared, compress=self.compress, **self.tuned)
 
-    def plan(self, shared: Plan) -> Plan:
+    def plan(self, shared: RunPlan) -> RunPlan:
         return replace(shared, settings=self.settings(shared.settings))
 
     @contextmanager
@@ -52,24 +52,22 @@ class Standing:
             self.measurements.clear()
 
 
-def target_auc(standings: list[Standing], settings: Settings) -> float | None:
+def target_auc(entries: list[Entry], settings: RunSettings) -> float | None:
     """Near what `single` reaches or, without it, the best synchronous strategy, or the best."""
     if settings.target_auc is not None:
         return settings.target_auc
     baselines = []
-    for standing in standings:
-        curves = [measurement.curve for measurement in standing.measurements]
+    for entry in entries:
+        curves = [measurement.curve for measurement in entry.measurements]
         end = _median([_chosen(curve).auc for curve in curves])
-        if standing.entrant and standing.check and standing.check.passed and end is not None:
+        if entry.placement and entry.check and entry.check.passed and end is not None:
             start = max(curve[0].auc or 0 for curve in curves)
             if ":" not in (settings.model or ""):  # a model's own metric may have any range
                 start = max(start, 0.5)
-            if end - start >= _LEAST_GAIN and not any(
-                run.diverged for run in standing.measurements
-            ):
-                serial = standing.entrant.kind.synchronous
+            if end - start >= _LEAST_GAIN and not any(run.diverged for run in entry.measurements):
+                serial = entry.placement.kind.synchronous
                 baselines.append(
-                    (serial and len(standing.entrant.team.roles.workers) == 1, serial, end, start)
+                    (serial and len(entry.placement.team.roles.workers) == 1, serial, end, start)
                 )
     if not baselines:
         return None
@@ -77,38 +75,38 @@ def target_auc(standings: list[Standing], settings: Settings) -> float | None:
     return round(start + _TARGET_SHARE * (end - start), 4)
 
 
-def result(standing: Standing, settings: Settings, target: float | None) -> Result:
-    entrant, runs = standing.entrant, standing.measurements
-    entry = Result(
-        strategy=standing.name,
-        compress=standing.compress,
-        skipped=standing.skipped,
-        check=standing.check,
-        tuning=standing.trials,
+def result(entry: Entry, settings: RunSettings, target: float | None) -> Result:
+    placement, runs = entry.placement, entry.measurements
+    found = Result(
+        strategy=entry.name,
+        compress=entry.compress,
+        skipped=entry.skipped,
+        check=entry.check,
+        tuning=entry.trials,
     )
-    if entrant is None:
-        return entry
-    roles = entrant.team.roles
-    lr, sparse_lr = defaults.learning_rates(standing.settings(settings), entrant.global_batch)
-    entry = replace(
-        entry,
+    if placement is None:
+        return found
+    roles = placement.team.roles
+    lr, sparse_lr = learning_rates(entry.settings(settings), placement.global_batch)
+    found = replace(
+        found,
         workers=len(roles.workers),
         servers=len(roles.servers),
-        device=entrant.devices.kind,
-        uses_collectives=entrant.kind.uses_collectives,
-        crosses_nodes=entrant.kind.crosses_nodes,
+        device=placement.devices.kind,
+        uses_collectives=placement.kind.uses_collectives,
+        crosses_nodes=placement.kind.crosses_nodes,
         lr=lr,
         sparse_lr=sparse_lr,
-        global_batch=entrant.global_batch,
+        global_batch=placement.global_batch,
     )
     if not runs:
-        return entry
+        return found
     repeats = [_repeat(run, target) for run in runs]
     tallies = [tally for run in runs for tally in run.workers + run.servers]
     pushes = sum(tally.staleness_count for tally in tallies)
     times = [math.inf if r.time_to_target_s is None else r.time_to_target_s for r in repeats]
     return replace(
-        entry,
+        found,
         diverged=any(run.diverged for run in runs),
         updates=max(tally.updates for tally in tallies),
         threads=runs[0].threads,

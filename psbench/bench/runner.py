@@ -2,36 +2,33 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from psbench import files
-from psbench.bench import defaults, footprint, tracing, tuning
+from psbench.bench import MeasuringOptions, RunPlan, RunSettings, footprint, tuning
 from psbench.bench.checks import audit, check
-from psbench.bench.measure import measure
-from psbench.bench.plan import Plan
-from psbench.bench.planning import make_plan
-from psbench.bench.recording import record_of
-from psbench.bench.results import Standing
+from psbench.bench.measure import at_whole_steps, evaluation_stops, measure, trial_speed, warmed_up
+from psbench.bench.recording import record_of, spans_per_rank, write_trace
+from psbench.bench.results import Entry
 from psbench.bench.stragglers import Straggler
-from psbench.bench.warming import trial_speed, warmed_up
+from psbench.cluster.codecs import compression
 from psbench.cluster.topology import Cluster
-from psbench.config import Settings, compression, listed
+from psbench.config import listed
 from psbench.data.generated import WORKLOADS
+from psbench.data.source import Progress
 from psbench.errors import InputError
+from psbench.files import require_writable
 from psbench.record import Estimate, Record, Sweep
+from psbench.runtime.plan import make_plan
+from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
 
 _MOST_VALIDATION_ROWS = 65_536
 
-# Told what is about to happen, and what share of the run is done.
-Progress = Callable[[str, float], None]
-
 
 def run(
-    cluster: Cluster, settings: Settings, progress: Progress, sweep: Sweep | None = None
+    cluster: Cluster, settings: RunSettings, progress: Progress, sweep: Sweep | None = None
 ) -> Record:
     """Collective. The first rank writes the record anew after each measurement."""
     started = datetime.now().astimezone()
@@ -40,87 +37,93 @@ def run(
         settings.out or cluster.everyone.broadcast(f"results/psbench-{started:%Y%m%d-%H%M%S}.json")
     )
     settings = replace(settings, out=str(out))
-    cluster.everyone.together(lambda: _require_outputs(settings) if cluster.rank == 0 else None)
+    cluster.everyone.on_first(lambda: _require_outputs(settings))
     progress("preparing the data", 0)
     plan = planned(cluster, settings)
-    settings, standings = plan.settings, _standings(plan.settings)
-    steps = len(standings) * (settings.repeats + 1)
-    keys = footprint.distinct_keys(plan)
-    for done, standing in enumerate(standings):
-        progress(f"{standing.name}: compiling, checking, warming up", done / steps)
-        _enter(plan, standing, keys)
+    settings, entries = plan.settings, _entries(plan.settings)
+    steps = len(entries) * (settings.repeats + 1)
+    keys = footprint.keys_met(plan)
+    for done, entry in enumerate(entries):
+        progress(f"{entry.name}: compiling, checking, warming up", done / steps)
+        _enter(plan, entry, keys)
     if settings.tune:
-        tuning.tune(plan, standings, lambda doing: progress(doing, len(standings) / steps))
-        for standing in standings:
-            if standing.tuned.get("servers") not in (None, settings.servers):
-                _enter(plan, standing, keys)  # other roles need a check of their own
+        tuning.tune(plan, entries, lambda doing: progress(doing, len(entries) / steps))
+        for entry in entries:
+            if entry.tuned.get("servers") not in (None, settings.servers):
+                _enter(plan, entry, keys)  # other roles need a check of their own
 
     def save(complete: bool) -> Record:
-        record = replace(record_of(plan, standings, started, complete), sweep=sweep)
+        record = replace(record_of(plan, entries, started, complete), sweep=sweep)
         if cluster.rank == 0:
             record.write(out)
         return record
 
-    marks = plan.marks([standing.entrant for standing in standings if standing.entrant])
-    spans = tracing.spans_per_rank(cluster.size, len(standings)) if settings.trace else 0
+    stops = evaluation_stops(plan, [entry.placement for entry in entries if entry.placement])
+    spans = spans_per_rank(cluster.size, len(entries)) if settings.trace else 0
     for repeat in range(settings.repeats):
-        for done, standing in enumerate(standings, start=len(standings) * (repeat + 1)):
-            if standing.entrant and not standing.skipped:
-                progress(f"{standing.name}: round {repeat + 1} of {settings.repeats}", done / steps)
-                with standing.skipping():
-                    own, entrant = standing.plan(plan), standing.entrant
-                    model = own.model(entrant.backend)
+        for done, entry in enumerate(entries, start=len(entries) * (repeat + 1)):
+            if entry.placement and not entry.skipped:
+                progress(f"{entry.name}: round {repeat + 1} of {settings.repeats}", done / steps)
+                with entry.skipping():
+                    own, placement = entry.plan(plan), entry.placement
+                    model = own.model(placement.backend)
                     measurement = measure(
                         own,
-                        entrant,
+                        placement,
                         model,
-                        entrant.whole_steps(marks),
+                        at_whole_steps(placement, stops),
                         repeat,
                         0 if repeat else spans,
                     )
-                    standing.measurements.append(measurement)
-                    standing.check = audit(measurement, marks[-1]) or standing.check
+                    entry.measurements.append(measurement)
+                    entry.check = audit(measurement, stops[-1]) or entry.check
                 if cluster.rank == 0:
                     save(complete=False)
         if settings.trace and repeat == 0 and cluster.rank == 0:
-            tracing.write_trace(Path(settings.trace), standings, spans)
+            write_trace(Path(settings.trace), entries, spans)
     gc.unfreeze()  # a sweep goes on to another run, which must not inherit this one's garbage
     return save(complete=True)
 
 
-def dry_run(cluster: Cluster, settings: Settings, progress: Progress) -> list[Estimate]:
+def dry_run(cluster: Cluster, settings: RunSettings, progress: Progress) -> list[Estimate]:
     """Collective. Trains each strategy for a few steps only, and writes nothing."""
     progress("preparing the data", 0)
     plan = planned(cluster, checked(settings, cluster.size))
-    standings, keys, estimates = _standings(plan.settings), footprint.distinct_keys(plan), []
-    for done, standing in enumerate(standings):
-        progress(f"{standing.name}: compiling, timing a few steps", done / len(standings))
-        with standing.skipping():
-            own = standing.plan(plan)
-            entrant = own.entrant(standing.name, standing.kind)
-            table_bytes = footprint.table_bytes(own, entrant, keys)
-            speed = trial_speed(own, warmed_up(own, entrant))
+    entries, keys, estimates = _entries(plan.settings), footprint.keys_met(plan), []
+    for done, entry in enumerate(entries):
+        progress(f"{entry.name}: compiling, timing a few steps", done / len(entries))
+        with entry.skipping():
+            own = entry.plan(plan)
+            placement = own.place(entry.name, entry.kind)
+            table_bytes = footprint.table_bytes(own, placement, keys)
+            speed = trial_speed(own, warmed_up(own, placement))
             trainings = settings.repeats
             if settings.tune:
-                trainings += len(tuning.LR_FACTORS) + len(tuning.server_counts(own, entrant))
+                trainings += len(tuning.LR_FACTORS) + len(tuning.server_counts(own, placement))
             seconds = trainings * (own.settings.samples or 0) / speed
-            estimates.append(Estimate(standing.name, None, table_bytes, speed, trainings, seconds))
-        if standing.skipped:
-            estimates.append(Estimate(standing.name, standing.skipped))
+            estimates.append(Estimate(entry.name, None, table_bytes, speed, trainings, seconds))
+        if entry.skipped:
+            estimates.append(Estimate(entry.name, entry.skipped))
     return estimates
 
 
-def checked(settings: Settings, ranks: int) -> Settings:
+def checked(settings: RunSettings, ranks: int) -> RunSettings:
     """With known names. Refuses all that can be refused without the data."""
     Straggler.parse(settings.straggler, ranks)
     if settings.tune and settings.validation_rows == 0:
         raise InputError("--tune chooses on validation rows: drop --validation-rows 0.")
     if settings.tune and settings.lr == 0:
         raise InputError("--tune tries multiples of --lr, so that cannot be 0.")
-    return defaults.with_known_names(settings)
+    names = [STRATEGIES.spelled(name, "all") for name in listed(settings.strategies) or [""]]
+    names = [each for name in names for each in (STRATEGIES if name == "all" else [name])]
+    settings.require_known_options(STRATEGIES[name] for name in names)
+    target = settings.target_auc
+    if ":" not in (settings.model or "") and target is not None and not 0.5 <= target <= 1:
+        raise InputError(f"--target-auc is {target}, but must be a number from 0.5 to 1.")
+    return with_known_names(replace(settings, strategies=",".join(names)))
 
 
-def planned(cluster: Cluster, settings: Settings) -> Plan:
+def planned(cluster: Cluster, settings: RunSettings) -> RunPlan:
     """Collective. With validation rows, if tuning needs them."""
     if settings.tune and settings.workload and not settings.validation_rows:
         settings = replace(settings, validation_rows=WORKLOADS[settings.workload].test_rows)
@@ -136,32 +139,32 @@ def planned(cluster: Cluster, settings: Settings) -> Plan:
     return make_plan(cluster, settings, dataset)
 
 
-def _standings(settings: Settings) -> list[Standing]:
+def _entries(settings: RunSettings) -> list[Entry]:
     """With compression, a strategy that sends gradients is entered both without it and with it."""
-    standings, entries = [], Counter[str]()
+    entries, times = [], Counter[str]()
     for name in listed(settings.strategies):
         kind = STRATEGIES[name]
-        entries[name] += 1
-        label = name if entries[name] == 1 else f"{name}#{entries[name]}"
-        standings.append(Standing(name=label, kind=kind))
+        times[name] += 1
+        label = name if times[name] == 1 else f"{name}#{times[name]}"
+        entries.append(Entry(name=label, kind=kind))
         if settings.compress and kind.sends_gradients:
             label += f"+{compression(settings.compress)[0]}"
-            standings.append(Standing(name=label, kind=kind, compress=settings.compress))
-    return standings
+            entries.append(Entry(name=label, kind=kind, compress=settings.compress))
+    return entries
 
 
-def _enter(plan: Plan, standing: Standing, keys: dict[str, int]) -> None:
-    with standing.skipping():
-        own = standing.plan(plan)
-        entrant = own.entrant(standing.name, standing.kind)
-        footprint.table_bytes(own, entrant, keys)
-        standing.check = check(own, entrant)
-        standing.entrant = warmed_up(own, entrant)
+def _enter(plan: RunPlan, entry: Entry, keys: dict[str, int]) -> None:
+    with entry.skipping():
+        own = entry.plan(plan)
+        placement = own.place(entry.name, entry.kind)
+        footprint.table_bytes(own, placement, keys)
+        entry.check = check(own, placement)
+        entry.placement = warmed_up(own, placement)
     gc.collect()
     gc.freeze()  # or each collection would walk all of Numba's objects
 
 
-def _require_outputs(settings: Settings) -> None:
+def _require_outputs(settings: MeasuringOptions) -> None:
     require_writable("--out", Path(settings.out or ""), ".json")
     if settings.html not in (None, "none"):
         require_writable("--html", Path(settings.html or ""), ".html")
@@ -169,9 +172,3 @@ def _require_outputs(settings: Settings) -> None:
         require_writable("--trace", Path(settings.trace), ".json")
         if Path(settings.trace).resolve() == Path(settings.out or "").resolve():
             raise InputError("--trace and --out name the same file. Give each its own.")
-
-
-def require_writable(flag: str, path: Path, suffix: str) -> None:
-    if path.suffix.lower() != suffix or path.is_dir():
-        raise InputError(f"{flag} {path} must name a {suffix} file.")
-    files.require_writable(path, flag)

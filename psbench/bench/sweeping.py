@@ -2,38 +2,42 @@
 
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 from urllib.parse import quote
 
-from psbench.bench import runner
+from psbench.bench import RunSettings, runner
 from psbench.bench.recording import network_label
 from psbench.cluster.topology import Cluster
-from psbench.config import Settings, choose, flag, listed, overlay
+from psbench.config import choose, flag, listed
+from psbench.data.source import Progress
 from psbench.errors import InputError
+from psbench.files import require_writable
 from psbench.record import INCIDENTAL, Record, Sweep
+from psbench.runtime.settings import overlay
 
+_OPTIONS = RunSettings.declared()
 _MOST_POINTS = 10_000
 _TRUTHS = {"true": True, "on": True, "false": False, "off": False}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Stop:
+class _Point:
     """One point of the sweep."""
 
     sweep: Sweep
     ranks: int
-    settings: Settings
+    settings: RunSettings
     path: Path
 
 
 def axes_of(text: str, ranks: int) -> dict[str, list[Any]]:
     """From NAME=VALUE,VALUE,NAME=VALUE. Without any, the ranks double up to all of them."""
-    kinds = {f.name: (*get_args(f.type), f.type)[0] for f in fields(Settings)} | {"ranks": int}
+    kinds = {name: declared.kind for name, declared in _OPTIONS.items()} | {"ranks": int}
     axes: dict[str, list[Any]] = {}
     name = None
     for item in listed(text):
@@ -55,7 +59,7 @@ def axes_of(text: str, ranks: int) -> dict[str, list[Any]]:
 
 
 def _value(name: str, kind: Any, text: str) -> Any:
-    if text == "none" and getattr(Settings, name, 0) is None:
+    if text == "none" and name in _OPTIONS and _OPTIONS[name].default is None:
         return None
     if name == "strategies":
         return text.replace("+", ",")
@@ -72,45 +76,43 @@ def sweep(
     over: str,
     scaling: str,
     folder: Path,
-    progress: runner.Progress,
+    progress: Progress,
 ) -> list[Path]:
     """Collective. Runs the points that the folder lacks, and returns every point's file."""
     everyone = cluster.everyone
-    stops = list(_stops(given, axes_of(over, cluster.size), scaling, folder, cluster.size))
-    finished = everyone.broadcast(
-        everyone.together(lambda: [] if cluster.rank else _finished(folder, stops[0]))
-    )
+    points = list(_points(given, axes_of(over, cluster.size), scaling, folder, cluster.size))
+    finished = everyone.broadcast(everyone.on_first(lambda: _finished(folder, points[0]))) or []
     parts: dict[int, Cluster | None] = {cluster.size: cluster}
-    for ranks in sorted({stop.ranks for stop in stops} - {cluster.size}):
+    for ranks in sorted({at.ranks for at in points} - {cluster.size}):
         group = everyone.subgroup(range(ranks), everyone.waiter)
         parts[ranks] = Cluster(group.comm, everyone.waiter.timeout_s) if group else None
-    largest = max(stop.ranks for stop in stops)
+    largest = max(at.ranks for at in points)
 
-    for number, stop in enumerate(stops):
-        where = ", ".join(f"{name} {value}" for name, value in stop.sweep.point.items())
+    for number, at in enumerate(points):
+        where = ", ".join(f"{name} {value}" for name, value in at.sweep.point.items())
 
         def told(doing: str, done: float, number: int = number, where: str = where) -> None:
-            progress(f"{where}: {doing}", (number + done) / len(stops))
+            progress(f"{where}: {doing}", (number + done) / len(points))
 
-        if stop.path.name in finished:
+        if at.path.name in finished:
             told("already measured", 1)
             continue
-        settings = stop.settings
+        settings = at.settings
         # Ranks outside a part sleep in `together`, for as long as it takes.
-        if stop.sweep.scaling:
+        if at.sweep.scaling:
             told("sizing the job", 0)
             sizes = everyone.broadcast(everyone.together(partial(_sizes, parts[largest], settings)))
-            if stop.sweep.scaling == "weak":
-                sizes["samples"] = max(1, sizes["samples"] * stop.ranks // largest)
+            if at.sweep.scaling == "weak":
+                sizes["samples"] = max(1, sizes["samples"] * at.ranks // largest)
             settings = replace(settings, epochs=None, **sizes)
-        everyone.together(partial(_run, parts[stop.ranks], settings, told, stop.sweep))
+        everyone.together(partial(_run, parts[at.ranks], settings, told, at.sweep))
         gc.collect()
-    return [stop.path for stop in stops]
+    return [at.path for at in points]
 
 
-def _stops(
+def _points(
     given: dict[str, Any], axes: dict[str, list[Any]], scaling: str, folder: Path, ranks: int
-) -> Iterator[_Stop]:
+) -> Iterator[_Point]:
     scaling = choose("--scaling", scaling, ["strong", "weak"])
     if scaling == "weak" and "ranks" not in axes:
         raise InputError("--scaling weak needs ranks as an axis: add --over ranks=2,4,8.")
@@ -119,7 +121,7 @@ def _stops(
     shared = {
         name: value
         for name, value in given.items()
-        if name not in INCIDENTAL and value != getattr(Settings, name)
+        if name not in INCIDENTAL and value != _OPTIONS[name].default
     } | {
         "axes": sorted(axes),
         "ranks": max(axes.get("ranks", [ranks])),
@@ -131,8 +133,8 @@ def _stops(
         own = {name: value for name, value in point.items() if name != "ranks"}
         named = (f"{name}={quote(str(point[name]), safe='')}" for name in sorted(point))
         path = folder / f"{','.join(named)}.json"
-        settings = replace(Settings(**overlay(given, own)), out=str(path), html="none")
-        yield _Stop(
+        settings = replace(RunSettings.of(**overlay(given, own)), out=str(path), html="none")
+        yield _Point(
             sweep=Sweep(point=point, scaling=scaling if "ranks" in axes else None, shared=shared),
             ranks=point.get("ranks", ranks),
             settings=runner.checked(settings, point.get("ranks", ranks)),
@@ -140,10 +142,10 @@ def _stops(
         )
 
 
-def _finished(folder: Path, stop: _Stop) -> list[str]:
+def _finished(folder: Path, at: _Point) -> list[str]:
     """The names of the folder's complete records. All must belong to this sweep."""
-    runner.require_writable("--out", stop.path, ".json")
-    finished, ours = [], stop.sweep.shared
+    require_writable("--out", at.path, ".json")
+    finished, ours = [], at.sweep.shared
     for path in sorted(folder.glob("*.json")):
         record = Record.read(path)
         if record.sweep is None:
@@ -165,7 +167,7 @@ def _finished(folder: Path, stop: _Stop) -> list[str]:
     return finished
 
 
-def _sizes(part: Cluster | None, settings: Settings) -> dict[str, Any]:
+def _sizes(part: Cluster | None, settings: RunSettings) -> dict[str, Any]:
     """The defaults that depend on the rank count. Those of the largest hold for every count."""
     if part is None:
         return {}
@@ -173,6 +175,6 @@ def _sizes(part: Cluster | None, settings: Settings) -> dict[str, Any]:
     return {name: getattr(settled, name) for name in ("samples", "batch_size", "validation_rows")}
 
 
-def _run(part: Cluster | None, settings: Settings, progress: runner.Progress, at: Sweep) -> None:
+def _run(part: Cluster | None, settings: RunSettings, progress: Progress, at: Sweep) -> None:
     if part:
         runner.run(part, settings, progress, at)

@@ -9,64 +9,66 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from psbench.bench import defaults
-from psbench.bench.measure import Measurement, measure
-from psbench.bench.plan import Entrant, Plan
-from psbench.bench.results import Standing, target_auc
-from psbench.bench.warming import warmed_up
+from psbench.bench import RunPlan
+from psbench.bench.measure import Measurement, at_whole_steps, evaluation_stops, measure, warmed_up
+from psbench.bench.results import Entry, target_auc
 from psbench.errors import CannotRunError
 from psbench.record import Trial, crossing
+from psbench.runtime.placement import Placement
+from psbench.runtime.settings import learning_rates
 
 # Times the untuned rate. Nearest first, since the earlier of two equal trials wins.
 LR_FACTORS = (1, 1 / 3, 3, 1 / 9, 9)
 
 
-def server_counts(plan: Plan, entrant: Entrant) -> list[int]:
-    """The counts to try beside the entrant's own: powers of two, and half the ranks."""
-    servers, half = len(entrant.team.roles.servers), plan.cluster.size // 2
+def server_counts(plan: RunPlan, placement: Placement) -> list[int]:
+    """The counts to try beside the placement's own: powers of two, and half the ranks."""
+    servers, half = len(placement.team.roles.servers), plan.cluster.size // 2
     if not servers or plan.settings.servers:
         return []
     return sorted(({2**power for power in range(half.bit_length())} | {half}) - {servers})
 
 
-def tune(plan: Plan, standings: list[Standing], progress: Callable[[str], None]) -> None:
-    """Collective. Gives each standing its trials, and the settings of the best."""
+def tune(plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]) -> None:
+    """Collective. Gives each entry its trials, and the settings of the best."""
     rows = plan.dataset.validation
     plan = replace(plan, dataset=replace(plan.dataset, test=rows, validation=rows.slice(0, 0)))
     # A strategy that is entered twice is searched once, so that both entries stay the same.
-    firsts: dict[object, Standing] = {}
-    for standing in standings:
-        if standing.entrant and not standing.skipped:
-            firsts.setdefault((standing.kind, standing.compress), standing)
-    marks = plan.marks([standing.entrant for standing in firsts.values() if standing.entrant])
+    firsts: dict[object, Entry] = {}
+    for entry in entries:
+        if entry.placement and not entry.skipped:
+            firsts.setdefault((entry.kind, entry.compress), entry)
+    stops = evaluation_stops(
+        plan, [entry.placement for entry in firsts.values() if entry.placement]
+    )
 
     searches = []
-    for standing in firsts.values():
-        progress(f"{standing.name}: trying {len(LR_FACTORS)} learning rates")
-        with standing.skipping():
-            search = _Search(plan, standing, marks)
+    for entry in firsts.values():
+        progress(f"{entry.name}: trying {len(LR_FACTORS)} learning rates")
+        with entry.skipping():
+            search = _Search(plan, entry, stops)
             search.try_rates()
             searches.append(search)
     # One goal for all, set on validation rows as the target is on test rows.
     at_their_best = [
-        replace(search.standing, measurements=[max(search.runs, key=lambda r: _best_auc(r) or 0)])
+        replace(search.entry, measurements=[max(search.runs, key=lambda r: _best_auc(r) or 0)])
         for search in searches
     ]
     goal = target_auc(at_their_best, plan.settings)
     for search in searches:
         search.choose(goal, progress)
 
-    for standing in standings:
-        if first := firsts.get((standing.kind, standing.compress)):
-            standing.tuned, standing.trials = first.tuned, first.trials
-            standing.skipped = standing.skipped or first.skipped
+    for entry in entries:
+        if first := firsts.get((entry.kind, entry.compress)):
+            entry.tuned, entry.trials = first.tuned, first.trials
+            entry.skipped = entry.skipped or first.skipped
 
 
 class _Search:
-    def __init__(self, plan: Plan, standing: Standing, marks: list[int]) -> None:
-        assert standing.entrant is not None
-        self.standing, self.runs = standing, list[Measurement]()
-        self._plan, self._entrant, self._marks = standing.plan(plan), standing.entrant, marks
+    def __init__(self, plan: RunPlan, entry: Entry, stops: list[int]) -> None:
+        assert entry.placement is not None
+        self.entry, self.runs = entry, list[Measurement]()
+        self._plan, self._entrant, self._stops = entry.plan(plan), entry.placement, stops
         self._tried: list[dict[str, Any]] = []
 
     def try_rates(self) -> None:
@@ -77,24 +79,24 @@ class _Search:
         # A rate is judged by samples, which no other work on the machine can disturb.
         best = soonest(self._trials(goal), lambda trial: trial.samples_to_goal)
         for count in server_counts(self._plan, self._entrant):
-            progress(f"{self.standing.name}: trying {count} server(s)")
-            plan = replace(self._plan, settings=replace(self._plan.settings, servers=count))
+            progress(f"{self.entry.name}: trying {count} server(s)")
+            plan = self._plan.but(servers=count)
             with suppress(CannotRunError):  # this count does not suit the cluster; others may
-                entrant = warmed_up(plan, plan.entrant(self.standing.name, self.standing.kind))
-                self._try(plan, entrant, LR_FACTORS[best])
+                placement = warmed_up(plan, plan.place(self.entry.name, self.entry.kind))
+                self._try(plan, placement, LR_FACTORS[best])
         trials = self._trials(goal)
         rivals = [best, *range(len(LR_FACTORS), len(trials))]
         best = rivals[soonest([trials[i] for i in rivals], lambda trial: trial.seconds_to_goal)]
         trials[best] = replace(trials[best], chosen=True)
-        self.standing.tuned, self.standing.trials = self._tried[best], trials
+        self.entry.tuned, self.entry.trials = self._tried[best], trials
 
-    def _try(self, plan: Plan, entrant: Entrant, factor: float) -> None:
-        lr, sparse_lr = defaults.learning_rates(plan.settings, entrant.global_batch)
+    def _try(self, plan: RunPlan, placement: Placement, factor: float) -> None:
+        lr, sparse_lr = learning_rates(plan.settings, placement.global_batch)
         tried: dict[str, Any] = {"lr": factor * lr, "sparse_lr": factor * sparse_lr}
-        plan = replace(plan, settings=replace(plan.settings, **tried))
-        model = plan.model(entrant.backend)
-        marks = entrant.whole_steps(self._marks)
-        self.runs.append(measure(plan, entrant, model, marks, plan.settings.repeats))
+        plan = plan.but(**tried)
+        model = plan.model(placement.backend)
+        stops = at_whole_steps(placement, self._stops)
+        self.runs.append(measure(plan, placement, model, stops, plan.settings.repeats))
         self._tried.append(tried | {"servers": plan.settings.servers})
 
     def _trials(self, goal: float | None) -> list[Trial]:

@@ -2,33 +2,28 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 
 import typer
 
-from psbench.cli.comm import COMM_SETTINGS, comm
+from psbench.cli.cluster import comm, doctor
 from psbench.cli.data import data
-from psbench.cli.doctor import DOCTOR_SETTINGS, doctor
-from psbench.cli.flags import with_flags, with_settings
 from psbench.cli.predict import predict
 from psbench.cli.report import compare, report
-from psbench.cli.run import SWEEP_SETTINGS, run, sweep
-from psbench.cli.train import infer, train
+from psbench.cli.run import infer, run, sweep, train
 from psbench.cluster.launch import launch, wait_for_first_rank
-from psbench.config import COMPARING, InferSettings, TrainSettings
 from psbench.errors import PsbenchError
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    "run": with_settings(run),
-    "sweep": with_flags(sweep, SWEEP_SETTINGS),
+    "run": run,
+    "sweep": sweep,
     "report": report,
     "compare": compare,
     "predict": predict,
-    "comm": with_flags(comm, COMM_SETTINGS),
-    "train": with_flags(train, [s for s in fields(TrainSettings) if s.name not in COMPARING]),
-    "infer": with_flags(infer, fields(InferSettings)),
+    "comm": comm,
+    "train": train,
+    "infer": infer,
     "data": data,
-    "doctor": with_settings(doctor, only=DOCTOR_SETTINGS),
+    "doctor": doctor,
 }
 _WITHOUT_MPI = ("data", "report", "compare", "predict")
 

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from psbench.config import Settings
+from psbench.data.options import DataOptions
 
 
 def _as_in_run(name: str, metavar: str, **limits: Any) -> Any:
-    help = Settings.__dataclass_fields__[name].metadata["help"]
+    help = DataOptions.declared()[name].help
     return typer.Option(metavar=metavar, help=help, **limits)
 
 
@@ -29,12 +29,13 @@ def data(
     """Show how data is read: its rows, its label and the role of each column."""
     # Imported here, so that --help starts without Numba.
     from psbench.data.conversion import converted
+    from psbench.data.options import FileOptions
     from psbench.data.progress import Bar
-    from psbench.data.source import Options, Source
+    from psbench.data.source import Source
     from psbench.data.summary import summarise
     from psbench.report.data import print_summary
 
-    options = Options(
+    options = FileOptions(
         format=format,
         label=label,
         dense=dense,

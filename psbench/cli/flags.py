@@ -1,52 +1,93 @@
-"""Giving a command one flag for each setting."""
+"""What commands share: a flag for each option, and how one that runs under mpirun begins."""
 
+import gc
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import Field, fields
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from psbench.config import Settings, flag, overlay, read_config
+from psbench.cluster.failing import ending_all_ranks
+from psbench.cluster.launch import start_mpi
+from psbench.cluster.topology import Cluster
+from psbench.config import COMMON, Option, Options, flag, read_config
+from psbench.runtime.settings import overlay
 
-_CONFIG = typer.Option(metavar="FILE.toml", help="Settings from a file; flags override them.")
+Taken = TypeVar("Taken", bound=Options)
+Command = Callable[[dict[str, Any]], None]
+
+_CONFIG = typer.Option(
+    metavar="FILE.toml", help="Settings from a file; flags override them.", rich_help_panel=COMMON
+)
 
 
-def with_settings(
-    command: Callable[[Settings], None], only: Sequence[str] = ()
-) -> Callable[..., None]:
-    """For a command that takes every setting of a run, or `only` these."""
-    taken = [setting for setting in fields(Settings) if not only or setting.name in only]
-    parsed = with_flags(lambda given: command(Settings(**given)), taken)
-    parsed.__doc__ = command.__doc__
-    return parsed
+def flags_of(kind: type[Options], but: Collection[str] = ()) -> dict[str, Option]:
+    """In the order of their groups, the common ones first."""
+    titles = [COMMON, *(vars(base).get("title") for base in kind.__mro__)]
+    ordered = sorted(kind.declared().items(), key=lambda named: titles.index(named[1].group))
+    return {name: declared for name, declared in ordered if name not in but}
 
 
-def with_flags(
-    command: Callable[[dict[str, Any]], None], settings: Sequence[Field[Any]]
-) -> Callable[..., None]:
-    """`command` gets those of these settings that a flag or the config file gave."""
+def typer_option(name: str, declared: Option) -> Any:
+    metavar = "|".join(declared.choices) if len(declared.choices) < 4 else ""
+    choices = "" if metavar or not declared.choices else f" One of {', '.join(declared.choices)}."
+    return typer.Option(
+        flag(name),
+        help=declared.help + choices,
+        metavar=metavar or None,
+        rich_help_panel=declared.group,
+    )
 
-    def parsed(context: typer.Context, config: Path | None, **values: Any) -> None:
-        given = {name: value for name, value in values.items() if _was_given(context, name)}
-        command(overlay(read_config(config, settings) if config else {}, given))
+
+def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Callable[..., None]]:
+    """The command gets those of these options that a flag or the config file gave."""
 
     def parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
         kind = inspect.Parameter.KEYWORD_ONLY
         return inspect.Parameter(name, kind, annotation=annotation, default=default)
 
-    parameters = [parameter("context", typer.Context, inspect.Parameter.empty)]
-    for setting in settings:
-        option = typer.Option(flag(setting.name), help=setting.metadata["help"])
-        parameters.append(parameter(setting.name, Annotated[setting.type, option], setting.default))
-    parameters.append(parameter("config", Annotated[Path | None, _CONFIG], None))
-    parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    parsed.__annotations__ = {p.name: p.annotation for p in parameters}
-    parsed.__doc__ = command.__doc__
-    return parsed
+    def decorated(command: Command) -> Callable[..., None]:
+        def parsed(context: typer.Context, config: Path | None, **values: Any) -> None:
+            given = {name: value for name, value in values.items() if _was_given(context, name)}
+            command(overlay(read_config(config, options) if config else {}, given))
+
+        parameters = [parameter("context", typer.Context, inspect.Parameter.empty)]
+        for name, declared in options.items():
+            annotation: Any = Annotated[
+                declared.type or declared.kind, typer_option(name, declared)
+            ]
+            parameters.append(parameter(name, annotation, declared.default))
+        parameters.append(parameter("config", Annotated[Path | None, _CONFIG], None))
+        parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        parsed.__annotations__ = {p.name: p.annotation for p in parameters}
+        parsed.__doc__ = command.__doc__
+        return parsed
+
+    return decorated
+
+
+def taken(kind: type[Taken], given: dict[str, Any]) -> Taken:
+    """These options, which leave `given`."""
+    return kind(**{name: given.pop(name) for name in kind.declared() if name in given})
 
 
 def _was_given(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
+
+
+@contextmanager
+def on_all_ranks(timeout_s: float) -> Iterator[tuple[Cluster, Callable[[str, float], None]]]:
+    """The cluster, and a way to report progress that only the first rank heeds."""
+    world = start_mpi()
+    gc.set_threshold(100_000)  # every rank imports Numba, and collections double what that takes
+    with ending_all_ranks(world):
+        cluster = Cluster(world, timeout_s)
+        if cluster.rank == 0:
+            from psbench.report.terminal import ProgressLines
+
+            yield cluster, ProgressLines()
+        else:
+            yield cluster, lambda doing, done: None

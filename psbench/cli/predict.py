@@ -11,7 +11,10 @@ import typer
 
 from psbench.config import choose, listed
 from psbench.errors import InputError
+from psbench.predict.costs import PREDICTABLE, Calibration
+from psbench.predict.forecast import crossovers, forecast, measured_error
 from psbench.record import Record
+from psbench.traffic import Site
 
 _BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
 _SECONDS = {"us": 1e-6, "ms": 1e-3}
@@ -31,12 +34,6 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Estimate speed and memory on other clusters. A flag that describes one may be a list."""
-    from psbench.predict.accuracy import measured_error
-    from psbench.predict.costs import Calibration
-    from psbench.predict.forecast import crossovers, forecast
-    from psbench.predict.layout import Site
-    from psbench.predict.steps import SCHEMES
-
     grid = product(
         _counts("--nodes", nodes, 1, _MOST_NODES),
         _quantities("--bandwidth", bandwidth, _BITS_PER_S),
@@ -61,10 +58,10 @@ def predict(
     if not all(site.bits_per_s for site in sites):
         raise InputError("--bandwidth must be above 0.")
     names = [
-        choose("strategy across nodes", name, [*SCHEMES, "all"])
+        choose("strategy across nodes", name, [*PREDICTABLE, "all"])
         for name in listed(strategies) or [""]
     ]
-    names = [name for name in SCHEMES if name in names or "all" in names]
+    names = [name for name in PREDICTABLE if name in names or "all" in names]
     source = Record.read(record)
     calibration = Calibration(source)
     forecasts = [forecast(calibration, site, names, servers) for site in sites]

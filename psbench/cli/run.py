@@ -1,33 +1,33 @@
-"""`psbench run` and `psbench sweep`: compare the strategies, once or over a grid of settings."""
+"""The commands that train: `run` and `sweep` compare strategies, `train` and `infer` use one."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from psbench.cli.ranks import on_all_ranks
+from psbench.bench import RunSettings
+from psbench.cli.flags import flags_of, on_all_ranks, taken, with_flags
 from psbench.cli.report import save
-from psbench.config import Settings, setting
+from psbench.config import COMMON, Options, option
+from psbench.files import require_writable
 from psbench.record import Record
+from psbench.training import InferSettings, TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepFlags:
-    over: list[str] = setting((), "An axis: NAME=VALUE,VALUE. Repeat it for a grid.")  # noqa: RUF009
-    scaling: str = setting("strong", "Over ranks: strong keeps the samples, weak those per rank.")
-    out: str = setting("results/sweep", "The records' folder. A sweep resumes in it.")
-    html: str | None = setting(None, "The report's file, or none. Default: in the folder.")
+class SweepOptions(Options):
+    title = COMMON
+    over: list[str] = option((), "An axis: NAME=VALUE,VALUE. Repeat it for a grid.")  # noqa: RUF009
+    scaling: str = option("strong", "Over ranks: strong keeps the samples, weak those per rank.")
+    out: str = option("results/sweep", "The records' folder. A sweep resumes in it.")
+    html: str | None = option(None, "The report's file, or none. Default: in the folder.")
 
 
-SWEEP_SETTINGS = [
-    *fields(SweepFlags),
-    *(s for s in fields(Settings) if s.name not in ("out", "html", "trace", "dry_run")),
-]
-
-
-def run(settings: Settings) -> None:
+@with_flags(flags_of(RunSettings))
+def run(given: dict[str, Any]) -> None:
     """Train one model under each strategy, check each, and say which wins. The default command."""
+    settings = RunSettings.of(**given)
     with on_all_ranks(settings.timeout) as (cluster, progress):
         from psbench.bench import runner
 
@@ -47,26 +47,23 @@ def run(settings: Settings) -> None:
             _write_page([record], settings.html or Path(record.config["out"]).with_suffix(".html"))
 
         # All wait: a launcher may kill the rest once one rank exits with 1.
-        cluster.everyone.together(lambda: None if cluster.rank else show())
+        cluster.everyone.on_first(show)
     if _failed(record):
         raise typer.Exit(1)
 
 
+@with_flags(flags_of(SweepOptions) | flags_of(RunSettings, but=("out", "html", "trace", "dry_run")))
 def sweep(given: dict[str, Any]) -> None:
     """Run the comparison at each point of a grid: over ranks, or any setting."""
-    flags = SweepFlags(**{f.name: given.pop(f.name) for f in fields(SweepFlags) if f.name in given})
+    flags = taken(SweepOptions, given)
     over = flags.over if isinstance(flags.over, str) else ",".join(flags.over)  # a file gives text
     page = flags.html or Path(flags.out, "report.html")
-    with on_all_ranks(given.get("timeout", Settings.timeout)) as (cluster, progress):
-        from psbench.bench import runner, sweeping
+    with on_all_ranks(given.get("timeout", RunSettings.timeout)) as (cluster, progress):
+        from psbench.bench import sweeping
 
         everyone = cluster.everyone
         if flags.html not in (None, "none"):
-            everyone.together(
-                lambda: (
-                    None if cluster.rank else runner.require_writable("--html", Path(page), ".html")
-                )
-            )
+            everyone.on_first(lambda: require_writable("--html", Path(page), ".html"))
         paths = sweeping.sweep(cluster, given, over, flags.scaling, Path(flags.out), progress)
 
         def show() -> bool:
@@ -78,7 +75,7 @@ def sweep(given: dict[str, Any]) -> None:
             _write_page(records, page)
             return any(map(_failed, records))
 
-        failed = everyone.broadcast(everyone.together(lambda: False if cluster.rank else show()))
+        failed = everyone.broadcast(everyone.on_first(show))
     if failed:
         raise typer.Exit(1)
 
@@ -94,3 +91,30 @@ def _write_page(records: list[Record], path: Path | str) -> None:
 def _failed(record: Record) -> bool:
     wrong = any(result.check and not result.check.passed for result in record.results)
     return wrong or not any(result.repeats for result in record.results)
+
+
+@with_flags(flags_of(TrainSettings, but=["validation_rows"]))
+def train(given: dict[str, Any]) -> None:
+    """Train one model under one strategy, and save it as a checkpoint."""
+    with on_all_ranks(given.get("timeout", TrainSettings.timeout)) as (cluster, progress):
+        from psbench.training.train import train
+
+        score = train(cluster, given, progress)
+        if score and cluster.rank == 0:
+            auc = "undefined (one class)" if score.auc is None else f"{score.auc:.4f}"
+            print(
+                f"AUC {auc}, log loss {score.log_loss:.4f}, on {score.rows:,} held-out rows after "
+                f"{score.samples:,} samples.\nCheckpoint: {given['checkpoint']}"
+            )
+
+
+@with_flags(flags_of(InferSettings, but=("ranks_per_trainer", "threads")))
+def infer(given: dict[str, Any]) -> None:
+    """Predict each row of a file with a checkpoint."""
+    settings = InferSettings(**given)
+    with on_all_ranks(settings.timeout) as (cluster, progress):
+        from psbench.training.infer import infer
+
+        rows = infer(cluster, settings, progress)
+        if cluster.rank == 0:
+            print(f"Predicted {rows:,} rows: {settings.out}")

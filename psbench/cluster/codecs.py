@@ -1,16 +1,23 @@
 """Gradients in fewer bytes. A codec turns a float32 host array into a payload, and back."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 
 import numpy as np
 
+from psbench.config import choose
+from psbench.errors import InputError
+from psbench.importing import Lazy
 from psbench_kernels import Array
-from psbench_kernels.cpu import halves
+
+halves = Lazy("psbench_kernels.cpu.halves")
 
 
 class Codec(ABC):
     """The first `counts` columns of a two-axis array are counts, and travel exactly."""
+
+    precision = 0.0  # the most by which a value is rounded, as a share of itself
 
     def __init__(self, counts: int = 0) -> None:
         self._counts = counts
@@ -47,6 +54,8 @@ class Codec(ABC):
 class Fp16(Codec):
     """Each message is scaled to fit, since mean gradients lie below what fp16 can hold."""
 
+    precision = 2**-11
+
     def _most_bytes(self, values: int) -> int:
         return 4 + 2 * values
 
@@ -62,6 +71,8 @@ class Fp16(Codec):
 
 
 class Bf16(Codec):
+    precision = 2**-8
+
     def _most_bytes(self, values: int) -> int:
         return 2 * values
 
@@ -104,3 +115,22 @@ class NonZeros(Codec):
 
 
 CODECS: dict[str, type[Codec]] = {"fp16": Fp16, "bf16": Bf16, "topk": NonZeros}
+
+
+def compression(text: str | None) -> tuple[str | None, float | None]:
+    """The method, and for top-k the share that is sent."""
+    if text is None:
+        return None, None
+    method, colon, share = text.partition(":")
+    method = choose("compression", method, ["fp16", "bf16", "topk"])
+    if method != "topk" and not colon:
+        return method, None
+    if (
+        method != "topk"
+        or not re.fullmatch(r"\d*\.?\d+(e-\d+)?", share)
+        or not 0 < float(share) <= 1
+    ):
+        raise InputError(
+            f"--compress {text} must be fp16, bf16, or topk:R with R above 0 and up to 1."
+        )
+    return method, float(share)

@@ -7,20 +7,32 @@ import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING
-
-from mpi4py import MPI
 
 from psbench.cluster.group import Group
+from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
+from psbench.cluster.staging import GpuStaging
 from psbench.cluster.topology import Cluster
 from psbench.cluster.transport import Transport
-from psbench.config import Settings
+from psbench.config import Options, option
 from psbench.errors import InputError
 from psbench.tables.backend import Backend, cpu_backend
 
-if TYPE_CHECKING:
-    from psbench.cluster.gpu_staging import GpuStaging
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(Options):
+    title = "GPUs"
+    device: str = option("auto", "Where workers compute.", choices=("auto", "cpu", "cuda"))
+    server_device: str = option(
+        "auto", "auto: a server's GPU, if it has one.", choices=("auto", "cpu", "cuda")
+    )
+    share_gpus: str = option(
+        "off", "on: ranks take turns on GPUs where there are too few.", choices=("on", "off")
+    )
+    cuda_aware: str = option(
+        "auto", "Hand GPU memory straight to MPI.", choices=("auto", "on", "off")
+    )
+    collectives: str = option("auto", "Between GPUs.", choices=("auto", "nccl", "mpi"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +78,11 @@ class Devices:
         return Transport(group, meter, self._staging, self.direct)
 
     @cached_property
-    def _staging(self) -> "GpuStaging":
-        from psbench.cluster.gpu_staging import GpuStaging
-
+    def _staging(self) -> GpuStaging:
         return GpuStaging()
 
 
-def choose_devices(cluster: Cluster, settings: Settings) -> Devices:
+def choose_devices(cluster: Cluster, settings: DeviceOptions) -> Devices:
     """Collective. Gives each rank its GPU, if the settings and the cluster allow one."""
     if settings.device == "cpu":
         return Devices()

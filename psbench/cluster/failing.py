@@ -1,5 +1,7 @@
 """A failure on any rank is one message, and then every rank ends."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
@@ -9,8 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mpi4py import MPI
-
+from psbench.cluster.launch import MPI
 from psbench.errors import InputError, PsbenchError
 
 _INTERRUPTED = 130

@@ -1,17 +1,19 @@
 """Some ranks, and the small things they agree on off the hot path."""
 
+from __future__ import annotations
+
 import io
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-from mpi4py import MPI
 
+from psbench.cluster.launch import MPI
 from psbench.cluster.waiting import Waiter
-from psbench.errors import InputError
+from psbench.errors import InputError, PsbenchError
 from psbench_kernels import Array
 
 Value = TypeVar("Value")
@@ -26,7 +28,7 @@ class Group:
         self.comm, self.waiter = comm, waiter
         self.rank, self.size = comm.rank, comm.size
 
-    def subgroup(self, ranks: Sequence[int], waiter: Waiter) -> "Group | None":
+    def subgroup(self, ranks: Sequence[int], waiter: Waiter) -> Group | None:
         """The group of these ranks, in this order, or None on a rank outside them.
 
         Ranks may name different subgroups, as long as those are disjoint.
@@ -70,21 +72,44 @@ class Group:
         parts = np.split(received, sizes.cumsum()[:-1]) if self.rank == 0 else []
         return [np.load(io.BytesIO(part.data), allow_pickle=False) for part in parts]
 
+    def agree(self, action: Callable[[], Value], failure: type[PsbenchError]) -> Value:
+        """Run `action` on each rank. Such a failure on any of them is raised on all."""
+        try:
+            value = action()
+        except failure as error:
+            problems = self.allgather(str(error))
+        else:
+            problems = self.allgather(None)
+        if any(problems):
+            raise failure(next(filter(None, problems)))
+        return value
+
     def together(self, action: Callable[[], Value]) -> Value:
         """Run `action` on each rank. Bad input on any of them is raised on all.
 
         It may take any time: a rank that reads a large file cannot answer a roll call.
         """
-        patient = Group(self.comm, replace(self.waiter, timeout_s=math.inf))
-        try:
-            value = action()
-        except InputError as error:
-            problems = patient.allgather(str(error))
-        else:
-            problems = patient.allgather(None)
-        if any(problems):
-            raise InputError(next(filter(None, problems)))
-        return value
+        return Group(self.comm, replace(self.waiter, timeout_s=math.inf)).agree(action, InputError)
+
+    def on_first(self, action: Callable[[], Value]) -> Value | None:
+        """As `together`, but only the first rank runs it, while the others wait."""
+        return self.together(lambda: None if self.rank else action())
+
+    def require_same(self, facts: Mapping[str, object]) -> None:
+        """Raises on all ranks unless all have the same facts, in the same order."""
+        first, *others = self.allgather({k: str(v) for k, v in facts.items()})
+        for rank, theirs in enumerate(others, start=1):
+            for name in first | theirs:
+                if first.get(name) != theirs.get(name):
+                    raise InputError(
+                        f"{name} is {first.get(name, 'absent')} on rank 0, but "
+                        f"{theirs.get(name, 'absent')} on rank {rank}. Make it the same on all."
+                    )
+            for ours, other in zip(first, theirs, strict=True):
+                if ours != other:
+                    raise InputError(
+                        f"rank 0 has {ours} where rank {rank} has {other}. Give all the same order."
+                    )
 
     def _sizes(self, own: int) -> Array:
         sizes, mine = np.empty(self.size, np.int64), np.array([own], np.int64)

@@ -1,4 +1,4 @@
-"""What the launcher told this process, and starting MPI. Importing this does not load MPI."""
+"""What the launcher told this process, and starting MPI. Importing psbench does not load MPI."""
 
 import os
 import sys
@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from psbench.errors import InputError
+from psbench.importing import Lazy
 
 if TYPE_CHECKING:
-    from mpi4py import MPI
+    from mpi4py import MPI as MPI
+else:
+    MPI = Lazy("mpi4py.MPI")  # only `start_mpi` loads it
 
 # mpirun comes before srun: inside a Slurm job it inherits Slurm's variables.
 _LAUNCHERS = (
@@ -35,8 +38,6 @@ def launch() -> Launch:
 
 
 def library_name() -> str:
-    from mpi4py import MPI
-
     return " ".join(
         MPI.Get_library_version().splitlines()[0].split(",")[0].replace("Version:", "").split()
     )
@@ -86,3 +87,7 @@ def wait_for_first_rank() -> None:
             start_mpi().Barrier()
         except InputError:  # the ranks cannot meet, so they can only give the first some time
             time.sleep(2 if launch().rank else 0)
+
+
+def allows_threads() -> bool:
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE

@@ -6,11 +6,12 @@ had stopped, the next plain wait for the device would never return, whatever --t
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-from psbench.cluster.gpu_staging import GpuStaging
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
+from psbench.cluster.staging import GpuStaging
 from psbench.cluster.transport import Lane, Transport
 from psbench_kernels import Array
 from psbench_kernels.cuda import device
@@ -59,11 +60,11 @@ class NcclTransport(Transport):
         self._nccl.groupEnd()
         self._waiter.until(device.is_idle, "rows from the other workers")
 
-    def _sum(self, array: Array) -> None:
+    def _start_sum(self, array: Array) -> Callable[[], object]:
         kind = self._nccl.NCCL_FLOAT32 if array.itemsize == 4 else self._nccl.NCCL_FLOAT64
         at, stream = device.address(array), device.stream_handle()
         self._gpus.allReduce(at, at, array.size, kind, self._nccl.NCCL_SUM, stream)
-        self._waiter.until(device.is_idle, "an allreduce")
+        return lambda: self._waiter.until(device.is_idle, "an allreduce")
 
     def _copy_first(self, array: Array) -> None:
         at, stream = device.address(array), device.stream_handle()

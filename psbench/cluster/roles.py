@@ -4,7 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from psbench.config import Options, option
 from psbench.errors import CannotRunError
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoleOptions(Options):
+    title = "Ranks"
+    servers: int | None = option(None, "Server ranks. Default: a quarter of the ranks.", least=1)
+    server_nodes: int | None = option(None, "Give servers the last N nodes.", least=1)
+    ranks_per_trainer: int = option(1, "Workers of a node that servers see as one.", least=1)
+    threads: int | None = option(
+        None, "A worker's BLAS threads. Default: what is fastest.", least=1
+    )
+    timeout: float = option(300.0, "Seconds to wait for a rank before giving up.", least=1)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
 """Where the ranks are, and how many cores each has."""
 
+from __future__ import annotations
+
 import os
 import socket
 from dataclasses import dataclass, replace
-
-from mpi4py import MPI
+from functools import cache
 
 from psbench import machine
+from psbench.cluster.failing import end_all_ranks_when_uncaught
 from psbench.cluster.group import Group
+from psbench.cluster.launch import MPI, start_mpi
 from psbench.cluster.roles import Roles
-from psbench.cluster.rollcall import RollCall
-from psbench.cluster.waiting import Waiter
+from psbench.cluster.waiting import RollCall, Waiter
+from psbench.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +37,7 @@ class Team:
     worker_nodes: list[list[int]]  # workers by node, numbered as in `workers`
     # With several ranks a trainer: this worker's trainer, and the team of trainers' first workers.
     trainer: Group | None = None
-    leaders: "Team | None" = None
+    leaders: Team | None = None
 
 
 class Cluster:
@@ -116,3 +119,23 @@ class Cluster:
             threads=threads,
             worker_nodes=[node for node in nodes if node],
         )
+
+
+def cluster_of(comm: object, timeout_s: float) -> Cluster:
+    """Collective, for a user's program. The communicator keeps it, as MPI has only so many."""
+    world = start_mpi()
+    comm = world if comm is None else comm
+    if not isinstance(comm, MPI.Intracomm):
+        raise InputError(f"comm must be an mpi4py communicator, not a {type(comm).__name__}.")
+    clusters = comm.Get_attr(_key())
+    if not isinstance(clusters, dict):
+        comm.Set_attr(_key(), clusters := {})
+        end_all_ranks_when_uncaught(comm)
+    if timeout_s not in clusters:
+        clusters[timeout_s] = Cluster(comm, timeout_s)
+    return clusters[timeout_s]
+
+
+@cache
+def _key() -> int:
+    return MPI.Comm.Create_keyval()

@@ -1,21 +1,20 @@
 """Moving arrays between ranks in a training step, and counting the bytes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.group import PIECE_BYTES, Group
+from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
-from psbench.cluster.staging import Staging
+from psbench.cluster.staging import GpuStaging, Staging
 from psbench.tables.keys import even_slices
 from psbench_kernels import Array
-
-if TYPE_CHECKING:
-    from psbench.cluster.gpu_staging import GpuStaging
 
 _LONG_BYTES = 2**16
 _DATA_TAG, _HEADER_TAG = 1, 2
@@ -26,7 +25,7 @@ class Transfers:
 
     def __init__(self) -> None:
         self.requests: list[MPI.Request] = []
-        self.afterwards: list[Callable[[], None]] = []
+        self.afterwards: list[Callable[[], object]] = []
         self.loans: list[Array] = []
 
 
@@ -61,37 +60,38 @@ class Transport:
     """Arrays are contiguous, and between two ranks they keep their order.
 
     They go without a copy, unless they are compressed, or lie on a GPU and MPI is not `direct`.
+    With a GPU, messages queue until `post`, `done` or `wait`, so that the host waits for the
+    device once for all of them.
     """
 
     def __init__(
-        self, group: Group, meter: Meter, gpu: "GpuStaging | None" = None, direct: bool = False
+        self, group: Group, meter: Meter, gpu: GpuStaging | None = None, direct: bool = False
     ) -> None:
         self.rank, self.size = group.rank, group.size
         self._comm, self._waiter, self.meter = group.comm, group.waiter, meter
         self._gpu, self._direct, self._staging = gpu, direct, gpu or Staging()
         self.one_rank_a_node = False
+        self._queued: list[Callable[[], object]] = []
+        self._awaits_device = False
 
     def send(
         self, array: Array, peer: int, transfers: Transfers, codec: Codec | None = None
     ) -> None:
-        self._post(self._payload(array, transfers, codec), peer, transfers)
+        self._send(array, [peer], transfers, codec)
 
     def receive(
         self, array: Array, peer: int, transfers: Transfers, codec: Codec | None = None
     ) -> None:
         for piece in _pieces(array):
             steps = []
-            if gpu := self._gpu_of(piece):
-                if self._direct and not codec:
-                    piece = gpu.direct(piece)
-                else:
-                    piece, on_device = gpu.take_like(piece, transfers.loans), piece
-                    steps.append(partial(gpu.upload, piece, on_device))
+            if (gpu := self._gpu_of(piece)) and (codec or not self._direct):
+                piece, on_device = gpu.take_like(piece, transfers.loans), piece
+                steps.append(partial(gpu.upload, piece, on_device))
             if codec:
                 piece, decoded = self._staging.take(codec.most_bytes(piece), transfers.loans), piece
                 steps.insert(0, partial(codec.decode, piece, decoded))
-            transfers.requests.append(self._comm.Irecv(piece, peer, _DATA_TAG))
             transfers.afterwards += steps
+            self._when_ready(piece, self._post_receive, peer, transfers)
 
     def send_header(self, header: Array, peer: int, transfers: Transfers) -> None:
         self.meter.sent(header.nbytes)
@@ -100,7 +100,17 @@ class Transport:
     def receive_header(self, header: Array, peer: int, transfers: Transfers) -> None:
         transfers.requests.append(self._comm.Irecv(header, peer, _HEADER_TAG))
 
+    def post(self) -> None:
+        """Hand MPI what has queued."""
+        if self._gpu and self._awaits_device:
+            self._gpu.wait()
+        queued, self._queued, self._awaits_device = self._queued, [], False
+        for action in queued:
+            action()
+
     def done(self, transfers: Transfers) -> bool:
+        if self._queued:
+            self.post()
         if not MPI.Request.Testall(transfers.requests):
             return False
         for step in transfers.afterwards:
@@ -124,11 +134,11 @@ class Transport:
             for peer in peers if codec else peers[:-1]:
                 self.receive(incoming[peer], peer, transfers, codec)
         for outgoing, _, codec in lanes:
-            payloads: dict[int, list[Array]] = {}  # one array for many is staged once
+            receivers: dict[int, list[int]] = {}  # one array for many is staged once
             for peer in peers if codec else peers[:-1]:
-                if id(outgoing[peer]) not in payloads:
-                    payloads[id(outgoing[peer])] = self._payload(outgoing[peer], transfers, codec)
-                self._post(payloads[id(outgoing[peer])], peer, transfers)
+                receivers.setdefault(id(outgoing[peer]), []).append(peer)
+            for alike in receivers.values():
+                self._send(outgoing[alike[0]], alike, transfers, codec)
         self.wait(transfers, "rows from the other workers")
 
     def swap_counts(self, counts: Array) -> Array:
@@ -138,16 +148,18 @@ class Transport:
         self._waiter.until(self._comm.Ialltoall(counts, received).Test, "the other workers' step")
         return received
 
-    def allreduce(self, array: Array, codec: Codec | None = None) -> None:
-        """Replace a flat array by its sum over the ranks."""
+    def start_allreduce(self, array: Array, codec: Codec | None = None) -> Callable[[], object]:
+        """Calling the result replaces a flat array by its sum over the ranks.
+
+        Messages in between spare it a wait of its own for the device.
+        """
         # On a rank count that is no power of two, MPICH has some ranks send their whole array,
         # which takes a link twice as long or more.
         uneven = self.size & (self.size - 1) and array.nbytes >= _LONG_BYTES
         if codec or (uneven and self.one_rank_a_node and isinstance(array, np.ndarray)):
-            self._in_place(array, partial(self._allreduce_by_parts, codec), None)
-            return
+            return self._start_in_place(array, partial(self._allreduce_by_parts, codec), None)
         self.meter.sent(2 * (self.size - 1) * array.nbytes // self.size)  # as in a ring
-        self._sum(array)
+        return self._start_sum(array)
 
     def broadcast(self, array: Array) -> None:
         """Replace an array by the first rank's."""
@@ -158,8 +170,8 @@ class Transport:
         """Give back the communicator: MPI has only a few thousand."""
         self._comm.Free()
 
-    def _sum(self, array: Array) -> None:
-        self._in_place(
+    def _start_sum(self, array: Array) -> Callable[[], object]:
+        return self._start_in_place(
             array,
             lambda piece: self._waiter.until(
                 self._comm.Iallreduce(MPI.IN_PLACE, piece).Test, "an allreduce"
@@ -168,64 +180,87 @@ class Transport:
         )
 
     def _copy_first(self, array: Array) -> None:
-        self._in_place(
+        self._start_in_place(
             array,
             lambda piece: self._waiter.until(self._comm.Ibcast(piece).Test, "a broadcast"),
             self._comm.Bcast,
-        )
+        )()
 
-    def _in_place(
+    def _start_in_place(
         self,
         array: Array,
         polling: Callable[[Array], object],
         blocking: Callable[[Array], None] | None,
-    ) -> None:
-        """Run a collective. Libraries tune the blocking ones best, and on device memory only
+    ) -> Callable[[], object]:
+        """Prepare a collective. Libraries tune the blocking ones best, and on device memory only
         those are safe; but they spin, so ranks that share cores poll."""
-        on_host = blocking if blocking and (self._waiter.spin or self._direct) else polling
-        for piece in _pieces(array) if self.size > 1 else ():
-            gpu = self._gpu_of(piece)
-            if gpu is None:
-                on_host(piece)
-            elif self._direct and blocking:
-                blocking(gpu.direct(piece))
-            else:
-                loans: list[Array] = []
-                host = gpu.download(piece, loans)
-                on_host(host)
-                gpu.upload(host, piece)
-                gpu.give_back(loans)
+        if self.size == 1:
+            return lambda: None
+        collective = blocking if blocking and (self._waiter.spin or self._direct) else polling
+        loans, ready = list[Array](), list[Array]()
+        staged = self._gpu_of(array) if not (self._direct and blocking) else None
+        buffer = self._download(array, loans) if staged else array
+        for piece in _pieces(buffer):
+            self._when_ready(piece, ready.append)
+
+        def finish() -> None:
+            self.post()
+            for piece in ready:
+                collective(piece)
+            if staged:
+                staged.upload(buffer, array)
+                staged.give_back(loans)
+
+        return finish
 
     def _allreduce_by_parts(self, codec: Codec | None, array: Array) -> None:
         """Each rank sums one part, and sends the sum to all."""
         parts, loans = [array[part] for part in even_slices(len(array), self.size)], list[Array]()
-        terms = [self._staging.take_like(parts[self.rank], loans) for _ in parts]
-        self.exchange(Lane(parts, terms, codec))
-        for term in terms[1:]:
-            terms[0] += term
-        self.exchange(Lane([terms[0]] * self.size, parts, codec))
+        summands = [self._staging.take_like(parts[self.rank], loans) for _ in parts]
+        self.exchange(Lane(parts, summands, codec))
+        for summand in summands[1:]:
+            summands[0] += summand
+        self.exchange(Lane([summands[0]] * self.size, parts, codec))
         self._staging.give_back(loans)
 
-    def _gpu_of(self, array: Array) -> "GpuStaging | None":
+    def _gpu_of(self, array: Array) -> GpuStaging | None:
         return None if isinstance(array, np.ndarray) else self._gpu
 
-    def _payload(self, array: Array, transfers: Transfers, codec: Codec | None) -> list[Array]:
-        pieces = []
-        for piece in _pieces(array):
-            if gpu := self._gpu_of(piece):
-                direct = self._direct and not codec
-                piece = gpu.direct(piece) if direct else gpu.download(piece, transfers.loans)
-            if codec:
-                piece = codec.encode(
-                    piece, self._staging.take(codec.most_bytes(piece), transfers.loans)
-                )
-            pieces.append(piece)
-        return pieces
+    def _download(self, array: Array, loans: list[Array]) -> Array:
+        assert self._gpu is not None
+        self._awaits_device = True
+        return self._gpu.download(array, loans)
 
-    def _post(self, payload: list[Array], peer: int, transfers: Transfers) -> None:
-        for piece in payload:
+    def _when_ready(self, array: Array, action: Callable[..., object], *more: Any) -> None:
+        """Call `action` with the array as MPI takes it: at once, or with a GPU at `post`."""
+        if (gpu := self._gpu) is None:
+            action(array, *more)
+        elif isinstance(array, np.ndarray):
+            self._queued.append(partial(action, array, *more))
+        else:
+            self._awaits_device = True
+            self._queued.append(lambda: action(gpu.direct(array), *more))
+
+    def _send(
+        self, array: Array, peers: Sequence[int], transfers: Transfers, codec: Codec | None
+    ) -> None:
+        for piece in _pieces(array):
+            if self._gpu_of(piece) and (codec or not self._direct):
+                piece = self._download(piece, transfers.loans)
+            self._when_ready(piece, self._post_send, peers, transfers, codec)
+
+    def _post_send(
+        self, piece: Array, peers: Sequence[int], transfers: Transfers, codec: Codec | None
+    ) -> None:
+        if codec:
+            payload = self._staging.take(codec.most_bytes(piece), transfers.loans)
+            piece = codec.encode(piece, payload)
+        for peer in peers:
             self.meter.sent(piece.nbytes if peer != self.rank else 0)
             transfers.requests.append(self._comm.Isend(piece, peer, _DATA_TAG))
+
+    def _post_receive(self, piece: Array, peer: int, transfers: Transfers) -> None:
+        transfers.requests.append(self._comm.Irecv(piece, peer, _DATA_TAG))
 
 
 def _pieces(array: Array) -> list[Array]:

@@ -1,23 +1,60 @@
-"""The one way to wait.
+"""The one way to wait, and finding out which rank has stopped answering.
 
 MPI's blocking calls spin. That is fastest for a rank with a core of its own, but on a shared
 core it takes time from the very rank that is awaited.
 """
+
+from __future__ import annotations
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from psbench.cluster.rollcall import RollCall
+from psbench.cluster.launch import MPI
 from psbench.errors import PsbenchError
 
+_CALL, _HERE = 1, 2
+_LISTEN_EVERY_S = 0.1
+_PATIENCE_S = 3.0
 Found = TypeVar("Found")
 
 _TESTS_BETWEEN_NAPS = 8  # each test also moves a piece of a long message
 # A nap is this share of the time waited so far, up to so many seconds. Idle ranks back off fast:
 # each time one wakes, it stalls the BLAS threads of those that are being timed.
 _NAP, _IDLE_NAP = (1 / 8, 0.0005), (1 / 2, 0.05)
+
+
+class RollCall:
+    """Ranks answer whenever they wait, and at each pull, so only one that is stuck stays silent."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm.Dup()
+        self._next_listen = 0.0
+
+    def answer(self) -> None:
+        if (now := time.perf_counter()) >= self._next_listen:
+            self._next_listen = now + _LISTEN_EVERY_S
+            for caller in self._senders(_CALL):
+                self._comm.Isend(b"", caller, _HERE).Free()
+
+    def silent_ranks(self) -> list[int]:
+        silent = set(range(self._comm.size)) - {self._comm.rank}
+        for rank in silent:
+            self._comm.Isend(b"", rank, _CALL).Free()
+        deadline = time.perf_counter() + _PATIENCE_S
+        while silent and time.perf_counter() < deadline:
+            self.answer()
+            silent -= set(self._senders(_HERE))
+            time.sleep(0.005)
+        return sorted(silent)
+
+    def _senders(self, tag: int) -> list[int]:
+        senders, status = [], MPI.Status()
+        while message := self._comm.Improbe(tag=tag, status=status):  # two threads may listen
+            message.Recv(bytearray())
+            senders.append(status.source)
+        return senders
 
 
 @dataclass(frozen=True, kw_only=True)

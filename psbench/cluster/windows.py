@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import DTypeLike
 
 from psbench import machine
 from psbench.cluster.group import Group
+from psbench.cluster.launch import MPI
 from psbench.errors import CannotRunError
 from psbench_kernels import Array
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from psbench.config import Settings
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
 from psbench.data.conversion import converted
 from psbench.data.dataset import describe
+from psbench.data.options import DataOptions, FileOptions
 from psbench.data.reader import ahead
-from psbench.data.source import Options, Progress, Source, quiet
+from psbench.data.source import Progress, Source, quiet
 from psbench.data.store import StoredRows, write_rows
 from psbench_kernels import Array
 
@@ -45,13 +45,15 @@ class Scaling:
         return replace(batch, dense=(_compressed(batch.dense) - self.mean) / self.deviation)
 
 
-def prepared(settings: Settings, progress: Progress = quiet) -> AbstractContextManager[Path]:
+def prepared(settings: DataOptions, progress: Progress = quiet) -> AbstractContextManager[Path]:
     """The folder of the data set, with no rows set aside for validation."""
     assert settings.data is not None
-    options = Options(**{entry.name: getattr(settings, entry.name) for entry in fields(Options)})
+    options = FileOptions(
+        **{entry.name: getattr(settings, entry.name) for entry in fields(FileOptions)}
+    )
     sources = [Source.at(settings.data, options, progress)]
     if settings.test_data is not None:
-        test_options = Options(format=settings.format, max_rows=settings.eval_rows)
+        test_options = FileOptions(format=settings.format, max_rows=settings.eval_rows)
         sources.append(Source.at(settings.test_data, test_options, progress))
     details = [settings.seed, settings.eval_rows]
     return cached(
@@ -59,7 +61,7 @@ def prepared(settings: Settings, progress: Progress = quiet) -> AbstractContextM
     )
 
 
-def _write(folder: Path, settings: Settings, source: Source, held: Source | None = None) -> None:
+def _write(folder: Path, settings: DataOptions, source: Source, held: Source | None = None) -> None:
     with ExitStack() as stack:
         train = test = stack.enter_context(converted(source, settings.cache_dir))
         notes = list(train.notes)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TextIO
 
 from psbench.config import listed
+from psbench.data.options import FileOptions
 from psbench.errors import InputError
 
 # Told what is being done, and what share of it is done.
@@ -26,31 +27,21 @@ def quiet(doing: str, done: float) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """Each is the setting of that name."""
-
-    format: str | None = None
-    label: str | None = None
-    dense: str | None = None
-    categorical: str | None = None
-    ignore: str | None = None
-    slots: str | None = None
-    max_rows: int | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Source:
     name: str  # as the user gave it
     files: list[Path]
-    options: Options = field(default_factory=Options)
+    options: FileOptions = field(default_factory=FileOptions)
     progress: Progress = quiet
 
     @classmethod
     def at(
-        cls, name: str | Path, options: Options | None = None, progress: Progress = quiet
+        cls, name: str | Path, options: FileOptions | None = None, progress: Progress = quiet
     ) -> "Source":
         return cls(
-            name=str(name), files=find_files(name), options=options or Options(), progress=progress
+            name=str(name),
+            files=find_files(name),
+            options=options or FileOptions(),
+            progress=progress,
         )
 
 

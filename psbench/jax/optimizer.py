@@ -10,8 +10,7 @@ from psbench.errors import InputError
 from psbench.jax.pytrees import Structure, named
 from psbench.jax.rules import OwnOptimizer, dependencies
 from psbench.library.bundles import bundled
-from psbench.library.placement import Placement
-from psbench.library.worker import Worker
+from psbench.library.worker import Worker, placed
 from psbench.strategies.base import Strategy
 
 
@@ -29,15 +28,17 @@ class DistributedOptimizer(Worker):
         comm: object = None,
         **options: Any,
     ) -> None:
-        placement = Placement(strategy, comm, options)
+        placement = placed(strategy, comm, options)
         if placement.kind.racy:
             raise InputError(
                 f"{placement.name} keeps optimizer state in shared memory, and optax's cannot lie "
                 "there. Choose another strategy."
             )
         self._structure = structure = placement.cluster.everyone.together(lambda: Structure(params))
-        placement.agree({name: f"{t.shape} {t.dtype}" for name, t in structure.leaves.items()})
-        bundles = bundled(structure.tensors(), placement.servers)
+        placement.cluster.everyone.require_same(
+            {name: f"{t.shape} {t.dtype}" for name, t in structure.leaves.items()}
+        )
+        bundles = bundled(structure.tensors(), len(placement.team.roles.servers))
         shares = [{tensor.name for tensor in bundle.tensors} for bundle in bundles]
         if not all(dependencies(optimizer, structure, own)[0] <= own for own in shares):
             bundles = bundled(structure.tensors(), 1)
@@ -47,7 +48,7 @@ class DistributedOptimizer(Worker):
                     stacklevel=2,
                 )
         rule, weights = partial(OwnOptimizer, optimizer, structure), named(params)
-        first = placement.cluster.rank == placement.team.roles.workers[0]
+        first = placement.is_first_worker
         initial = {bundle.name: bundle.packed(weights) for bundle in bundles if first}
         self._join(placement, bundles, placement.job([b.spec(rule) for b in bundles], initial))
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}

@@ -9,8 +9,7 @@ from psbench.config import choose
 from psbench.errors import InputError
 from psbench.library.bundles import Tensor, bundled
 from psbench.library.lookups import Lookup
-from psbench.library.placement import Placement
-from psbench.library.worker import Worker
+from psbench.library.worker import Worker, checked_samples, placed
 from psbench.strategies.base import Strategy
 from psbench.tables.optimizers import RULES, Optimizer
 from psbench_kernels import Array
@@ -35,27 +34,32 @@ class ArrayWorker(Worker):
         comm: object = None,
         **options: Any,
     ) -> None:
-        placement, self.lr = Placement(strategy, comm, options), lr
+        placement, self.lr = placed(strategy, comm, options), lr
         widths = sparse or {}
-        placement.agree({n: f"{w.shape} {w.dtype}" for n, w in weights.items()} | dict(widths))
-        rule = Optimizer(name=choose("optimizer", optimizer, RULES), lr=lr, lr_term=0)
+        placement.cluster.everyone.require_same(
+            {n: f"{w.shape} {w.dtype}" for n, w in weights.items()} | dict(widths)
+        )
+        rule = Optimizer(name=choose("optimizer", optimizer, RULES), lr=lr, lr_place=0)
         tensors = [Tensor(name, w.shape, w.dtype.name) for name, w in weights.items()]
         bundles, dtype = (
-            bundled(tensors, placement.servers),
+            bundled(tensors, len(placement.team.roles.servers)),
             tensors[0].dtype if tensors else "float32",
         )
-        self._lookups = {n: Lookup(n, width, dtype, init_scale) for n, width in widths.items()}
-        tables = [b.spec(rule) for b in bundles] + [t.spec(rule) for t in self._lookups.values()]
+        self._tables = {n: Lookup(n, width, dtype, init_scale) for n, width in widths.items()}
+        self._lookups = self._tables.values()
+        tables = [b.spec(rule) for b in bundles] + [t.spec(rule) for t in self._tables.values()]
         initial = {bundle.name: bundle.packed(weights) for bundle in bundles}
         self._join(
-            placement, bundles, placement.job(tables, initial, terms=(lr,), clip_norm=clip_norm)
+            placement,
+            bundles,
+            placement.job(tables, initial, hyperparameters=1, clip_norm=clip_norm),
         )
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
         self._refresh()
 
     def rows(self, table: str, keys: Array, train: bool = True) -> Array:
         """A copy of each key's row. Unless `train`, a key that has none reads as zeros."""
-        values, inverse = self._lookup(table).read(self._strategy.pull, _keys(keys), train)
+        values, inverse = self._lookup(table).read(_keys(keys), train)
         return values[inverse].reshape(*keys.shape, values.shape[1])
 
     def step(self, grads: Mapping[str, Array | tuple[Array, Array]], samples: int = 1) -> None:
@@ -69,12 +73,11 @@ class ArrayWorker(Worker):
                 raise InputError(f"there is no dense weight {name!r} for this gradient.")
             if given != shape:
                 raise InputError(f"the gradient of {name} is {given}, but must be {shape}.")
-        for name, lookup in self._lookups.items():
+        for name, lookup in self._tables.items():
             if name in grads:
                 lookup.add(_keys(grads[name][0]), np.asarray(grads[name][1]))
-        pushed = {
-            n: t.gradient(self._strategy.pull) for n, t in self._lookups.items() if n in grads
-        }
+                lookup.push(checked_samples(samples))
+        pushed = {}
         for bundle in self._bundles:
             if any(tensor.name in grads for tensor in bundle.tensors):
                 pushed[bundle.name] = self._grads[bundle.name]
@@ -83,13 +86,11 @@ class ArrayWorker(Worker):
         self._step(pushed, samples, (self.lr,))
 
     def _lookup(self, table: str) -> Lookup:
-        if table not in self._lookups:
+        if table not in self._tables:
             raise InputError(f"there is no sparse table {table!r}. Name it in `sparse`.")
-        return self._lookups[table]
+        return self._tables[table]
 
     def _refresh(self, train: bool = True) -> None:
-        for lookup in self._lookups.values():
-            lookup.forget_pull()
         self.weights = self._pull_weights(train)
 
     def _detach(self) -> None:

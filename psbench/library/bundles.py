@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from psbench.errors import InputError
-from psbench.tables.optimizers import ForeignRule, Optimizer
+from psbench.tables.optimizers import FrameworkOptimizer, Optimizer
 from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
 
@@ -32,24 +32,24 @@ class Tensor:
 
 
 class Bundle:
-    """One table. Its gradient starts with a mark for each tensor: not zero if it was used."""
+    """One table. Its gradient starts with a flag for each tensor: not zero if it was used."""
 
-    def __init__(self, number: int, tensors: list[Tensor], home: int) -> None:
-        self.name, self.tensors, self.home = f"dense {number}", tensors, home
+    def __init__(self, number: int, tensors: list[Tensor], server: int) -> None:
+        self.name, self.tensors, self.server = f"dense {number}", tensors, server
         self._starts = [_aligned(len(tensors))]
         for tensor in tensors:
             self._starts.append(self._starts[-1] + _aligned(tensor.size))
 
     def plain_spec(self) -> TableSpec:
-        """For our own rules, which need no marks, and let servers cut it anywhere."""
+        """For our own rules, which need no flags, and let servers cut it anywhere."""
         width, dtype = self._starts[-1], self.tensors[0].dtype
         return TableSpec(name=self.name, sparse=False, width=width, dtype=dtype)
 
-    def spec(self, rule: "Optimizer | Callable[[Bundle, Array], ForeignRule]") -> TableSpec:
-        spec = replace(self.plain_spec(), home=self.home, marks=self._starts[0])
+    def spec(self, rule: "Optimizer | Callable[[Bundle, Array], FrameworkOptimizer]") -> TableSpec:
+        spec = replace(self.plain_spec(), server=self.server, usage_flags=self._starts[0])
         if isinstance(rule, Optimizer):
             return replace(spec, optimizer=rule)
-        return replace(spec, foreign=partial(rule, self))
+        return replace(spec, framework_optimizer=partial(rule, self))
 
     def views(self, flat: Array) -> dict[str, Array]:
         return {
@@ -73,20 +73,20 @@ def bundled(tensors: Iterable[Tensor], servers: int, most_values: float = math.i
     A bundle is closed once it has `most_values`.
     """
     tensors = list(tensors)
-    loads, homes = [0] * max(servers, 1), {}
+    loads, servers_of = [0] * max(servers, 1), {}
     for tensor in sorted(tensors, key=lambda tensor: -tensor.size):
-        homes[tensor.name] = home = loads.index(min(loads))
-        loads[home] += tensor.size
+        servers_of[tensor.name] = server = loads.index(min(loads))
+        loads[server] += tensor.size
     full: list[list[Tensor]] = []
     filling: dict[Hashable, list[Tensor]] = {}
     for tensor in tensors:
-        key = homes[tensor.name], tensor.dtype, tensor.kind
+        key = servers_of[tensor.name], tensor.dtype, tensor.kind
         filling.setdefault(key, []).append(tensor)
         if sum(member.size for member in filling[key]) >= most_values:
             full.append(filling.pop(key))
     places = {tensor.name: place for place, tensor in enumerate(tensors)}
     groups = sorted([*full, *filling.values()], key=lambda group: places[group[-1].name])
-    return [Bundle(number, group, homes[group[0].name]) for number, group in enumerate(groups)]
+    return [Bundle(number, group, servers_of[group[0].name]) for number, group in enumerate(groups)]
 
 
 def _aligned(size: int) -> int:

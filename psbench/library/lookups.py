@@ -1,17 +1,16 @@
 """A sparse table as a framework uses it: any number of lookups in a step, and one gradient."""
 
-from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from psbench.errors import InputError
+from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Buffer, cpu_backend
 from psbench.tables.keys import slices
 from psbench.tables.optimizers import Optimizer
-from psbench.tables.spec import Params, Rows, TableSpec
+from psbench.tables.spec import Rows, TableSpec
 from psbench_kernels import Array
-
-Pull = Callable[[Mapping[str, Array], bool], Params]
 
 
 class _Bags(NamedTuple):
@@ -25,7 +24,8 @@ class Lookup:
     def __init__(self, name: str, width: int, dtype: str, init_scale: float) -> None:
         self.name, self.width, self.dtype, self._init_scale = name, width, dtype, init_scale
         self._kernels, self._sums = cpu_backend().kernels, Buffer(cpu_backend(), dtype)
-        self._pulled: tuple[Array, Rows] | None = None
+        self._strategy: Strategy | None = None
+        self._pull: Pull | None = None
         self.pending: list[_Bags] = []
         self.distinct = np.empty(0, np.uint64)  # the keys of the last read's values
 
@@ -39,15 +39,26 @@ class Lookup:
             optimizer=optimizer,
         )
 
-    def read(self, pull: Pull, keys: Array, train: bool) -> Rows:
-        """`keys` must not change before the step ends."""
-        params = pull({self.name: keys}, train)
-        self._pulled = (keys, params.rows[self.name]) if train else None
+    def attach(self, strategy: Strategy | None) -> None:
+        self.release()
+        self._strategy = strategy
+
+    def read(self, keys: Array, train: bool) -> Rows:
+        """The rows last until the next read. `keys` must not change before the step ends."""
+        if self._strategy is None:
+            raise InputError("this training is closed. Do that before close().")
+        self.release()
+        self._strategy.meter.switch("pull")
+        self._pull = self._strategy.pull({self.name: keys}, train)
+        params = self._pull.wait()
+        self._strategy.meter.switch("compute")
         self.distinct = params.keys[self.name]
         return params.rows[self.name]
 
-    def forget_pull(self) -> None:
-        self._pulled = None
+    def release(self) -> None:
+        if self._pull:
+            self._pull.close()
+        self._pull = None
 
     def add(
         self, keys: Array, grads: Array, offsets: Array | None = None, weights: Array | None = None
@@ -56,15 +67,19 @@ class Lookup:
         grads = np.ascontiguousarray(grads, self.dtype).reshape(-1, 1, self.width)
         self.pending.append(_Bags(keys, grads, offsets, weights))
 
-    def gradient(self, pull: Pull) -> Array:
-        """The sum of all that was added, for the rows of the table's last pull."""
+    def push(self, samples: int) -> None:
+        """Hand over the sum of all that was added, if anything was."""
         pending, self.pending = self.pending, []
+        if not pending:
+            return
         keys = pending[0].keys if len(pending) == 1 else np.concatenate([p.keys for p in pending])
-        if self._pulled and np.array_equal(self._pulled[0], keys):
-            values, inverse = self._pulled[1]
-        else:
-            values, inverse = self.read(pull, keys, True)
+        pull = self._pull
+        if not (pull and pull.open and pull.train and np.array_equal(pull.keys[self.name], keys)):
+            self.read(keys, train=True)
+        assert self._strategy is not None
+        assert self._pull is not None
+        values, inverse = self._pull.wait().rows[self.name]
         sums = self._sums.zeros(*values.shape)
         for bags, part in zip(pending, slices([len(p.keys) for p in pending]), strict=True):
             self._kernels.merge(bags.grads, inverse[part], bags.offsets, bags.weights, 1.0, sums)
-        return sums
+        self._strategy.push({self.name: sums}, self._pull, samples)

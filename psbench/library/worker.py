@@ -5,21 +5,22 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-from threadpoolctl import threadpool_limits
-
-from psbench.errors import InputError, PsbenchError, ServerDone
+from psbench.cluster.devices import Devices
+from psbench.cluster.topology import cluster_of
+from psbench.errors import CannotRunError, InputError, PsbenchError, ServerDone
 from psbench.library.bundles import Bundle
-from psbench.library.holder import VERSION, Holder, State
-from psbench.library.placement import Placement
-from psbench.library.trees import decoded, encoded
+from psbench.library.lookups import Lookup
+from psbench.library.state import VERSION, ModelState, State, decoded, encoded
+from psbench.runtime.placement import Placement, Session, from_keywords, place, required
+from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Job, Strategy
-from psbench.strategies.session import Session
+from psbench.tables.backend import cpu_backend
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
@@ -31,7 +32,23 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-def counted(samples: Any) -> int:
+def placed(strategy: str | type[Strategy], comm: object, keywords: Mapping[str, Any]) -> Placement:
+    """Collective."""
+    name, kind, settings = from_keywords(strategy, keywords)
+    cluster = cluster_of(comm, settings.timeout)
+    facts = {f"the option {option}": value for option, value in keywords.items()}
+    cluster.everyone.require_same({"the strategy": name, **facts})
+    with required(name):
+        try:
+            return place(cluster, settings, name, kind, Devices(), cpu_backend())
+        except CannotRunError:
+            if cluster.size > 1:
+                raise
+    # One process has no rank for a server, and nothing to distribute.
+    return place(cluster, settings, name, STRATEGIES["single"], Devices(), cpu_backend())
+
+
+def checked_samples(samples: Any) -> int:
     if not isinstance(samples, Integral) or samples < 0:
         raise InputError(f"samples is {samples!r}, but must be a whole number from 0.")
     return int(samples)
@@ -50,6 +67,7 @@ class Worker:
     index: int  # of this worker, from 0
     workers: int
     _open = False
+    _lookups: Collection[Lookup] = ()
 
     def share(self, batches: Iterable[Item]) -> Iterator[Item]:
         """This worker's share of batches that all workers have: every `workers`-th."""
@@ -93,7 +111,7 @@ class Worker:
         """Write a checkpoint. Sparse rows go from their holders straight to the disk."""
         self._meet("save")
         self._command("save", str(Path(folder).absolute()))
-        self._holder.save(Path(folder), self._registered_state())
+        self._state.save(Path(folder), self._registered_state())
         self._refresh()
 
     def load(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
@@ -105,12 +123,12 @@ class Worker:
         else:
             folder = Path(source).absolute()
             self._command("read", str(folder))
-            state = self._checked(self._from_first(self._holder.read(folder)))
+            state = self._checked(self._from_first(self._state.read(folder)))
             self._restart()
             self._command("load", str(folder))
-            self._holder.load(folder)
+            self._state.load(folder)
         self._command("put")
-        self._holder.put(state if self.index == 0 else {})
+        self._state.put(state if self.index == 0 else {})
         for name, stateful in self._registered.items():
             stateful.load_state_dict(state["registered"][name])
         self._refresh()
@@ -142,13 +160,20 @@ class Worker:
         raise NotImplementedError
 
     def _pull_weights(self, train: bool) -> dict[str, Array]:
-        dense = self._strategy.pull({}, train).dense
+        dense = self._pull_dense(train)
         return {n: w for b in self._bundles for n, w in b.views(dense[b.name]).items()}
 
-    def _step(self, grads: Mapping[str, Array], samples: int, terms: Sequence[float] = ()) -> None:
-        self._strategy.terms = tuple(terms)
-        self._strategy.push(grads, counted(samples))
-        self._strategy.end_step()
+    def _pull_dense(self, train: bool) -> dict[str, Array]:
+        for lookup in self._lookups:
+            lookup.release()
+        with closing(self._strategy.pull({}, train)) as pull:
+            return pull.wait().dense
+
+    def _step(
+        self, grads: Mapping[str, Array], samples: int, hyperparameters: Sequence[float] = ()
+    ) -> None:
+        self._strategy.push(grads, None, checked_samples(samples))
+        self._strategy.end_step(1.0, tuple(hyperparameters))
         self._refresh()
 
     def _keep(self) -> None:
@@ -165,7 +190,6 @@ class Worker:
         self._placement, self._bundles, self._job = placement, bundles, job
         self._sparse = {table.name: table for table in job.tables if table.sparse}
         self._registered: dict[str, Stateful] = {}
-        self._limits = threadpool_limits(job.team.threads)
         if not job.team.workers:
             self._shed()
         self._begin()
@@ -180,12 +204,18 @@ class Worker:
 
     def _begin(self) -> None:
         self._session = Session(self._placement.kind, self._job)
+        for lookup in self._lookups:
+            lookup.attach(self._session.strategy)
         if self._job.team.members:
-            self._holder = Holder(self._job.team.members, self._session.holding, self._bundles)
+            self._state = ModelState(self._job.team.members, self._session.holding, self._bundles)
+
+    def _leave(self) -> None:
+        for lookup in self._lookups:
+            lookup.attach(None)
+        self._session.close()
 
     def _end(self) -> None:
-        self._session.close()
-        self._limits.restore_original_limits()
+        self._leave()
         self._placement.cluster.everyone.barrier()
 
     def _restart(self) -> None:
@@ -195,22 +225,23 @@ class Worker:
         self._renew()
 
     def _renew(self) -> None:
-        self._session.close()
-        del self._session, self._holder
+        self._leave()
+        del self._session, self._state
         gc.collect()
         self._begin()
 
     def _obey(self) -> bool:
         """A server serves until the workers pause, and then does its part of their command."""
         assert self._job.team.members is not None
-        self._session.serve()
+        assert self._session.server is not None
+        self._session.server.serve()
         command, argument = self._job.team.members.broadcast(("", ""))
         actions: dict[str, Callable[[], object]] = {
-            "get": lambda: self._holder.get(argument),
-            "put": lambda: self._holder.put({}),
-            "save": lambda: self._holder.save(Path(argument), {}),
-            "read": lambda: self._holder.read(Path(argument)),
-            "load": lambda: self._holder.load(Path(argument)),
+            "get": lambda: self._state.get(argument),
+            "put": lambda: self._state.put({}),
+            "save": lambda: self._state.save(Path(argument), {}),
+            "read": lambda: self._state.read(Path(argument)),
+            "load": lambda: self._state.load(Path(argument)),
             "restart": self._renew,
         }
         with suppress(PsbenchError):  # workers have it too, and may go on
@@ -241,7 +272,7 @@ class Worker:
     def _get(self, call: str, sparse: Collection[str]) -> State:
         self._meet(call)
         self._command("get", list(sparse))
-        state = self._from_first(self._holder.get(sparse))
+        state = self._from_first(self._state.get(sparse))
         self._refresh()
         return state
 
@@ -250,7 +281,7 @@ class Worker:
         self._meet(call)
         for state in states:
             self._command("put")
-            self._holder.put(state if self.index == 0 else {})
+            self._state.put(state if self.index == 0 else {})
         self._refresh()
 
     def _from_first(self, tree: Any) -> Any:

@@ -1,7 +1,9 @@
 """Models: they compute gradients, and know nothing of where weights live."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
+from psbench.config import COMMON, Options, option
 from psbench.data.batch import Batch
 from psbench.models.additive import Additive
 from psbench.models.base import Model
@@ -10,6 +12,15 @@ from psbench.models.fused import FusedDeepFm
 from psbench.tables.backend import Backend
 from psbench.tables.ctr import Ctr
 from psbench_kernels.reference.deepfm import HIDDEN, TOP
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    title = "Model"
+    model: str | None = option(
+        None, "logistic, fm, deepfm, dlrm, mlp, or your module:function.", group=COMMON
+    )
+    width: int = option(16, "Embedding width.", least=1, most=4096)
 
 
 class Maker(Protocol):

@@ -1,15 +1,16 @@
-"""Each strategy at its best on each site, and where the lead changes."""
+"""Each strategy at its best on each site, where the lead changes, and how far to trust that."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from importlib.resources import files
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from psbench.predict.costs import Calibration
-from psbench.predict.layout import Layout, Site
-from psbench.predict.steps import SCHEMES
-from psbench.predict.timing import free_running_s, in_step_s
+from psbench.predict.costs import PREDICTABLE, Calibration, free_running_s, in_step_s
+from psbench.traffic import Layout, Site
 
 _SERVER_COUNTS = 24  # tried in each of two searches, the second around the best of the first
 _TIE = 0.99  # speeds this close are the same: the first strategy in the list keeps the lead
@@ -32,7 +33,9 @@ class Forecast:
     predictions: list[Prediction]
 
     def leader(self, synchronous: bool = False) -> str | None:
-        able = [p for p in self.predictions if SCHEMES[p.strategy].synchronous or not synchronous]
+        able = [
+            p for p in self.predictions if PREDICTABLE[p.strategy].synchronous or not synchronous
+        ]
         best = max((p.samples_per_s for p in able), default=0)
         return next((p.strategy for p in able if p.samples_per_s >= _TIE * best), None)
 
@@ -55,7 +58,7 @@ def forecast(
     """With so many servers, or else the best number. Leaves out what the site cannot run."""
     predictions = []
     for name in strategies:
-        if not SCHEMES[name].has_servers:
+        if not PREDICTABLE[name].uses_servers:
             predictions.append(predict(calibration, site, name, 0))
         elif (servers or 1) <= site.most_servers:
             count = servers or best_servers(calibration, site, name)
@@ -65,8 +68,8 @@ def forecast(
 
 def predict(calibration: Calibration, site: Site, name: str, servers: int) -> Prediction:
     at, perfect = Layout(site, servers), replace(site, bits_per_s=np.inf, latency_s=0)
-    round_, speed = SCHEMES[name].round(calibration.sizes, at), _speed(calibration, at, name)
-    held = at.workers_on * round_.worker_bytes + at.servers_on * round_.server_bytes
+    amounts, speed = PREDICTABLE[name].amounts(calibration.sizes, at), _speed(calibration, at, name)
+    held = at.workers_on * amounts.worker_bytes + at.servers_on * amounts.server_bytes
     return Prediction(
         strategy=name,
         workers=at.workers,
@@ -119,7 +122,22 @@ def crossovers(forecasts: Sequence[Forecast]) -> Iterator[Crossover]:
 
 
 def _speed(calibration: Calibration, at: Layout, name: str) -> float:
-    scheme = SCHEMES[name]
-    timing = in_step_s if scheme.synchronous else free_running_s
-    round_s = timing(scheme.round(calibration.sizes, at).stages, at, calibration.costs(name))
+    timing = in_step_s if PREDICTABLE[name].synchronous else free_running_s
+    round_s = timing(
+        PREDICTABLE[name].amounts(calibration.sizes, at).stages, at, calibration.costs(name)
+    )
     return float(at.workers * calibration.batch / round_s)
+
+
+def measured_error() -> dict[str, Any]:
+    """The check's summary, without its single runs."""
+    return json.loads(files(__package__).joinpath("measured_error.json").read_text())["summary"]
+
+
+def in_words(error: dict[str, Any]) -> str:
+    return (
+        f"On {error['runs']} runs of {', '.join(error['strategies'])} on up to "
+        f"{error['most_hosts']} simulated hosts, predicted speeds were off by "
+        f"{error['median_error']:.0%} (median) and {error['worst_error']:.0%} (worst), and named "
+        f"the fastest in {error['winners_named']} of {error['cases']} cases."
+    )

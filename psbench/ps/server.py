@@ -1,12 +1,12 @@
 """The server's loop. Its three kinds differ in when a push is applied and a reply released."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.group import Group
 from psbench.cluster.transport import Listener, Transfers, Transport
-from psbench.ps.averaging import Averager
-from psbench.ps.peer import Peer
+from psbench.ps.peer import Averager, Peer
 from psbench.ps.wire import Flag
 from psbench.tables.backend import Backend
 from psbench.tables.dense import DenseTable
@@ -15,6 +15,8 @@ from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
+
+_ORDER_KEPT = 2**16
 
 
 class Server:
@@ -35,7 +37,7 @@ class Server:
         *,
         synchronous: bool,
         bound: float,
-        terms: int,
+        hyperparameters: int,
         clip_norm: float | None,
     ) -> None:
         shard, shards, workers = servers.rank, servers.size, members.size - servers.size
@@ -53,7 +55,7 @@ class Server:
         self._synchronous, self._bound = synchronous, bound
         self._averager = Averager(self.store, backend, clip_norm, servers)
         self.peers = [
-            Peer(rank, self.store, backend, self._transport, codecs, terms)
+            Peer(rank, self.store, backend, self._transport, codecs, hyperparameters)
             for rank in range(workers)
         ]
         self._listener = Listener(members)
@@ -63,6 +65,7 @@ class Server:
         self._unanswered: list[Peer] = []
         self._training = list(self.peers)  # those that have not flushed
         self._updates = 0
+        self.order = deque[int](maxlen=_ORDER_KEPT)  # whose pushes it applied last, for the checks
         self._next_turn = workers  # each worker's first turn is its own rank
         self.holding = Holding(self.store, dict.fromkeys(self.store.tables, (shard, shards)))
         first_weights = Transfers()
@@ -101,14 +104,10 @@ class Server:
         return None
 
     def _handle(self, peer: Peer) -> None:
-        if Flag.AHEAD in peer.request.flags:
+        if Flag.EARLY in peer.request.flags:
             self._listener.listen(peer.header, peer.rank)
             return
         self._unanswered.append(peer)
-        if Flag.STOP in peer.request.flags:
-            self._stops += 1
-        else:
-            self._listener.listen(peer.header, peer.rank)
         if Flag.STEP in peer.request.flags:
             peer.clock += 1
             self._unapplied.append(peer)
@@ -137,16 +136,17 @@ class Server:
         self.meter.enter("update")
         # In rank order, so that rounding does not depend on who came first.
         peers, self._unapplied = sorted(self._unapplied, key=lambda peer: peer.rank), []
-        self.meter.applied(
-            sum(peer.request.steps for peer in peers), staleness=self._updates - peers[0].version
-        )
+        first = peers[0]
+        version = first.versions.get(max(first.pushed_pulls.values(), default=0), 0)
+        self.meter.applied(sum(peer.request.steps for peer in peers), self._updates - version)
+        self.order.extend(peer.rank for peer in peers)
         self._updates += 1
         self.update(peers)
 
     def _answer(self, peer: Peer) -> None:
         self.meter.enter("pull" if peer.request.flags & (Flag.TRAIN | Flag.STEP) else None)
         self._unanswered.remove(peer)
-        peer.version = self._updates
+        peer.versions[peer.request.pull] = self._updates
         # A synchronous update needs this worker's next push, so it cannot overtake the reply.
         peer.reply(
             self._next_turn,
@@ -154,3 +154,7 @@ class Server:
             changed=self.changed_for(peer),
         )
         self._next_turn += Flag.TURN in peer.request.flags
+        if Flag.STOP in peer.request.flags:
+            self._stops += 1
+        else:
+            self._listener.listen(peer.header, peer.rank)

@@ -1,9 +1,9 @@
 """What a worker and a server say to each other.
 
-A request is a header followed by arrays, which travel straight from where they lie: first this
-step's gradients, then the keys of the next, each in table order. The reply is a header, then the
-weights: sparse tables before dense ones, each by name. Gradients need no keys: they belong to the
-rows of the last pull, whose numbers the server has kept.
+A request is a header followed by arrays, which travel straight from where they lie: first a
+step's gradients, then a pull's keys, each in table order. The reply is a header, then the weights
+in table order. Gradients need no keys: they name their pull, whose row numbers the server has kept.
+A server answers each worker's requests in order.
 
 Ranks are numbered within the team: workers first, then servers.
 """
@@ -26,7 +26,7 @@ class Flag(IntFlag):
     FLUSH = 8  # reply once every worker has flushed
     STOP = 16  # the worker asks nothing more until the server serves again
     TRADE = 32  # the keys are the push's own; reply with the rows that changed, and their keys
-    AHEAD = 64  # dense gradients of a step that has not ended; there is no reply
+    EARLY = 64  # dense gradients of a step that has not ended; there is no reply
 
 
 class Request(NamedTuple):
@@ -35,26 +35,30 @@ class Request(NamedTuple):
     flags: Flag
     samples: int
     steps: int
-    lr_scale: float
-    # For each table, its number of rows (of weights, if dense), or ABSENT.
+    pull: int  # the id of the pull that it asks for
+    # By table: the rows (or weights, if dense) that are pushed, or ABSENT; the id of the pull that
+    # they belong to; and the rows that are pulled, or ABSENT.
     pushed: list[int]
+    pushed_pulls: list[int]
     pulled: list[int]
-    terms: Sequence[float] = ()
+    lr_scale: float
+    hyperparameters: Sequence[float]
 
     @staticmethod
-    def blank(tables: int, terms: int) -> Array:
-        return np.zeros(4 + 2 * tables + terms, np.float64)
+    def size(tables: int, hyperparameters: int) -> int:
+        return 5 + 3 * tables + hyperparameters
 
-    def write(self, header: Array) -> None:
-        counts = self.flags, self.samples, self.steps, *self.pushed, *self.pulled
-        header[: 1 + len(counts) + len(self.terms)] = self.lr_scale, *counts, *self.terms
+    def header(self) -> Array:
+        by_table = *self.pushed, *self.pushed_pulls, *self.pulled
+        return np.array([*self[:4], *by_table, self.lr_scale, *self.hyperparameters], np.float64)
 
     @classmethod
     def read(cls, header: Array, tables: int) -> "Request":
         values = header.tolist()
-        flags, samples, steps, *counts = map(int, values[1 : 4 + 2 * tables])
-        pushed, pulled, terms = counts[:tables], counts[tables:], values[4 + 2 * tables :]
-        return cls(Flag(flags), samples, steps, values[0], pushed, pulled, terms)
+        flags, samples, steps, pull, *counts = map(int, values[: 4 + 3 * tables])
+        lr_scale, *hyperparameters = values[4 + 3 * tables :]
+        by_table = counts[:tables], counts[tables : 2 * tables], counts[2 * tables :]
+        return cls(Flag(flags), samples, steps, pull, *by_table, lr_scale, hyperparameters)
 
 
 def blank_reply(tables: int) -> Array:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from statistics import fmean, variance
 from typing import Any, NamedTuple
 
-from psbench.config import Settings, flag
+from psbench.bench import RunSettings
+from psbench.config import flag
 from psbench.errors import InputError
 from psbench.record import INCIDENTAL, Record, Result, crossing
 from psbench.report.verdict import LEAST_REPEATS, ranking, t_95
@@ -133,7 +134,7 @@ def _state(result: Result) -> str:
 
 def _circumstances(record: Record) -> dict[str, dict[str, Any]]:
     # A setting that is newer than a record had its default there.
-    settings = {entry.name: entry.default for entry in fields(Settings)} | record.config
+    settings = RunSettings().flat() | record.config
     machine = asdict(record.cluster)
     return {
         "settings": {flag(name): v for name, v in settings.items() if name not in INCIDENTAL},

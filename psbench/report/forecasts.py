@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from rich import box
 from rich.table import Table
 
-from psbench.predict.accuracy import in_words, measured_error
 from psbench.predict.costs import Calibration
-from psbench.predict.forecast import Crossover, Forecast
-from psbench.predict.layout import Site
+from psbench.predict.forecast import Crossover, Forecast, in_words, measured_error
 from psbench.record import Record
 from psbench.report.terminal import console, printable
 from psbench.report.verdict import counted
+from psbench.traffic import Site
 
 _TITLES = ("workers", "servers", "predicted samples/s", "lost to network", "MB a node")
 
@@ -90,8 +89,9 @@ def _notes(record: Record, calibration: Calibration, strategies: Sequence[str]) 
         yield "*: not in the record, so priced with the other strategies' costs."
     if {"downpour", "geo"} & set(strategies):
         yield (
-            f"As in the record, downpour pushes dense gradients every {sizes.merge_steps} steps, "
-            f"and geo exchanges every {sizes.geo_steps}."
+            f"As in the record, downpour pushes dense gradients every "
+            f"{sizes.options['merge_steps']} steps, and geo exchanges every "
+            f"{sizes.options['geo_steps']}."
         )
     yield (
         "MB a node: tables and message buffers. Speed is not time to accuracy: stale gradients "

@@ -1,6 +1,7 @@
 """Records as tables for the terminal, within 100 columns."""
 
 import textwrap
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -25,6 +26,7 @@ _LEGEND = (
     "running the model, pulling weights, pushing gradients, applying them, waiting for "
     "others. check: whether a separate test proved the strategy's arithmetic."
 )
+_BAR_WIDTH = 20
 
 
 def console(stderr: bool = False) -> Console:
@@ -224,3 +226,14 @@ def _short(count: float) -> str:
         if count < 1e7
         else f"{count / 1e6:.0f}M"
     )
+
+
+class ProgressLines:
+    """A line for each step. Under mpirun output is a pipe, where redrawing would be noise."""
+
+    def __init__(self) -> None:
+        self._console, self._started = console(stderr=True), time.monotonic()
+
+    def __call__(self, doing: str, done: float) -> None:
+        bar = ("#" * round(done * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
+        self._console.print(f"[{bar}] {time.monotonic() - self._started:4.0f} s  {doing}")

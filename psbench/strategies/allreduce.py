@@ -5,15 +5,13 @@ gradients go to one worker, which sums them and sends the sum to all. So a key i
 the bytes follow the distinct keys, however many workers share them.
 """
 
-from collections.abc import Mapping
-
-from psbench.strategies.base import Job
+from psbench.strategies.base import Job, Pull
+from psbench.strategies.collectives import Round
 from psbench.strategies.lockstep import Lockstep
-from psbench.strategies.rounds import Round
 from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Params, Rows
-from psbench_kernels import Array
+from psbench.tables.spec import NO_PULL, Params, Rows
+from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, all_to_all, computing, dense_sum
 
 
 class Allreduce(Lockstep):
@@ -22,20 +20,34 @@ class Allreduce(Lockstep):
             job, [SparseTable(spec, job.backend) for spec in job.tables if spec.sparse]
         )
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
+    def finish_pull(self, pull: Pull) -> Params:
         params = Params(self.store.dense_weights(), {}, {})
-        for name, wanted in keys.items():
-            router = self.routers[name]
-            router.deal(wanted)
-            values = self.store.readers[name].read(router.keys, create=train)
-            params.rows[name], params.keys[name] = Rows(values, router.rows.inverse), router.keys
+        for name in pull.keys:
+            dealt = self.routers[name].deal(pull)
+            values = self.store.readers[name, pull.id].read(dealt.keys, create=pull.train)
+            params.rows[name], params.keys[name] = Rows(values, dealt.rows.inverse), dealt.keys
         return params
 
     def step_sparse(self, round_: Round, step: Step) -> None:
         for name in filter(self.routers.__contains__, round_.traffic):
             self.meter.switch("push")
             router, workers = self.routers[name], self.workers.size
-            keys, grads = router.reduce(round_)
+            keys, grads = router.reduce(round_, asked=False)
             keys, grads, _ = router.spread([keys] * workers, [grads] * workers)
             self.meter.switch("update")
-            self.store.readers[name].update_keys(keys, grads, step)
+            self.store.readers[name, NO_PULL].update_keys(keys, grads, step)
+
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout) -> Amounts:
+        own, union, workers = sizes.rows(1), sizes.rows(at.workers), at.workers
+        update = union.lookup_bytes + union.held_bytes + sizes.dense_held_bytes
+        stages = [
+            computing(sizes, own.lookup_bytes),
+            dense_sum(sizes, at),
+            all_to_all(at, own.keyed_bytes / workers, arrays=2, touched=own.merge_bytes),
+            all_to_all(at, union.keyed_bytes / workers, arrays=3),
+            Stage(Work(touched_bytes=update)),
+        ]
+        return Amounts(
+            stages, sizes.all_rows().held_bytes + sizes.dense_copy_bytes + union.keyed_bytes
+        )

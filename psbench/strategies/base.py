@@ -1,25 +1,23 @@
-"""What every strategy offers the training loop."""
+"""What a strategy offers the training loop, and what it writes in order to offer that."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from psbench.cluster.codecs import CODECS, Codec
+from psbench.cluster.codecs import CODECS, Codec, compression
 from psbench.cluster.devices import Devices
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
-from psbench.cluster.roles import Roles, all_workers
+from psbench.cluster.roles import RoleOptions, Roles, all_workers, with_servers
 from psbench.cluster.topology import Cluster, Team
 from psbench.cluster.transport import Transport
-from psbench.config import Settings, compression, listed
-from psbench.errors import InputError
+from psbench.config import Option
 from psbench.ps.server import Server
-from psbench.strategies.topk import TopK
 from psbench.tables.backend import Backend
-from psbench.tables.clipping import clip_factor, squares
 from psbench.tables.spec import Contents, Params, Push, TableSpec
 from psbench.tables.store import Holding
+from psbench.traffic import Amounts, Layout, Sizes
 from psbench_kernels import Array
 
 
@@ -31,13 +29,14 @@ class Job:
     tables: Sequence[TableSpec]
     initial: Mapping[str, Array]  # dense weights on the host; only the first worker's are used
     backend: Backend
-    settings: Settings
+    options: Mapping[str, Any]  # the strategy's own
     devices: Devices = field(default_factory=Devices)
     meter: Meter = field(default_factory=Meter)
-    terms: tuple[float, ...] = ()  # a framework's hyperparameters, which travel with each push
+    compress: str | None = None
+    hyperparameters: int = 0  # how many of a framework's travel with each push
     clip_norm: float | None = None  # the limit on the norm of an update's gradient
-    overlap: bool = False  # whether workers will call `send_ahead`
-    piecemeal: bool = False  # whether a step needs only the dense tables that it pushed anew
+    overlap: bool = False  # whether dense gradients may leave before their step has ended
+    partial_steps: bool = False  # whether a step needs afresh only the dense tables that it pushed
 
     def transport(self, group: Group | None, collective: bool = False) -> Transport:
         assert group is not None
@@ -47,7 +46,7 @@ class Job:
 
     def codecs(self) -> dict[str, Codec]:
         """For each table's gradients, if they are compressed."""
-        method, _ = compression(self.settings.compress)
+        method, _ = compression(self.compress)
         return {table.name: CODECS[method](table.counts) for table in self.tables} if method else {}
 
 
@@ -59,135 +58,197 @@ class Turn(NamedTuple):
     parts: int = 1
 
 
-def _parsed(text: str, like: Any) -> Any:
-    return {"true": True, "false": False}[text.lower()] if type(like) is bool else type(like)(text)
+@dataclass(frozen=True, kw_only=True)
+class Interval(Option):
+    """A number of steps. Unless it is given, it is `usual`, or fewer in a short run."""
+
+    default: None = None
+    type: Any = int | None
+    least: float | None = 1
+    usual: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableNames(Option):
+    """Some of the model's tables, with commas between. Unless it is given, all."""
+
+    default: None = None
+    type: Any = str | None
+
+
+class Pull:
+    """A request for the dense weights and some keys' rows.
+
+    It is open until the end of the step that pushes its gradient, or until `close`. Until then its
+    keys must not change.
+    """
+
+    def __init__(self, strategy: "Strategy", keys: Mapping[str, Array], train: bool) -> None:
+        self.keys, self.train, self.open = keys, train, True
+        self._strategy = strategy
+        self._id: int | None = None
+        self._params: Params | None = None
+
+    @property
+    def id(self) -> int:
+        """The name of its buffers, on workers and servers, which it holds from the first use.
+
+        It is the lowest that no other pull of its tables holds, so that buffers are reused.
+        """
+        if self._id is None:
+            taken = {other._id for other in self._others() if other.keys.keys() & self.keys.keys()}
+            self._id = min(set(range(len(taken) + 1)) - taken)
+        return self._id
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other pull is under way or in use."""
+        return not self._others()
+
+    def wait(self) -> Params:
+        """The rows last while the pull is open, and the dense weights until the next wait or step.
+
+        Under a synchronous strategy they include every step that ended before this call. Under
+        others they may be as old as the pull.
+        """
+        if not self.open:
+            raise ValueError("this pull is closed")
+        if self._params is None:
+            self._id = self.id
+            self._strategy.workers.waiter.roll_call.answer()
+            self._params = self._strategy.finish_pull(self)
+        return self._params
+
+    def close(self) -> None:
+        if self.open:
+            if self._id is not None:  # its buffers must not be reused while rows arrive in them
+                self.wait()
+            self.open, self._params = False, None
+            self._strategy.open_pulls.remove(self)
+
+    def _others(self) -> list["Pull"]:
+        return [p for p in self._strategy.open_pulls if p._id is not None and p is not self]
 
 
 class Strategy(ABC):
     """Decides where parameters live, what travels, and who waits for whom.
 
     An instance lives on each worker. It sees named tables and keys, never a batch or a model.
+    The loop calls `pull`, `push`, `end_step` and `flush`. A subclass writes `commit`, and either a
+    blocking `fetch` or, to keep each pull's rows apart itself, `finish_pull`.
     """
 
     # Whether all workers' steps make one update. If so, it must equal serial training.
     synchronous: ClassVar[bool]
-    # Whether updates of one weight may overwrite each other.
-    racy: ClassVar[bool] = False
+    racy: ClassVar[bool] = False  # whether updates of one weight may overwrite each other
+    delays_dense: ClassVar[bool] = False  # whether dense weights travel only now and then
     crosses_nodes: ClassVar[bool] = True
     sends_gradients: ClassVar[bool] = True
     runs_on_gpus: ClassVar[bool] = True
     uses_collectives: ClassVar[bool] = False
-    # Options of its own, with their defaults. An instance finds the user's values in `options`.
+    uses_servers: ClassVar[bool] = False
+    # Its options, beside those that it inherits: each a default, or an `Option`. An `Option` of a
+    # built-in strategy is a flag too. An instance finds the user's values in `options`.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    # For `predict`: the strategy whose measured costs stand in, where a record lacks its own.
+    priced_like: ClassVar[str | None] = None
 
     @classmethod
-    def options_from(cls, text: str | None) -> dict[str, Any]:
-        """The defaults, under any NAME=VALUE in `text` that is meant for this strategy."""
-        options = dict(cls.defaults)
-        for name, _, value in (option.partition("=") for option in listed(text or "")):
-            if (name := name.strip()) in options:
-                try:
-                    options[name] = _parsed(value.strip(), like=options[name])
-                except (ValueError, KeyError):
-                    raise InputError(
-                        f"the option {name} is {value!r}, but needs a value like {options[name]!r}."
-                    ) from None
-        return options
+    def roles(cls, cluster: Cluster, settings: RoleOptions) -> Roles:
+        """Raises CannotRunError, with the reason, on a cluster where it cannot run."""
+        if cls.uses_servers:
+            return with_servers(cluster.nodes, settings.servers, settings.server_nodes)
+        return all_workers(cluster.nodes)
+
+    @classmethod
+    def server(cls, job: Job) -> Server:
+        """What the server ranks run, if it uses servers."""
+        raise NotImplementedError
+
+    @classmethod
+    def lead_bound(cls, options: Mapping[str, Any]) -> int | None:
+        """By how many steps a worker may lead the slowest, if that is limited."""
+        return 0 if cls.synchronous else None
 
     @classmethod
     def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
         """Whether it applies a job's `clip_norm` to the mean of all workers' gradients."""
         return False
 
-    @classmethod
-    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
-        """Raises CannotRunError, with the reason, on a cluster where it cannot run."""
-        return all_workers(cluster.nodes)
-
-    @classmethod
-    def lead_bound(cls, settings: Settings) -> int | None:
-        """By how many steps a worker may lead the slowest, if that is limited."""
-        return 0 if cls.synchronous else None
-
-    @classmethod
-    def server(cls, job: Job) -> Server:
-        """What the server ranks run, for a strategy whose roles have any."""
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout) -> Amounts:
+        """For `predict`, which leaves out a strategy without it: what one step of all takes."""
         raise NotImplementedError
 
     def __init__(self, job: Job) -> None:
         assert job.team.workers is not None
         self.workers: Group = job.team.workers
-        self.backend, self.meter = job.backend, job.meter
+        self.backend, self.meter, self.options = job.backend, job.meter, dict(job.options)
         self.holding: Holding | None = None  # the tables or shards that this worker holds
-        self.lr_scale = 1.0  # a schedule sets it before a step ends
-        self.terms = job.terms  # likewise
-        self.options = self.options_from(job.settings.strategy_options)
-        self._marks = {table.name: table.marks for table in job.tables}
-        self._own_clip_norm = None if self.clips_mean(job.tables) else job.clip_norm
-        self.pass_steps = 0  # how many steps' keys it wants announced at a time
-        _, share = compression(job.settings.compress)
-        self._top_k = (
-            TopK(job.tables, job.backend, share) if share and self.sends_gradients else None
-        )
-        self._pulled: dict[str, Array] = {}
-        self._grads: dict[str, Array] = {}
+        self.lookahead = 1  # how many steps' pulls it wants open at a time
+        self.open_pulls: list[Pull] = []
+        self._overlap = job.overlap
+        self._sparse_tables = {table.name for table in job.tables if table.sparse}
+        self._step_grads: dict[str, Array] = {}
+        self._step_pulls: dict[str, Pull] = {}
         self._samples = self._turns = 0
+
+    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Pull:
+        """Ask for the dense weights and these rows. Unless `train`, a missing row reads as 0."""
+        self.open_pulls.append(pull := Pull(self, keys, train))
+        self.start_pull(pull)
+        return pull
+
+    def push(self, grads: Mapping[str, Array], pull: Pull | None, samples: int) -> None:
+        """Hand over mean gradients, each table at most once a step. Dense ones need no pull.
+
+        A sparse gradient has a row for each of the pull's `values`. The arrays are the strategy's
+        until the next step's first wait, or a flush, has returned. If the job has `overlap`, dense
+        tables must come in its order.
+        """
+        for name, grad in grads.items():
+            if name in self._step_grads:
+                raise ValueError(f"{name} was pushed twice in one step")
+            if name in self._sparse_tables:
+                if not (pull and pull.train and name in pull.wait().rows):
+                    raise ValueError(f"the gradient of {name} needs a training pull of its rows")
+            elif self._overlap and samples:
+                self.start_push(name, grad, samples)
+            self._step_grads[name] = grad
+            if pull:
+                self._step_pulls[name] = pull
+        self._samples = samples
+
+    def end_step(self, lr_scale: float = 1.0, hyperparameters: tuple[float, ...] = ()) -> None:
+        grads, pulls, samples = self._step_grads, self._step_pulls, self._samples
+        self._step_grads, self._step_pulls, self._samples = {}, {}, 0
+        self.meter.tally.pushes_sent += 1
+        self.meter.tally.samples += samples
+        ids = {name: pull.id for name, pull in pulls.items()}
+        self.commit(Push(grads if samples else {}, samples, lr_scale, 1, hyperparameters, ids))
+        for pull in pulls.values():
+            pull.close()
 
     def next_turn(self) -> Turn:
         self._turns += 1
         return Turn(self._turns - 1, self.workers.rank, self.workers.size)
 
-    def announce(self, coming: Sequence[Mapping[str, Array]]) -> None:  # noqa: B027 (optional)
-        """The keys of this worker's next steps."""
+    def start_pull(self, pull: Pull) -> None:  # noqa: B027 (optional)
+        """Do what can be done before anyone waits for it."""
 
-    def pull(self, keys: Mapping[str, Array], train: bool = True) -> Params:
-        """The dense weights and these keys' rows. Unless `train`, a missing row reads as zeros."""
-        self.workers.waiter.roll_call.answer()
-        params = self.fetch(keys, train)
-        self._pulled.update(params.keys)
-        return params._replace(more=self._pull_more)
+    def finish_pull(self, pull: Pull) -> Params:
+        """The weights, with the rows in buffers that belong to the pull's id."""
+        raise NotImplementedError
 
-    def _pull_more(self, keys: Mapping[str, Array], train: bool) -> Params:
-        self.meter.switch("pull")
-        params = self.pull(keys, train)
-        self.meter.switch("compute")
-        return params
-
-    @abstractmethod
     def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        """Carry out a pull."""
+        """Carry out a pull at once. It takes the place of earlier ones of its tables."""
+        for earlier in list(self.open_pulls):
+            if not earlier.keys or earlier.keys.keys() & keys.keys():
+                earlier.close()
+        return self.pull(keys, train).wait()
 
-    def push(self, grads: Mapping[str, Array], samples: int) -> None:
-        """Hand over mean gradients, each table at most once a step.
-
-        A sparse gradient has a row for each of the `values` of that table's last pull. The
-        arrays are the strategy's until the next step's first pull, or a flush, has returned.
-        """
-        if repeated := self._grads.keys() & grads.keys():
-            raise ValueError(f"pushed twice in one step: {', '.join(sorted(repeated))}")
-        self._grads.update(grads)
-        self._samples = samples
-
-    def send_ahead(self, name: str, grads: Array, samples: int) -> None:  # noqa: B027 (optional)
-        """A dense gradient that this step will push is ready, and may start to travel.
-
-        Tables come in the job's order, and only if the job has `overlap`.
-        """
-
-    def end_step(self) -> None:
-        grads = self._grads if self._samples else {}
-        push = Push(grads, self._samples, self.lr_scale, terms=self.terms)
-        self._grads, self._samples = {}, 0
-        self.meter.tally.pushes_sent += 1
-        self.meter.tally.samples += push.samples
-        if self._own_clip_norm:
-            parts = [grad[self._marks[name] :] for name, grad in grads.items()]
-            factor = clip_factor(sum(map(squares, parts)), self._own_clip_norm)
-            for part in parts if factor < 1 else ():
-                part *= factor
-        if self._top_k:
-            self._top_k.thin(push.grads, self._pulled)
-        self.commit(push)
+    def start_push(self, name: str, grads: Array, samples: int) -> None:  # noqa: B027 (optional)
+        """A dense gradient of the next commit is ready, and may start to travel."""
 
     @abstractmethod
     def commit(self, push: Push) -> None:
@@ -202,7 +263,7 @@ class Strategy(ABC):
         self.flush()
 
     def withheld(self) -> dict[str, Contents]:
-        """Changes to the weights that this worker has made and, even after a flush, not shared."""
+        """Changes to the weights that this worker has not shared, even after a flush."""
         return {}
 
     def close(self) -> None:  # noqa: B027 (most have nothing to release)

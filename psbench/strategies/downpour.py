@@ -1,50 +1,64 @@
 """Asynchronous servers, with dense traffic taken off the critical path.
 
 Sparse rows are pulled and pushed at every step. Dense gradients are summed over several steps
-before they are pushed, and fresh dense weights arrive in the background, to be taken up between
-two steps. A table that is not pushed is frozen. One that is not pulled keeps, for this worker,
-the dense weights of the last flush, or reads as zeros if it is sparse.
+before they are pushed. Fresh dense weights come by a request that no step waits for, and are taken
+up between two steps.
 """
 
-from collections.abc import Mapping
+from typing import ClassVar
 
-from psbench.config import listed
+from psbench.config import Option, listed
+from psbench.ps.client import Reply
 from psbench.ps.wire import Flag
-from psbench.strategies.base import Job
-from psbench.strategies.parameter_server import AsynchronousServer
+from psbench.strategies.base import Interval, Job, Pull, TableNames
+from psbench.strategies.parameter_server import AsynchronousServer, asynchronous_amounts
 from psbench.tables.spec import Params, Push
-from psbench_kernels import Array
-
-USUAL_MERGE_STEPS = 13
+from psbench.traffic import Amounts, Layout, Sizes
 
 
 class Downpour(AsynchronousServer):
-    sends_ahead = False
+    delays_dense = True
+    priced_like = "ps-async"
+    defaults: ClassVar = {
+        "merge_steps": Interval(help="downpour: steps summed into a dense push.", usual=13),
+        "pull_every": Option(1, "downpour: dense pushes between dense pulls.", least=1),
+        "pull_tables": TableNames(help="downpour: the tables that are pulled. Default: all."),
+        "push_tables": TableNames(help="downpour: the tables that are pushed. Default: all."),
+    }
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        settings, names = job.settings, [table.name for table in job.tables]
-        self._merge_steps = settings.merge_steps or USUAL_MERGE_STEPS
-        self._pull_every = settings.pull_every
-        self._pushed = set(names if settings.push_tables is None else listed(settings.push_tables))
-        self._unpulled = (
-            set()
-            if settings.pull_tables is None
-            else set(names) - set(listed(settings.pull_tables))
+        names = {table.name for table in job.tables}
+        self._pulled, self._pushed = (
+            names if chosen is None else set(listed(chosen))
+            for chosen in (self.options["pull_tables"], self.options["push_tables"])
         )
-        dense = [table for table in job.tables if not table.sparse and table.name in self._pushed]
-        self._sums = {table.name: job.backend.xp.empty(table.width, table.dtype) for table in dense}
+        empty_like = job.backend.xp.empty_like
+        self._sums = {name: empty_like(self.dense[name]) for name in self._pushed & set(self.dense)}
         self._summed: set[str] = set()
+        self._latest = Push({}, samples=0, lr_scale=1.0)
         self._steps_summed = self._pushes = 0
+        self._between_steps = self._dense_is_due = False
+        self._background: Reply | None = None
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        params = super().fetch(keys, train)
-        for name in self._unpulled & params.rows.keys() if train else ():
-            params.rows[name].values.fill(0)
+    def finish_pull(self, pull: Pull) -> Params:
+        params = super().finish_pull(pull)
+        if pull.train:
+            for name in params.rows.keys() - self._pulled:
+                params.rows[name].values.fill(0)
+        if self._between_steps:  # so that weights never change under a running one
+            self._between_steps = False
+            if self._dense_is_due and not (self._background or self.unsent):
+                spares = self.spares(self._sums.keys() & self._pulled)
+                self._background = self.client.request(Flag.TRAIN, dense=spares)
+                self._dense_is_due = False
+            if self._background and self.client.done(self._background):
+                self.take_up(self._background)
+                self._background = None
         return params
 
     def commit(self, push: Push) -> None:
-        self.send_unsent()
+        self.send_unsent()  # it may hold the sums
         grads = {name: grad for name, grad in push.grads.items() if name in self._pushed}
         for name in self._sums.keys() & grads.keys():
             if name in self._summed:
@@ -52,23 +66,30 @@ class Downpour(AsynchronousServer):
             else:
                 self._sums[name][:] = grads.pop(name)
                 self._summed.add(name)
-        self.unsent = push._replace(grads=grads)
+        self._latest, self._between_steps = push._replace(grads=grads), True
         self._steps_summed += 1
-        if self._steps_summed == self._merge_steps:
-            self._pushes += 1
-            if self._pushes % self._pull_every == 0:
-                self.client.pull_in_background(self._sums.keys() - self._unpulled)
-            self._add_sums()
+        if self._steps_summed < self.options["merge_steps"]:
+            self.send_later(self._latest)
+            return
+        self._pushes += 1
+        self._dense_is_due |= self._pushes % self.options["pull_every"] == 0
+        self.send_later(self._with_sums(self._latest))
 
     def finish(self, flags: Flag) -> None:
-        self._add_sums()
-        super().finish(flags)
-
-    def _add_sums(self) -> None:
         if self._summed:
-            push = self.unsent or Push(
-                {}, samples=1, lr_scale=self.lr_scale, steps=0, terms=self.terms
-            )
-            grads = {**push.grads, **{name: self._sums[name] for name in self._summed}}
-            self.unsent = push._replace(grads=grads, samples=max(push.samples, 1))
+            self.unsent = self._with_sums(self.unsent or self._latest._replace(grads={}, steps=0))
+        super().finish(flags)
+        if self._background:
+            self.take_up(self.client.wait(self._background))
+        self._background, self._dense_is_due, self._steps_summed = None, False, 0
+
+    def _with_sums(self, push: Push) -> Push:
+        sums = {name: self._sums[name] for name in self._summed}
         self._summed, self._steps_summed = set(), 0
+        samples = max(push.samples, 1) if sums else push.samples
+        return push._replace(grads={**push.grads, **sums}, samples=samples)
+
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout) -> Amounts:
+        pushes = 1 / sizes.options["merge_steps"]
+        return asynchronous_amounts(sizes, at, pushes, pushes / sizes.options["pull_every"])

@@ -9,29 +9,79 @@ It sends the rows that it touched since its last exchange, and receives those th
 Nobody waits for another worker. The model that is evaluated and saved is W.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import cached_property
+from typing import ClassVar
 
-from psbench.ps.changes import ChangesServer
+from psbench.ps.client import Reply
+from psbench.ps.peer import Peer
+from psbench.ps.server import Server
 from psbench.ps.wire import Flag
-from psbench.strategies.base import Job, Turn
+from psbench.strategies.base import Interval, Job, Pull, Turn
 from psbench.strategies.parameter_server import AsynchronousServer
-from psbench.tables.spec import Contents, Params, Push
+from psbench.tables.keys import Deduplicator
+from psbench.tables.spec import NO_PULL, Contents, Params, Push
 from psbench.tables.store import Store
+from psbench.traffic import HASH_BYTES, Amounts, Layout, Sizes, computing, round_trip, with_buffers
 from psbench_kernels import Array
 
-USUAL_GEO_STEPS = 100
+
+class ChangesServer(Server):
+    """Adds up the workers' changes, and tells each which rows changed since it last asked."""
+
+    def update(self, peers: Sequence[Peer]) -> None:
+        [peer] = peers
+        # Each of the worker's steps was an update; the exchange has been counted as one.
+        self.store.updates[0] += peer.request.steps
+        self.meter.tally.updates += peer.request.steps - 1
+        for name, delta in peer.grads.items():
+            if name in self.store.dense:
+                self.store.dense[name].weights += delta
+                continue
+            peer.readers[name, NO_PULL].locate(peer.keys[name])
+            peer.readers[name, NO_PULL].add(delta)
+            keys = peer.keys[name].copy()
+            for unseen in self._unseen:
+                unseen[name].append(keys)
+
+    def changed_for(self, peer: Peer) -> dict[str, Array]:
+        if Flag.TRADE not in peer.request.flags:
+            return {}
+        changed = {}
+        for name, parts in self._unseen[peer.rank].items():
+            if parts:
+                keys = self.backend.xp.concatenate(parts)
+                changed[name] = self._deduplicator.distinct(keys)[0].copy()
+                parts.clear()
+        return changed
+
+    @cached_property
+    def _unseen(self) -> list[dict[str, list[Array]]]:
+        """By worker and table. At first it is every row, which a checkpoint may have set."""
+        rows = {name: self.backend.to_device(t.keys()) for name, t in self.store.sparse.items()}
+        return [{name: [keys] for name, keys in rows.items()} for _ in self.peers]
+
+    @cached_property
+    def _deduplicator(self) -> Deduplicator:
+        return Deduplicator(self.backend)
 
 
 class Geo(AsynchronousServer):
     server_class = ChangesServer
-    sends_gradients = sends_ahead = False
+    sends_gradients, delays_dense = False, True
+    defaults: ClassVar = {
+        "geo_steps": Interval(help="geo: local steps between exchanges.", usual=100)
+    }
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._period = job.settings.geo_steps or USUAL_GEO_STEPS
+        self._period = self.options["geo_steps"]
         self._own = Store.private(job.tables, job.backend)
         self._base = Store.private([table.plain() for table in job.tables], job.backend)
         self._touched: dict[str, list[Array]] = {name: [] for name in self._own.sparse}
+        # The keys of each table's pulls, and which pulls have come since the last exchange.
+        self._pulled: dict[tuple[str, int], Array] = {}
+        self._noted: set[tuple[str, int]] = set()
         self._steps = self._steps_since = self._turns_taken = 0
         self._block = self.workers.rank
         self._in_touch = False  # whether it has the servers' weights yet
@@ -42,24 +92,32 @@ class Geo(AsynchronousServer):
         self._turns_taken += 1
         return Turn((row * self._period + self._turns_taken - 1) * self.workers.size + column)
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        if not train:
-            return super().fetch(keys, train)
+    def start_pull(self, pull: Pull) -> None:
+        """Training reads the worker's own copy, as it is at the wait."""
+
+    def finish_pull(self, pull: Pull) -> Params:
+        if not pull.train:
+            return super().finish_pull(pull)
         if not self._in_touch:
             self._exchange(Flag(0))
-        params = self._own.pull(keys, create=True, exact=True)
+        params = self._own.pull(pull.keys, True, pull.id, exact=True)
         for name, distinct in params.keys.items():
+            self._pulled[name, pull.id] = distinct
             self._touched[name].append(distinct.copy())
+            self._noted.add((name, pull.id))
         return params
 
     def commit(self, push: Push) -> None:
         self.meter.switch("update")
-        self._own.update(push.grads, self._own.next_step(push.samples, push.lr_scale, push.terms))
+        step = self._own.next_step(push.samples, push.lr_scale, push.hyperparameters)
+        self._own.update(push.grads, step, push.pulls)
+        for name in self._touched.keys() & push.grads.keys():
+            if (pull := (name, push.pulls.get(name, 0))) not in self._noted:
+                self._touched[name].append(self._pulled[pull].copy())
         self._steps += push.steps
         self._steps_since += 1
         if self._steps_since == self._period:
-            self._exchange(Flag.TURN)
-            self._block, self._turns_taken = self.client.turn, 0
+            self._block, self._turns_taken = self._exchange(Flag.TURN).turn, 0
 
     def finish(self, flags: Flag) -> None:
         if self._steps_since:
@@ -73,38 +131,64 @@ class Geo(AsynchronousServer):
             n: table._replace(weights=table.weights - base[n].weights) for n, table in own.items()
         }
 
-    def _exchange(self, flags: Flag) -> None:
+    def _exchange(self, flags: Flag) -> Reply:
         self.meter.switch("push")
-        keys, deltas = self._deltas()
+        keys, deltas = self._deltas() if self._steps_since else ({}, {})
         push = (
             Push(deltas, samples=1, lr_scale=1.0, steps=self._steps) if self._steps_since else None
         )
-        changed = self.client.trade(flags, push, keys)
+        reply, changed = self.client.trade(flags, push, keys, self.dense)
+        self._noted.clear()
         self._steps, self._steps_since, self._in_touch = 0, 0, True
         self.meter.switch("update")
-        for name, weights in self.client.dense.items():
+        for name, weights in self.dense.items():
             own, base = self._own.dense[name].weights, self._base.dense[name].weights
             own += weights - base
             base[:] = weights
         for name, changed_keys, weights in changed:
-            own_rows, base_rows = self._own.readers[name], self._base.readers[name]
+            own_rows, base_rows = (
+                self._own.readers[name, NO_PULL],
+                self._base.readers[name, NO_PULL],
+            )
             weights -= base_rows.read(changed_keys, create=True)
             own_rows.locate(changed_keys)
             own_rows.add(weights)
             base_rows.add(weights)
+        return reply
 
     def _deltas(self) -> tuple[dict[str, Array], dict[str, Array]]:
         """The touched keys, and d for every table. It moves the base."""
         keys, deltas, workers = {}, {}, self.workers.size
-        for name, table in self._own.dense.items() if self._steps_since else ():
+        for name, table in self._own.dense.items():
             deltas[name] = (table.weights - self._base.dense[name].weights) / workers
             self._base.dense[name].weights += deltas[name]
         for name, touched in self._touched.items():
-            if touched and self._steps_since:
-                keys[name] = self.client.deal(name, self.backend.xp.concatenate(touched))[0]
-                deltas[name] = delta = self._own.readers[name].read(keys[name], create=True)
-                delta -= self._base.readers[name].read(keys[name], create=True)
+            if touched:
+                keys[name] = self.client.deal(
+                    name, NO_PULL, self.backend.xp.concatenate(touched)
+                ).keys
+                deltas[name] = delta = self._own.readers[name, NO_PULL].read(
+                    keys[name], create=True
+                )
+                delta -= self._base.readers[name, NO_PULL].read(keys[name], create=True)
                 delta[:, self._own.sparse[name].spec.counts :] /= workers  # counts go whole
-                self._base.readers[name].add(delta)
+                self._base.readers[name, NO_PULL].add(delta)
                 touched.clear()
         return keys, deltas
+
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout) -> Amounts:
+        """An exchange is spread over the steps between two."""
+        steps, workers, dense = sizes.options["geo_steps"], at.workers, sizes.dense_bytes
+        own, sent, changed = sizes.rows(1), sizes.rows(steps), sizes.rows(steps * workers)
+        trade = sent.lookup_bytes + changed.lookup_bytes + 2 * dense
+        local = own.lookup_bytes + own.held_bytes + sizes.dense_held_bytes + 3 * trade / steps
+        serve = workers * (trade + workers * sent.keys * HASH_BYTES) / steps
+        up, down = (sent.keyed_bytes + dense) / steps, (changed.keyed_bytes + dense) / steps
+        stages = [computing(sizes, local), *round_trip(at, up, serve, down, 1 / steps)]
+        amounts, whole = (
+            with_buffers(sizes, at, stages, changed.keyed_bytes, dense_copies=2),
+            sizes.all_rows(),
+        )
+        copies = 2 * whole.held_bytes + sizes.dense_copy_bytes  # its own weights, and their base
+        return amounts._replace(worker_bytes=amounts.worker_bytes + copies)

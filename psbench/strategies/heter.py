@@ -5,31 +5,45 @@ Pulls stay inside the node. Gradients merge on the device, then in the node, the
 and every node applies all of them once a step. Dense gradients are allreduced.
 """
 
-from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from psbench.strategies.base import Job
-from psbench.strategies.owners import NOTHING, Inbox, counts_from
-from psbench.strategies.rounds import Round, Wish
+from psbench.strategies.base import Interval, Job, Pull
+from psbench.strategies.collectives import NOTHING, Inbox, Operation, Round, counts_from
 from psbench.strategies.sharded import Sharded
-from psbench.tables.backend import Buffer, cpu_backend
+from psbench.tables.backend import Backend, Buffer, cpu_backend
 from psbench.tables.keys import Deduplicator, Merger, slices
 from psbench.tables.optimizers import Step
-from psbench.tables.passes import PassTable
+from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import Params
+from psbench.tables.store import Reader
+from psbench.traffic import (
+    HASH_BYTES,
+    KEY_BYTES,
+    Amounts,
+    Layout,
+    Sizes,
+    Stage,
+    Work,
+    all_to_all,
+    computing,
+    dense_sum,
+)
 from psbench_kernels import Array
-
-USUAL_PASS_STEPS = 32
 
 
 class Heter(Sharded):
+    """A pass holds the rows of all open pulls. The first pull outside it begins the next."""
+
+    defaults: ClassVar = {"pass_steps": Interval(help="heter: steps in a pass.", usual=32)}
+
     def __init__(self, job: Job) -> None:
         assert job.team.workers is not None
         self._nodes = job.team.worker_nodes
         self._node = next(node for node in self._nodes if job.team.workers.rank in node)
         super().__init__(job, owners=self._node, home=cpu_backend())
-        self.pass_steps = job.settings.pass_steps or USUAL_PASS_STEPS
+        self.lookahead = self.options["pass_steps"]
         tables, backend = self.store.sparse.items(), job.backend
         self._passes = {name: PassTable(table, backend) for name, table in tables}
         self._mergers = {name: Merger(table.spec, backend) for name, table in tables}
@@ -40,41 +54,39 @@ class Heter(Sharded):
         }
         self._pass_inbox, self._pass_keys = Inbox(backend, "uint64"), Deduplicator(backend)
         self._no_keys = backend.xp.empty(0, np.uint64)
-        self._announced: dict[str, Array] = {}
-        self._steps_announced = 0
+        self._pulls: list[Pull] = []
+        self._in_pass: set[Pull] = set()
 
-    def announce(self, coming: Sequence[Mapping[str, Array]]) -> None:
-        self._steps_announced = len(coming) if any(coming) else 0
-        by_table = {name: [keys[name] for keys in coming if name in keys] for name in self._passes}
-        self._begin_pass(
-            {name: self.backend.xp.concatenate(parts) for name, parts in by_table.items() if parts}
-        )
+    def start_pull(self, pull: Pull) -> None:
+        if pull.train and pull.keys:
+            self._pulls.append(pull)
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        if train and self._steps_announced <= 0:  # then these keys are a pass of their own
-            self._begin_pass({name: wanted.copy() for name, wanted in keys.items()})
-        return super().fetch(keys, train)
-
-    def end_step(self) -> None:
-        self._steps_announced -= 1
-        super().end_step()
+    def finish_pull(self, pull: Pull) -> Params:
+        if pull.train and pull.keys and pull not in self._in_pass:
+            self._pulls = [other for other in self._pulls if other.open]
+            tables = {name for other in self._pulls for name in other.keys}
+            self.rounds.hold(Operation.PASS, dict.fromkeys(tables, [NOTHING] * self.workers.size))
+            self._in_pass = set(self._pulls)
+        return super().finish_pull(pull)
 
     def flush(self) -> None:
         super().flush()
         self.meter.switch("update")
         for table in self._passes.values():
             table.write_back()
-        self._announced, self._steps_announced = {}, 0
+        self._in_pass = set()
 
     def carry_out(self, round_: Round) -> None:
-        if round_.wish != Wish.PASS:
+        if round_.operation != Operation.PASS:
             super().carry_out(round_)
             return
         self.meter.switch("pull")
         for name in round_.traffic:
             # Nodes are replicas, so each needs the keys of all. A worker that did not ask for
             # this pass names its keys again, since it may still be using them.
-            outgoing, _ = self._for_every_node(name, self._announced.get(name, self._no_keys), None)
+            wanted = [pull.keys[name] for pull in self._pulls if pull.open and name in pull.keys]
+            own = self.backend.xp.concatenate([self._no_keys, *wanted])
+            outgoing, _ = self._for_every_node(name, own, None)
             keys, lane = self._pass_inbox.lane(outgoing, counts_from(self.transport, outgoing))
             self.transport.exchange(lane)
             self._passes[name].build(self._pass_keys.distinct(keys)[0])
@@ -91,11 +103,6 @@ class Heter(Sharded):
             keys, grads = self._mergers[name].merge(keys, parts, [1.0] * len(parts))
         self.meter.switch("update")
         self._passes[name].update(keys, grads, step)
-
-    def _begin_pass(self, keys: dict[str, Array]) -> None:
-        self._announced |= keys
-        if keys:
-            self.rounds.hold(Wish.PASS, dict.fromkeys(keys, [NOTHING] * self.workers.size))
 
     def _for_every_node(
         self, name: str, keys: Array, grads: Array | None
@@ -123,3 +130,70 @@ class Heter(Sharded):
             grads.reshape(len(grads), 1, grads.shape[1]), inverse, None, None, 1.0, dealt
         )
         return [(keys[part], dealt[part]) for part in parts]
+
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout) -> Amounts:
+        local, nodes = at.workers // at.worker_nodes, at.worker_nodes
+        own, node, union = sizes.rows(1), sizes.rows(local), sizes.rows(at.workers)
+        # A pass's keys go to every node, duplicates and all; here, one step's share of them.
+        pass_keys = sizes.occurrences * nodes * HASH_BYTES
+        in_node = 2 * (own.key_bytes + 2 * own.weight_bytes) * (local - 1) / local
+        merge = node.merge_bytes * nodes / local if nodes > 1 else 0
+        update = merge + (union.lookup_bytes + union.held_bytes) / local + sizes.dense_held_bytes
+        stages = [
+            all_to_all(at, sizes.occurrences * KEY_BYTES / local, arrays=0, touched=pass_keys),
+            Stage(Work(touched_bytes=own.lookup_bytes + own.merge_bytes, moved_bytes=in_node)),
+            computing(sizes),
+            dense_sum(sizes, at),
+            all_to_all(at, node.keyed_bytes / local**2, arrays=2 + 2 / local),
+            Stage(Work(touched_bytes=update)),
+        ]
+        tables = sizes.all_rows().held_bytes + node.keyed_bytes * nodes
+        return Amounts(stages, tables / local + sizes.dense_copy_bytes)
+
+
+class PassTable:
+    """A host table, with the rows of the current pass copied to a device."""
+
+    def __init__(self, home: SparseTable, backend: Backend) -> None:
+        self._backend, self._spec, host = backend, home.spec, cpu_backend()
+        self._home, self._peeker = Reader(home, host), Reader(home, host)
+        self._device = SparseTable(home.spec, backend)
+        self._built, self._stepper = Reader(self._device, backend), Reader(self._device, backend)
+        self._row_width = home.spec.row_width
+        self._host_rows, self._device_rows = (
+            Buffer(host, home.spec.dtype),
+            Buffer(backend, home.spec.dtype),
+        )
+        self._changed = False
+
+    def build(self, keys: Array) -> None:
+        """End the pass before, and bring these distinct keys' rows to the device, with state."""
+        self.write_back()
+        self._home.locate(self._backend.to_host(keys))
+        rows = self._host_rows.empty(len(keys), self._row_width)
+        self._home.table.read(self._home.numbers, rows)
+        self._device.clear()
+        self._built.locate(keys)
+        self._device.write(self._built.numbers, self._backend.to_device(rows))
+
+    def write_back(self) -> None:
+        if self._changed:
+            rows = self._device_rows.empty(len(self._built.numbers), self._row_width)
+            self._device.read(self._built.numbers, rows)
+            self._home.table.write(self._home.numbers, self._backend.to_host(rows))
+            self._changed = False
+
+    def read(self, keys: Array) -> Array:
+        """The weights of keys in this pass."""
+        return self._stepper.read(keys, create=False)
+
+    def peek(self, keys: Array) -> Array:
+        """The weights of any keys, from the host."""
+        self.write_back()
+        return self._backend.to_device(self._peeker.read(self._backend.to_host(keys), create=False))
+
+    def update(self, keys: Array, grads: Array, step: Step) -> None:
+        self._stepper.locate(keys, create=False)
+        self._stepper.update(grads, 1.0, step)
+        self._changed = True

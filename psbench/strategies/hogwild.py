@@ -1,22 +1,20 @@
 """Parameters and optimizer state lie in the shared memory of one node or one GPU, and each worker
 updates them in place, without locks. Nothing travels, and nobody waits."""
 
-from collections.abc import Mapping
-
-from psbench.cluster.roles import Roles
+from psbench.cluster.roles import RoleOptions, Roles
 from psbench.cluster.topology import Cluster
 from psbench.cluster.windows import GpuWindows, Windows
-from psbench.config import Settings
 from psbench.errors import CannotRunError
-from psbench.strategies.base import Job, Strategy, Turn
+from psbench.importing import Lazy
+from psbench.strategies.base import Job, Pull, Strategy, Turn
 from psbench.tables.dense import DenseTable
 from psbench.tables.optimizers import Step
 from psbench.tables.shared import SharedSparseTable
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import Params, Push, TableSpec
 from psbench.tables.store import Holding, Store
-from psbench_kernels import Array
-from psbench_kernels.cpu import atomics
+
+atomics = Lazy("psbench_kernels.cpu.atomics")
 
 _TURNS, _APPLIED, _UPDATES = 0, 1, 2
 
@@ -27,7 +25,7 @@ class Hogwild(Strategy):
     crosses_nodes = sends_gradients = False
 
     @classmethod
-    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
+    def roles(cls, cluster: Cluster, settings: RoleOptions) -> Roles:
         if len(cluster.nodes) > 1:
             raise CannotRunError(
                 f"it needs shared memory, and the ranks span {len(cluster.nodes)} nodes. Run on "
@@ -50,17 +48,18 @@ class Hogwild(Strategy):
             self._store.set_dense(job.initial)
         self.backend.synchronize()
         self.workers.barrier()
-        self._first_turn = self._turns_seen = self._version = 0
+        self._first_turn = self._turns_seen = 0
+        self._versions = {0: 0}  # by pull id, the updates that its weights include
 
     def next_turn(self) -> Turn:
         turn = atomics.add(self._counters, _TURNS, 1)
         self._turns_seen = turn + 1
         return Turn(turn - self._first_turn)
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        self._version = atomics.add(self._counters, _UPDATES, 0)
+    def finish_pull(self, pull: Pull) -> Params:
+        self._versions[pull.id] = atomics.add(self._counters, _UPDATES, 0)
         try:
-            return self._store.pull(keys, create=train)
+            return self._store.pull(pull.keys, pull.train, pull.id)
         except CannotRunError as error:
             self._meet(str(error))  # the others come when they run out too, or flush
             raise
@@ -68,9 +67,12 @@ class Hogwild(Strategy):
     def commit(self, push: Push) -> None:
         self.meter.switch("update")
         updates = atomics.add(self._counters, _UPDATES, 1)
-        self._store.update(push.grads, Step(updates + 1, push.samples, push.lr_scale, push.terms))
+        step = Step(updates + 1, push.samples, push.lr_scale, push.hyperparameters)
+        self._store.update(push.grads, step, push.pulls)
         atomics.add(self._counters, _APPLIED, 1)
-        self.meter.applied(1, staleness=updates - self._version)
+        self.meter.applied(
+            1, staleness=updates - self._versions[next(iter(push.pulls.values()), 0)]
+        )
 
     def flush(self) -> None:
         self.meter.switch("wait")

@@ -3,20 +3,17 @@
 Each kind of parameter takes the path that suits it. Every step waits for the slowest worker.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from psbench.cluster.roles import Roles
-from psbench.cluster.topology import Cluster
-from psbench.config import Settings
 from psbench.ps.server import Server
-from psbench.strategies.base import Job
+from psbench.strategies.base import Job, Pull
+from psbench.strategies.collectives import Round
 from psbench.strategies.lockstep import Lockstep
 from psbench.strategies.parameter_server import SynchronousServer
-from psbench.strategies.rounds import Round
 from psbench.tables.optimizers import Step
 from psbench.tables.spec import Params, Push, TableSpec
-from psbench_kernels import Array
+from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, dense_sum
 
 
 def _sparse_part(job: Job) -> Job:
@@ -24,9 +21,8 @@ def _sparse_part(job: Job) -> Job:
 
 
 class Hybrid(Lockstep):
-    @classmethod
-    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
-        return SynchronousServer.roles(cluster, settings)
+    uses_servers = True
+    priced_like = "ps-sync"
 
     @classmethod
     def server(cls, job: Job) -> Server:
@@ -40,8 +36,8 @@ class Hybrid(Lockstep):
         super().__init__(job)
         self._servers = SynchronousServer(_sparse_part(job))
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        return self._servers.fetch(keys, train)._replace(dense=self.store.dense_weights())
+    def finish_pull(self, pull: Pull) -> Params:
+        return self._servers.finish_pull(pull)._replace(dense=self.store.dense_weights())
 
     def commit(self, push: Push) -> None:
         # A push waits for the next pull. Others may be blocked on it, so none may outlast a round.
@@ -51,8 +47,13 @@ class Hybrid(Lockstep):
     def step_sparse(self, round_: Round, step: Step) -> None:
         grads = {n: grad for n, grad in round_.own.grads.items() if n not in self.store.dense}
         self._servers.commit(
-            round_.own._replace(grads=grads, lr_scale=step.lr_scale, terms=step.terms)
+            round_.own._replace(
+                grads=grads, lr_scale=step.lr_scale, hyperparameters=step.hyperparameters
+            )
         )
+
+    def carry_out(self, round_: Round) -> None:
+        super().carry_out(round_)
         if not round_.own.steps:  # this worker only joins, and will not pull
             self._servers.send_unsent()
 
@@ -64,3 +65,10 @@ class Hybrid(Lockstep):
     def pause(self) -> None:
         self.flush()
         self._servers.pause()
+
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout) -> Amounts:
+        sparse = SynchronousServer.amounts(sizes, at, dense=False)
+        dense = [dense_sum(sizes, at), Stage(Work(touched_bytes=sizes.dense_held_bytes))]
+        worker_bytes = sparse.worker_bytes + sizes.dense_copy_bytes
+        return Amounts([*sparse.stages, *dense], worker_bytes, sparse.server_bytes)

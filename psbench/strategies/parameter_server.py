@@ -2,33 +2,28 @@
 its gradients and next keys go out, and the weights come back."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
-from psbench.cluster.roles import Roles, with_servers
-from psbench.cluster.topology import Cluster
-from psbench.config import Settings
-from psbench.ps.client import Client
+from psbench.config import Option
+from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
 from psbench.ps.wire import Flag
-from psbench.strategies.base import Job, Strategy, Turn
+from psbench.strategies.base import Job, Pull, Strategy, Turn
 from psbench.tables.spec import Params, Push, TableSpec
+from psbench.traffic import Amounts, Layout, Sizes, computing, round_trip, with_buffers
 from psbench_kernels import Array
 
 
 class ParameterServer(Strategy):
+    uses_servers = True
     server_class: ClassVar[type[Server]] = Server
-    sends_ahead: ClassVar[bool] = True
-
-    @classmethod
-    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
-        return with_servers(cluster.nodes, settings.servers, settings.server_nodes)
 
     @classmethod
     def server(cls, job: Job) -> Server:
         assert job.team.members is not None
         assert job.team.servers is not None
-        bound = cls.lead_bound(job.settings)
+        bound = cls.lead_bound(job.options)
         return cls.server_class(
             job.tables,
             job.backend,
@@ -38,7 +33,7 @@ class ParameterServer(Strategy):
             job.codecs() if cls.sends_gradients else {},
             synchronous=cls.synchronous,
             bound=math.inf if bound is None else bound,
-            terms=len(job.terms),
+            hyperparameters=job.hyperparameters,
             clip_norm=job.clip_norm if cls.synchronous else None,
         )
 
@@ -50,15 +45,20 @@ class ParameterServer(Strategy):
         super().__init__(job)
         codecs = job.codecs() if self.sends_gradients else {}
         transport = job.transport(job.team.members)
-        self.client = Client(
-            job.tables, job.backend, transport, codecs, self.workers.size, len(job.terms)
-        )
+        self.client = Client(job.tables, job.backend, transport, codecs, self.workers.size)
+        dense = [table for table in job.tables if not table.sparse]
+        self.dense = {table.name: job.backend.xp.empty(table.width, table.dtype) for table in dense}
         if self.workers.rank == 0:
-            self.client.initialise(job.initial)
-        self.unsent: Push | None = None
-        self.stale = set(self.client.dense)  # the dense tables that the next pull must fetch
-        self._piecemeal, self._gone_ahead = job.piecemeal, set[str]()
-        self._turn: int | None = self.workers.rank
+            for name, own in self.dense.items():
+                own[:] = job.backend.to_device(job.initial[name].astype(own.dtype))
+            self.client.initialise(self.dense)
+        self.unsent: Push | None = None  # it travels with the next request
+        self.stale = set(self.dense)  # the dense tables that the next pull must fetch
+        self._spares: dict[str, list[Array]] = {name: [] for name in self.dense}
+        self._replies: dict[Pull, Reply] = {}  # of pulls under way, oldest first
+        self._arrived: dict[Pull, Params] = {}
+        self._partial_steps, self._pushed_early = job.partial_steps, set[str]()
+        self._turn: int | Reply | None = self.workers.rank
 
     def next_turn(self) -> Turn:
         if self.synchronous:
@@ -67,38 +67,30 @@ class ParameterServer(Strategy):
         # fetches the turn after its own, which therefore costs no message.
         turn, self._turn = self._turn, None
         assert turn is not None, "each turn needs a pull"
-        return Turn(turn)
+        return Turn(self.client.wait(turn).turn if isinstance(turn, Reply) else turn)
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        flags = Flag.TRAIN if train else Flag(0)
-        if self._turn is None:
-            flags |= Flag.TURN
-        params = self.client.exchange(flags, self.unsent, keys, self.stale)
-        self.unsent, self.stale = None, set()
-        if self._turn is None:
-            self._turn = self.client.turn
-        return params
+    def start_pull(self, pull: Pull) -> None:
+        if not self.synchronous:  # otherwise a step might end before the wait, and outdate the rows
+            self._request(pull)
 
-    def send_ahead(self, name: str, grads: Array, samples: int) -> None:
-        if self.sends_ahead:
+    def finish_pull(self, pull: Pull) -> Params:
+        if pull not in self._replies and pull not in self._arrived:
+            self._request(pull)
+        while pull not in self._arrived:
+            self._receive_oldest()
+        return self._arrived.pop(pull)._replace(dense=self.dense)
+
+    def start_push(self, name: str, grads: Array, samples: int) -> None:
+        if not self.delays_dense:
             self.send_unsent()
-            self.client.send_ahead(name, grads)
-            self._gone_ahead.add(name)
+            self.client.push_early(name, grads)
+            self._pushed_early.add(name)
 
     def commit(self, push: Push) -> None:
-        self.send_unsent()  # after a step without a pull
-        self.stale = self.client.dense.keys() & (
-            push.grads if self._piecemeal else self.client.dense
-        )
-        if self._gone_ahead:
-            rest = {name: grad for name, grad in push.grads.items() if name not in self._gone_ahead}
-            push, self._gone_ahead = push._replace(grads=rest), set()
-        self.unsent = push
-
-    def send_unsent(self) -> None:
-        if self.unsent:
-            self.client.exchange(Flag(0), self.unsent)
-            self.unsent = None
+        self.stale |= self.dense.keys() & (push.grads if self._partial_steps else self.dense)
+        rest = {name: grad for name, grad in push.grads.items() if name not in self._pushed_early}
+        self._pushed_early.clear()
+        self.send_later(push._replace(grads=rest))
 
     def flush(self) -> None:
         self.finish(Flag.FLUSH)
@@ -109,8 +101,50 @@ class ParameterServer(Strategy):
     def finish(self, flags: Flag) -> None:
         """Send the last request before a flush or a pause."""
         super().flush()
-        self.client.exchange(flags, self.unsent)
-        self.unsent, self.stale, self._turn = None, set(self.client.dense), self.workers.rank
+        self.client.wait(self.client.request(flags, self.unsent))
+        while self._replies:
+            self._receive_oldest()
+        self.unsent, self.stale, self._turn = None, set(self.dense), self.workers.rank
+
+    def send_later(self, push: Push) -> None:
+        self.send_unsent()  # after a step without a pull
+        if self._replies or self._arrived:  # the next wait may return before this push has left
+            push = push._replace(grads={name: grad.copy() for name, grad in push.grads.items()})
+        self.unsent = push
+
+    def send_unsent(self) -> None:
+        if self.unsent:
+            self.client.wait(self.client.request(Flag(0), self.unsent))
+            self.unsent = None
+
+    def spares(self, names: Iterable[str]) -> dict[str, Array]:
+        """Arrays in which dense weights can arrive while the present ones are in use."""
+        empty_like, spares = self.backend.xp.empty_like, self._spares
+        return {n: spares[n].pop() if spares[n] else empty_like(self.dense[n]) for n in names}
+
+    def take_up(self, reply: Reply) -> None:
+        for name, weights in reply.params.dense.items():
+            if weights is not self.dense[name]:
+                self._spares[name].append(self.dense[name])
+                self.dense[name] = weights
+
+    def _request(self, pull: Pull) -> None:
+        flags = Flag.TRAIN if pull.train else Flag(0)
+        if self._turn is None:
+            flags |= Flag.TURN
+        dense = {n: self.dense[n] for n in self.stale} if pull.alone else self.spares(self.stale)
+        self._replies[pull] = self.client.request(flags, self.unsent, pull.id, pull.keys, dense)
+        self.unsent, self.stale = None, set()
+        if self._turn is None:
+            self._turn = self._replies[pull]
+
+    def _receive_oldest(self) -> None:
+        pull = next(iter(self._replies))
+        reply = self.client.wait(self._replies.pop(pull))
+        self.take_up(reply)
+        self._arrived[pull] = reply.params
+        if self._turn is reply:
+            self._turn = reply.turn
 
 
 class SynchronousServer(ParameterServer):
@@ -118,16 +152,49 @@ class SynchronousServer(ParameterServer):
 
     synchronous = True
 
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout, dense: bool = True) -> Amounts:
+        own, workers = sizes.rows(1), at.workers
+        dense_bytes, held = (sizes.dense_bytes, sizes.dense_held_bytes) if dense else (0, 0)
+        merge = workers * (own.merge_bytes + dense_bytes) if workers > 1 else 0
+        serve = merge + sizes.rows(workers).held_bytes + held + workers * own.lookup_bytes
+        stages = round_trip(
+            at, own.keyed_bytes + dense_bytes, serve, own.weight_bytes + dense_bytes
+        )
+        return with_buffers(
+            sizes, at, [computing(sizes), *stages], own.keyed_bytes, dense_copies=int(dense)
+        )
+
 
 class AsynchronousServer(ParameterServer):
     """A server applies each push as it arrives, and replies at once."""
 
     synchronous = False
 
+    @staticmethod
+    def amounts(sizes: Sizes, at: Layout) -> Amounts:
+        return asynchronous_amounts(sizes, at, pushes=1, pulls=1)
+
 
 class BoundedServer(AsynchronousServer):
     """As asynchronous, but a worker too far ahead of the slowest waits for its reply."""
 
+    defaults: ClassVar = {
+        "staleness": Option(3, "Steps by which a ps-ssp worker may lead the slowest.", least=0)
+    }
+    priced_like = "ps-async"  # and takes as much, since equal workers never reach the bound
+
     @classmethod
-    def lead_bound(cls, settings: Settings) -> int | None:
-        return settings.staleness
+    def lead_bound(cls, options: Mapping[str, Any]) -> int | None:
+        return options["staleness"]
+
+
+def asynchronous_amounts(sizes: Sizes, at: Layout, pushes: float, pulls: float) -> Amounts:
+    """The dense table is pushed and pulled in these shares of the steps."""
+    own, pushed, pulled = sizes.rows(1), pushes * sizes.dense_bytes, pulls * sizes.dense_bytes
+    serve = own.held_bytes + pushes * sizes.dense_held_bytes + own.lookup_bytes + pulled
+    stages = round_trip(at, own.keyed_bytes + pushed, at.workers * serve, own.weight_bytes + pulled)
+    summing = sizes.dense_bytes if pushes < 1 else 0
+    return with_buffers(
+        sizes, at, [computing(sizes, summing), *stages], own.keyed_bytes, dense_copies=2
+    )

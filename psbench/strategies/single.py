@@ -1,14 +1,10 @@
 """One process holds everything. Nothing travels, and nobody waits."""
 
-from collections.abc import Mapping
-
-from psbench.cluster.roles import Roles
+from psbench.cluster.roles import RoleOptions, Roles
 from psbench.cluster.topology import Cluster
-from psbench.config import Settings
-from psbench.strategies.base import Job, Strategy
+from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.spec import Params, Push
 from psbench.tables.store import Holding, Store
-from psbench_kernels import Array
 
 
 class Single(Strategy):
@@ -16,7 +12,7 @@ class Single(Strategy):
     crosses_nodes = sends_gradients = False
 
     @classmethod
-    def roles(cls, cluster: Cluster, settings: Settings) -> Roles:
+    def roles(cls, cluster: Cluster, settings: RoleOptions) -> Roles:
         return Roles(workers=(0,))
 
     def __init__(self, job: Job) -> None:
@@ -25,11 +21,11 @@ class Single(Strategy):
         self._store.set_dense(job.initial)
         self.holding = Holding(self._store)
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        return self._store.pull(keys, create=train)
+    def finish_pull(self, pull: Pull) -> Params:
+        return self._store.pull(pull.keys, pull.train, pull.id)
 
     def commit(self, push: Push) -> None:
         self.meter.switch("update")
-        step = self._store.next_step(push.samples, push.lr_scale, push.terms)
-        self._store.update(push.grads, step)
+        step = self._store.next_step(push.samples, push.lr_scale, push.hyperparameters)
+        self._store.update(push.grads, step, push.pulls)
         self.meter.applied(push.steps)

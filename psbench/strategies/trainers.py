@@ -4,96 +4,73 @@ The first of them pulls for all and hands out the weights, at every step. Their 
 weighted by samples, before it pushes.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 
-from psbench.config import Settings
-from psbench.ps.server import Server
-from psbench.strategies.base import Job, Strategy, Turn
-from psbench.strategies.owners import NOTHING, Inbox, Router, dealt, pulled
-from psbench.strategies.rounds import Round, Rounds, Wish
+from psbench.strategies.base import Job, Pull, Strategy, Turn
+from psbench.strategies.collectives import (
+    NOTHING,
+    Inbox,
+    Operation,
+    Round,
+    Rounds,
+    Router,
+    pull_from_owners,
+)
+from psbench.strategies.wrappers import started
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import slices
-from psbench.tables.spec import Contents, Params, Push, Rows
+from psbench.tables.spec import Contents, Params, Push
 from psbench_kernels import Array
 
 
-def in_trainer_groups(kind: type[Strategy]) -> type[Strategy]:
-    """`kind`, run by the first worker of each of the team's trainers."""
-    traits = (
-        "synchronous",
-        "racy",
-        "crosses_nodes",
-        "sends_gradients",
-        "runs_on_gpus",
-        "uses_collectives",
-        "roles",
-        "clips_mean",
-    )
-    return type(kind.__name__, (Trainer,), {"inner": kind} | {t: getattr(kind, t) for t in traits})
+def leaders_job(job: Job) -> Job:
+    """The job as servers see it."""
+    return replace(job, team=job.team.leaders or job.team)
 
 
-def _leaders_job(job: Job) -> Job:
-    assert job.team.leaders is not None
-    return replace(job, team=job.team.leaders)
+class TrainerGroup(Strategy):
+    """Wraps a strategy that only the group's first worker, its leader, runs."""
 
-
-class Trainer(Strategy):
-    inner: ClassVar[type[Strategy]]
-
-    @classmethod
-    def lead_bound(cls, settings: Settings) -> int | None:
-        return cls.inner.lead_bound(settings)
-
-    @classmethod
-    def server(cls, job: Job) -> Server:
-        return cls.inner.server(_leaders_job(job))
-
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, kind: type[Strategy]) -> None:
         super().__init__(job)
-        backend = job.backend
+        backend, self._in_step = job.backend, kind.synchronous
         self._transport = job.transport(job.team.trainer, collective=True)
-        self._leader = self.inner(_leaders_job(job)) if self._transport.rank == 0 else None
+        self._leader = started(kind, leaders_job(job)) if self._transport.rank == 0 else None
         self.holding = self._leader.holding if self._leader else None
-        self._rounds = Rounds(
-            self._transport, [table.name for table in job.tables], len(job.terms), self._carry_out
-        )
+        self._rounds = Rounds(job, self._transport, self._carry_out)
         sparse = [table for table in job.tables if table.sparse]
         dense = [table for table in job.tables if not table.sparse]
         self._routers = {t.name: Router(t, backend, self._transport, [0], None) for t in sparse}
         self._dense = {t.name: backend.xp.empty(t.width, t.dtype) for t in dense}
         self._inboxes = {t.name: Inbox(backend, t.dtype) for t in dense}
         self._scratch = {t.name: Buffer(backend, t.dtype) for t in job.tables}
-        self._pulled_rows: dict[str, Rows] = {}  # the leader's, for the keys of all
+        # By table, the leader's pull for the whole group, and the group's pulls that it serves.
+        self._group_pulls: dict[str, tuple[Pull, dict[int, int]]] = {}
         self._dense_is_stale = True
         self._update = 0
 
     def next_turn(self) -> Turn:
-        if self.synchronous:
+        if self._in_step:
             return super().next_turn()
-        self._rounds.hold(Wish.TURN, {})
+        self._rounds.hold(Operation.TURN)
         return Turn(self._update, self._transport.rank, self._transport.size)
 
-    def fetch(self, keys: Mapping[str, Array], train: bool) -> Params:
-        self._rounds.hold(Wish.PULL if train else Wish.PEEK, dealt(self._routers, keys))
-        return pulled(self._dense, self._routers, keys)
+    def finish_pull(self, pull: Pull) -> Params:
+        rows, keys = pull_from_owners(self._rounds, self._routers, pull)
+        return Params(self._dense, rows, keys)
 
     def commit(self, push: Push) -> None:
-        parts = {
-            name: self._routers[name].parts if name in self._routers else self._to_leader(len(grad))
-            for name, grad in push.grads.items()
-        }
-        self._rounds.hold(Wish.STEP, parts, push)
+        parts = {name: self._to_leader(len(grad)) for name, grad in push.grads.items()}
+        self._rounds.hold(Operation.STEP, parts, push.pulls, push)
 
     def flush(self) -> None:
         super().flush()
-        self._rounds.hold(Wish.FLUSH, {})
+        self._rounds.hold(Operation.FLUSH)
         if self._leader:
             self._leader.flush()
-        self._rounds.hold(Wish.FLUSH, {})
+        self._rounds.hold(Operation.FLUSH)
         self._dense_is_stale = True
 
     def pause(self) -> None:
@@ -108,63 +85,76 @@ class Trainer(Strategy):
         return [slice(0, size)] + [NOTHING] * (self._transport.size - 1)
 
     def _carry_out(self, round_: Round) -> None:
-        if round_.wish == Wish.TURN:
+        if round_.operation == Operation.TURN:
             own = self._leader.next_turn().update if self._leader else 0
             self._update = int(
                 self._transport.swap_counts(np.full((self._transport.size, 1), own))[0, 0]
             )
-        elif round_.wish == Wish.STEP:
+        elif round_.operation == Operation.STEP:
             self._step(round_)
         else:
             self._pull(round_)
 
+    def close(self) -> None:
+        if self._leader:
+            self._leader.close()
+
     def _pull(self, round_: Round) -> None:
         self.meter.switch("pull")
         asked = {name: self._routers[name].ask(round_) for name in round_.traffic}
-        values = {name: self._routers[name].rows.values[NOTHING] for name in asked}
+        values = {}
         if self._leader:
-            params = self._leader.fetch(asked, train=round_.wish == Wish.PULL)
-            self._dense = params.dense
-            self._pulled_rows |= params.rows
-            self.meter.switch("pull")
-            for name, rows in params.rows.items():
+            for name, rows in self._pull_for_all(asked, round_).rows.items():
                 count, width = len(rows.inverse), rows.values.shape[1]
                 values[name] = self._scratch[name].empty(count, width)
                 self.backend.kernels.pool(*rows, None, None, values[name].reshape(count, 1, width))
         else:
             self.meter.switch("wait")
         for name in asked:
-            self._routers[name].answer(round_, values[name])
-        for name in self._inboxes if self._dense_is_stale else ():
-            self._transport.broadcast(self._dense[name])
+            self._routers[name].answer(round_, values.get(name))
+        if self._dense_is_stale:
+            for name in self._inboxes:
+                self._transport.broadcast(self._dense[name])
         self._dense_is_stale = False
+
+    def _pull_for_all(self, keys: dict[str, Array], round_: Round) -> Params:
+        assert self._leader is not None
+        replaced = {self._group_pulls.pop(name)[0] for name in keys.keys() & self._group_pulls}
+        for earlier in replaced - {pull for pull, _ in self._group_pulls.values()}:
+            earlier.close()
+        pull = self._leader.pull(keys, train=round_.operation != Operation.PEEK)
+        self._group_pulls |= {name: (pull, round_.traffic[name].pulls) for name in keys}
+        params = pull.wait()
+        if not keys:
+            pull.close()
+        self._dense = params.dense
+        self.meter.switch("pull")
+        return params
 
     def _step(self, round_: Round) -> None:
         self.meter.switch("push")
         if self._leader and self._dense_is_stale:
-            self._leader.fetch({}, train=True)  # it may still hold the last step's means
+            self._pull_for_all({}, round_)  # the leader may still hold the last step's means
         merged = {}
         for name, traffic in round_.traffic.items():
             if name in self._routers:
                 keys, grads = self._routers[name].collect(round_)
             else:
                 own = round_.own.grads.get(name, self._dense[name][NOTHING])
-                parts = self._to_leader(len(own))
-                grads, lane = self._inboxes[name].lane(
-                    [own[part] for part in parts], traffic.counts
-                )
+                parts = [own[part] for part in self._to_leader(len(own))]
+                keys, (grads, lane) = None, self._inboxes[name].lane(parts, traffic.counts)
                 self._transport.exchange(lane)
-                keys = None
             if self._leader:
                 merged[name] = self._mean(name, keys, grads, round_)
         if self._leader:
-            self._leader.commit(
-                Push(merged, sum(round_.samples), round_.lr_scale, round_.steps, round_.terms)
-            )
+            ids = {name: pull.id for name, (pull, _) in self._group_pulls.items()}
+            step = round_.lr_scale, round_.steps, round_.hyperparameters
+            self._leader.commit(Push(merged, sum(round_.samples), *step, ids))
+            while self._group_pulls:
+                self._group_pulls.popitem()[1][0].close()
         self._dense_is_stale = True
 
     def _mean(self, name: str, keys: Array | None, grads: Array, round_: Round) -> Array:
-        assert self._leader is not None
         pushers = [
             (grads[p], p, n)
             for p, n in zip(slices(round_.traffic[name].counts), round_.samples, strict=True)
@@ -175,9 +165,9 @@ class Trainer(Strategy):
                 grad *= samples
                 total += grad
         else:
-            if not self._routers[name].pushers_pulled_last(round_):
-                self._pulled_rows |= self._leader.fetch({name: keys}, train=True).rows
-            values, inverse = self._pulled_rows[name]
+            if self._group_pulls.get(name, (None, None))[1] != round_.traffic[name].pulls:
+                self._pull_for_all({name: keys}, round_)
+            values, inverse = self._group_pulls[name][0].wait().rows[name]
             total = self._scratch[name].zeros(*values.shape)
             for grad, part, samples in pushers:
                 bags = grad.reshape(len(grad), 1, grad.shape[1])

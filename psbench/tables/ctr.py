@@ -6,6 +6,7 @@
 from dataclasses import dataclass
 from types import ModuleType
 
+from psbench.config import Options, option
 from psbench.tables.optimizers import Step
 from psbench_kernels import Array
 from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, STATE_WIDTH, UNSEEN
@@ -34,7 +35,7 @@ class Ctr:
         step: Step,
     ) -> None:
         """Push `scale * grads`. They are means over the step's samples; the rule wants sums."""
-        terms = (
+        arguments = (
             scale * step.samples,
             self.lr * step.lr_scale,
             self.initial_squares,
@@ -43,7 +44,7 @@ class Ctr:
             self.embedx_threshold,
             self.init_range,
         )
-        kernels.ctr_push(rows, numbers, grads, *map(float, terms))
+        kernels.ctr_push(rows, numbers, grads, *map(float, arguments))
 
     def age(self, rows: Array) -> Array:
         """Decay these whole rows in place, and return for each whether to evict it."""
@@ -52,3 +53,25 @@ class Ctr:
         rows[:, :COUNTS] *= self.show_decay
         score = self.miss_score * (show - click) + click
         return (score < self.delete_threshold) | (unseen > self.most_unseen)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CtrOptions(Options):
+    title = "CTR tables"
+    table: str = option("plain", "ctr rows count shows and clicks.", choices=("plain", "ctr"))
+    cvm: str = option("on", "Whether the model sees a CTR table's counts.", choices=("on", "off"))
+    embedx_threshold: float = option(10.0, "The score that earns a CTR row its vector.", least=0)
+    show_decay: float = option(0.98, "A shrink's factor on CTR counts.", least=0, most=1)
+    delete_threshold: float = option(0.8, "A shrink evicts CTR rows that score less.", least=0)
+
+    def ctr_rule(self, lr: float = Ctr.lr) -> Ctr | None:
+        """None for plain tables."""
+        if self.table != "ctr":
+            return None
+        return Ctr(
+            cvm=self.cvm == "on",
+            lr=lr,
+            embedx_threshold=self.embedx_threshold,
+            show_decay=self.show_decay,
+            delete_threshold=self.delete_threshold,
+        )

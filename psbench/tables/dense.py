@@ -29,13 +29,17 @@ class DenseTable:
             memory = zeros(spec, backend, 0, (1, self._optimizer.row_width(size)), spec.dtype)
         self._row, self._number = memory, backend.xp.zeros(1, np.int64)
         self.weights: Array = self._row[0, :size]
-        self.foreign = spec.foreign(self.weights) if spec.foreign and size else None
+        self.framework_optimizer = (
+            spec.framework_optimizer(self.weights) if spec.framework_optimizer and size else None
+        )
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
         if step.held is not None:
-            step.held.append(Held(partial(self.update, grads), grads[self.spec.marks :], scale))
-        elif self.foreign:
-            self.foreign.update(grads, scale, step)
+            step.held.append(
+                Held(partial(self.update, grads), grads[self.spec.usage_flags :], scale)
+            )
+        elif self.framework_optimizer:
+            self.framework_optimizer.update(grads, scale, step)
         elif len(grads):
             kernels, grads = self._backend.kernels, grads.reshape(1, len(grads))
             self._optimizer.apply(kernels, self._row, self._number, grads, scale, step)

@@ -21,9 +21,9 @@ def even_slices(size: int, parts: int) -> list[slice]:
 
 def dense_parts(spec: TableSpec, shards: int) -> list[slice]:
     """Each server's part of a dense table."""
-    if spec.home is None:
+    if spec.server is None:
         return even_slices(spec.width, shards)
-    return slices([spec.width * (shard == spec.home) for shard in range(shards)])
+    return slices([spec.width * (shard == spec.server) for shard in range(shards)])
 
 
 class Deduplicator:

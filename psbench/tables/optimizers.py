@@ -1,13 +1,22 @@
-"""Optimizers: which kernel runs, with what state and terms. The kernels' reference has the
-equations."""
+"""Optimizers: which kernel runs, with what state and arguments; and clipping a step's gradient.
+
+The kernels' reference has the equations.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from psbench.config import Options, option
+from psbench.errors import InputError
 from psbench_kernels import Array
+
+_EPSILON = 1e-6  # as in PyTorch's clip_grad_norm_
 
 
 class Held(NamedTuple):
@@ -24,11 +33,11 @@ class Step(NamedTuple):
     number: int  # from 1
     samples: int = 1  # that its gradients are the mean of
     lr_scale: float = 1.0  # a schedule's factor on the learning rate
-    terms: tuple[float, ...] = ()  # a framework's hyperparameters, as of this step
+    hyperparameters: tuple[float, ...] = ()  # a framework's, as of this step
     held: list[Held] | None = None  # if given, tables add their updates to it, and wait
 
 
-class ForeignRule(Protocol):
+class FrameworkOptimizer(Protocol):
     """A framework's optimizer, bound to one dense table's weights."""
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
@@ -50,7 +59,7 @@ class Optimizer:
     ftrl_beta: float = 1e-4  # small, because gradients are means and not sums
     l1: float = 0.0
     l2: float = 0.0
-    lr_term: int | None = None  # which of a step's terms takes the place of `lr`
+    lr_place: int | None = None  # which of a step's hyperparameters takes the place of `lr`
     eps_before_unbiasing: bool = False  # Adam as PyTorch's SparseAdam has it
 
     def row_width(self, width: int) -> int:
@@ -71,31 +80,33 @@ class Optimizer:
         step: Step,
     ) -> None:
         """Update the numbered rows with `scale * grads`."""
-        lr = step.lr_scale * (self.lr if self.lr_term is None else step.terms[self.lr_term])
+        lr = step.lr_scale * (
+            self.lr if self.lr_place is None else step.hyperparameters[self.lr_place]
+        )
         scheduled = self if lr == self.lr else replace(self, lr=lr)
         kernel = getattr(kernels, self.name.replace("-", "_"))
-        kernel(rows, numbers, grads, scale, *RULES[self.name].terms(scheduled, step.number))
+        kernel(rows, numbers, grads, scale, *RULES[self.name].arguments(scheduled, step.number))
 
 
 @dataclass(frozen=True)
 class Rule:
     default_lr: float
     state_width: Callable[[int], int]
-    terms: Callable[[Optimizer, int], tuple[float, ...]]  # the kernel's arguments after `scale`
+    arguments: Callable[[Optimizer, int], tuple[float, ...]]  # the kernel's, after `scale`
     # With k batches in an update, the default dense and sparse rates grow by these powers of k.
     # A rare key's mean gradient shrinks by k: SGD must make up for that, and adaptive rules do.
     batch_powers: tuple[float, float] = (0, 0)
     state_names: tuple[str, ...] = ()  # of a dense weight's state, as PyTorch calls it
 
 
-def _adam_terms(adam: Optimizer, step: int) -> tuple[float, ...]:
+def _adam_arguments(adam: Optimizer, step: int) -> tuple[float, ...]:
     first, second = adam.betas
     unbias = math.sqrt(1 - second**step)
     eps = adam.eps if adam.eps_before_unbiasing else adam.eps * unbias
     return adam.lr * unbias / (1 - first**step), eps, 1 - first, 1 - second
 
 
-def _ftrl_terms(ftrl: Optimizer, step: int) -> tuple[float, ...]:
+def _ftrl_arguments(ftrl: Optimizer, step: int) -> tuple[float, ...]:
     return ftrl.lr, ftrl.ftrl_beta, ftrl.lr * ftrl.l1, ftrl.lr * ftrl.l2
 
 
@@ -112,6 +123,56 @@ RULES = {
         0.01, lambda width: width, lambda ada, step: (ada.lr, ada.eps), (0, 0), ("sum",)
     ),
     "rowwise-adagrad": Rule(0.01, lambda width: 1, lambda ada, step: (ada.lr, ada.eps)),
-    "adam": Rule(0.002, lambda width: 2 * width, _adam_terms, (0.5, 0), ("exp_avg", "exp_avg_sq")),
-    "ftrl": Rule(0.02, lambda width: 2 * width, _ftrl_terms, (0, 0), ("z", "n")),
+    "adam": Rule(
+        0.002, lambda width: 2 * width, _adam_arguments, (0.5, 0), ("exp_avg", "exp_avg_sq")
+    ),
+    "ftrl": Rule(0.02, lambda width: 2 * width, _ftrl_arguments, (0, 0), ("z", "n")),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions(Options):
+    title = "Optimizer"
+    optimizer: str = option("adagrad", "The update rule.", choices=tuple(RULES))
+    sparse_optimizer: str | None = option(None, "Another for sparse rows.", choices=tuple(RULES))
+    lr: float | None = option(None, "Learning rate. Default: suits each global batch.", least=0)
+    sparse_lr: float | None = option(None, "Another rate for sparse rows; 0 freezes.", least=0)
+    l1: float = option(0.0, "FTRL's L1 penalty.", least=0)
+    l2: float = option(0.0, "FTRL's L2 penalty.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.l1 or self.l2) and "ftrl" not in (self.optimizer, self.sparse_optimizer):
+            raise InputError(
+                "--l1 and --l2 are FTRL's penalties: add --optimizer ftrl, or drop them."
+            )
+
+
+def squares(grads: Array) -> float:
+    return float(np.vdot(grads, grads))
+
+
+def clip_factor(sum_of_squares: float, limit: float) -> float:
+    return min(1.0, limit / (math.sqrt(sum_of_squares) + _EPSILON))
+
+
+@contextmanager
+def clipping(
+    step: Step, limit: float | None, total: Callable[[float, float], float]
+) -> Iterator[Step]:
+    """A step whose updates wait for the end of the block, when their norm is known.
+
+    `total` gets the sums of squares of this rank's dense and sparse gradients, and returns that of
+    the whole model.
+    """
+    if limit is None:
+        yield step
+        return
+    held: list[Held] = []
+    yield step._replace(held=held)
+    dense, sparse = (
+        sum(squares(u.grads) * u.scale**2 for u in held if u.grads.ndim == axes) for axes in (1, 2)
+    )
+    factor = clip_factor(total(dense, sparse), limit)
+    for update in held:
+        update.apply(update.scale * factor, step)

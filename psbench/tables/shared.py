@@ -15,11 +15,13 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from psbench.importing import Lazy
 from psbench.tables.backend import Backend
 from psbench.tables.sparse import FIRST_CAPACITY, MAX_LOAD, SparseTable, capacity_for
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
-from psbench_kernels.cpu import atomics
+
+atomics = Lazy("psbench_kernels.cpu.atomics")
 
 _PROMISED, _GROWING, _DOUBLINGS = range(3)  # the shared counters
 _LEASED_LOOKUPS, _LEASED_SHARE = 8, 64  # but no more than one row in so many, beyond one lookup

@@ -3,13 +3,17 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from psbench.tables.ctr import Ctr
-from psbench.tables.optimizers import ForeignRule, Optimizer
+from psbench.tables.optimizers import FrameworkOptimizer, Optimizer
 from psbench_kernels import Array, ctr_row
+
+Kept = TypeVar("Kept")
+
+NO_PULL = -1  # in place of a pull's id, for rows that no gradient will come back to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +31,10 @@ class TableSpec:
     # initial scale.
     ctr: Ctr | None = None
     # For dense tables of whole tensors: the one server that holds them, a framework's optimizer in
-    # place of ours, and how many leading values are no weights but mark the tensors that were used.
-    home: int | None = None
-    foreign: Callable[[Array], ForeignRule] | None = None
-    marks: int = 0
+    # place of ours, and how many leading values are no weights but flag the tensors that were used.
+    server: int | None = None
+    framework_optimizer: Callable[[Array], FrameworkOptimizer] | None = None
+    usage_flags: int = 0
 
     @property
     def counts(self) -> int:
@@ -51,7 +55,9 @@ class TableSpec:
 
     def plain(self, **changes: Any) -> "TableSpec":
         """A table of the same weights, with no state beside them."""
-        return replace(self, optimizer=TableSpec.optimizer, ctr=None, foreign=None, **changes)
+        return replace(
+            self, optimizer=TableSpec.optimizer, ctr=None, framework_optimizer=None, **changes
+        )
 
 
 class Rows(NamedTuple):
@@ -62,13 +68,11 @@ class Rows(NamedTuple):
 
 
 class Params(NamedTuple):
-    """Weights by table name. They are borrowed: read them before the next pull or step."""
+    """Weights by table name. They are borrowed, for as long as `Pull.wait` says."""
 
     dense: dict[str, Array]
     rows: dict[str, Rows]
     keys: dict[str, Array]  # of each table's `values`
-    # A further pull in the same step, for a model that finds its keys only as it runs.
-    more: "Callable[[Mapping[str, Array], bool], Params] | None" = None
 
 
 class Push(NamedTuple):
@@ -78,7 +82,18 @@ class Push(NamedTuple):
     samples: int
     lr_scale: float
     steps: int = 1  # how many workers' steps it stands for
-    terms: tuple[float, ...] = ()
+    hyperparameters: tuple[float, ...] = ()
+    pulls: Mapping[str, int] = {}  # by table, the id of the pull that it belongs to, if not 0
+
+
+class ByPull(dict[tuple[str, int], Kept]):
+    """What is kept for each table and pull id. It is made from the table's name at first use."""
+
+    def __init__(self, make: Callable[[str], Kept]) -> None:
+        self._make = make
+
+    def __missing__(self, key: tuple[str, int]) -> Kept:
+        return self.setdefault(key, self._make(key[0]))
 
 
 class Contents(NamedTuple):

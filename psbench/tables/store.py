@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
@@ -10,12 +11,12 @@ from psbench.tables.dense import DenseTable
 from psbench.tables.keys import Deduplicator, Merger
 from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Contents, Params, Push, Rows, TableSpec
+from psbench.tables.spec import NO_PULL, ByPull, Contents, Params, Push, Rows, TableSpec
 from psbench_kernels import Array
 
 
 class Reader:
-    """One user's view of a sparse table. It keeps row numbers from a read for the update."""
+    """One pull's view of a sparse table. It keeps row numbers from a read for the update."""
 
     def __init__(self, table: SparseTable, backend: Backend) -> None:
         self.table = table
@@ -46,6 +47,27 @@ class Reader:
         self.table.add(self.numbers, changes)
 
 
+class Dealt:
+    """One pull of a table that lies elsewhere: its keys by shard, and room for their rows."""
+
+    keys: Array  # distinct
+    parts: list[slice]  # of the keys and rows, by shard
+    rows: Rows
+
+    def __init__(self, spec: TableSpec, backend: Backend) -> None:
+        self._width, self._values = spec.width, Buffer(backend, spec.dtype)
+        self._deduplicator = Deduplicator(backend)
+
+    def deal(self, keys: Array, shards: int) -> Self:
+        self.keys, inverse, self.parts = self._deduplicator.by_shard(keys, shards)
+        self.rows = Rows(self._values.empty(len(self.keys), self._width), inverse)
+        return self
+
+
+def readers_of(tables: Mapping[str, SparseTable], backend: Backend) -> ByPull[Reader]:
+    return ByPull(lambda name: Reader(tables[name], backend))
+
+
 class Store:
     def __init__(
         self,
@@ -59,8 +81,8 @@ class Store:
         self.dense = {name: t for name, t in self.tables.items() if isinstance(t, DenseTable)}
         self.sparse = {name: t for name, t in self.tables.items() if isinstance(t, SparseTable)}
         self._backend = backend
-        self.readers = {name: Reader(table, backend) for name, table in self.sparse.items()}
-        self._deduplicators = {name: Deduplicator(backend) for name in self.sparse}
+        self.readers = readers_of(self.sparse, backend)
+        self._deduplicators = ByPull(lambda name: Deduplicator(backend))
 
     @classmethod
     def private(cls, specs: Iterable[TableSpec], backend: Backend) -> "Store":
@@ -74,34 +96,43 @@ class Store:
     def dense_weights(self) -> dict[str, Array]:
         return {name: table.weights for name, table in self.dense.items()}
 
-    def pull(self, keys: Mapping[str, Array], create: bool, exact: bool = False) -> Params:
-        """Unless `exact`, a GPU pads the distinct keys and their rows, and so need not stop."""
+    def pull(
+        self, keys: Mapping[str, Array], create: bool, pull: int = 0, exact: bool = False
+    ) -> Params:
+        """The rows last until the next pull with this id.
+
+        Unless `exact`, a GPU pads the distinct keys and their rows, and so need not stop.
+        """
         params = Params(self.dense_weights(), {}, {})
         for name, wanted in keys.items():
-            deduplicator, count = self._deduplicators[name], None
+            deduplicator, count = self._deduplicators[name, pull], None
             if create and not exact:
                 params.keys[name], inverse, count = deduplicator.padded(wanted)
             else:
                 params.keys[name], inverse = deduplicator.distinct(wanted)
             params.rows[name] = Rows(
-                self.readers[name].read(params.keys[name], create, count), inverse
+                self.readers[name, pull].read(params.keys[name], create, count), inverse
             )
         return params
 
-    def next_step(self, samples: int, lr_scale: float, terms: tuple[float, ...] = ()) -> Step:
+    def next_step(
+        self, samples: int, lr_scale: float, hyperparameters: tuple[float, ...] = ()
+    ) -> Step:
         self.updates[0] += 1
-        return Step(int(self.updates[0]), samples, lr_scale, terms)
+        return Step(int(self.updates[0]), samples, lr_scale, hyperparameters)
 
-    def update(self, grads: Mapping[str, Array], step: Step) -> None:
-        """Apply gradients to dense tables, and to the rows of the last pull."""
+    def update(self, grads: Mapping[str, Array], step: Step, pulls: Mapping[str, int] = {}) -> None:
+        """Apply gradients to dense tables, and to the rows of the pulls that they belong to."""
         for name, grad in grads.items():
-            target = self.dense[name] if name in self.dense else self.readers[name]
+            target = self.dense.get(name) or self.readers[name, pulls.get(name, 0)]
             target.update(grad, 1.0, step)
 
     def apply_mean(self, pushes: Sequence[tuple[Push, Mapping[str, Array]]]) -> None:
         """One update from pushes, weighted by samples. Each comes with its rows' keys."""
         first, _ = max(pushes, key=lambda pair: pair[0].samples > 0)
-        step = self.next_step(sum(p.samples for p, _ in pushes), first.lr_scale, first.terms)
+        step = self.next_step(
+            sum(p.samples for p, _ in pushes), first.lr_scale, first.hyperparameters
+        )
         for name, table in self.tables.items():
             parts = [(push, keys) for push, keys in pushes if name in push.grads]
             grads = [push.grads[name].astype(table.spec.dtype, copy=False) for push, _ in parts]
@@ -113,7 +144,7 @@ class Store:
             elif parts:
                 keys = np.concatenate([keys[name] for _, keys in parts])
                 merged = Merger(table.spec, self._backend).merge(keys, grads, weights)
-                self.readers[name].update_keys(*merged, step)
+                self.readers[name, NO_PULL].update_keys(*merged, step)
 
     def is_finite(self) -> bool:
         return all(table.is_finite() for table in self.tables.values())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from psbench.errors import InputError
-from psbench.library.lookups import Lookup, Pull
+from psbench.library.lookups import Lookup
 from psbench.tables.backend import cpu_backend
 from psbench_kernels import Array
 
@@ -76,34 +76,28 @@ class EmbeddingBag(torch.nn.Module):
 class Table(Lookup):
     """Ties an embedding module to a strategy's table."""
 
-    pull: Pull
-
     def __init__(self, name: str, parameter: torch.nn.Parameter, width: int, scale: float) -> None:
         super().__init__(name, width, str(parameter.dtype).removeprefix("torch."), scale)
         self.parameter = parameter
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
 
-    def attach(self, module: torch.nn.Module) -> None:
+    def hook(self, module: torch.nn.Module) -> None:
         raise NotImplementedError
 
-    def detach(self) -> None:
+    def unhook(self) -> None:
         while self.hooks:
             self.hooks.pop().remove()
-
-    def step_gradient(self) -> Array | None:
-        """None if this step did not use the table."""
-        return self.gradient(self.pull) if self.pending else None
 
 
 class UnboundedTable(Table):
     """Behind an EmbeddingBag."""
 
-    def attach(self, module: torch.nn.Module) -> None:
+    def hook(self, module: torch.nn.Module) -> None:
         assert isinstance(module, EmbeddingBag)
         self._module, module._table = module, self
         self.hooks.append(module.register_state_dict_pre_hook(self._warn))  # type: ignore[no-untyped-call]
 
-    def detach(self) -> None:
+    def unhook(self) -> None:
         self._module._table = None
 
     def _warn(self, *_: object) -> None:
@@ -118,26 +112,26 @@ class MirroredTable(Table):
 
     start: torch.Tensor | None = None  # if given, the table holds only the change from this
 
-    def attach(self, module: torch.nn.Module) -> None:
+    def hook(self, module: torch.nn.Module) -> None:
         if module.max_norm is not None:
             raise InputError(f"max_norm changes {self.name} outside the optimizer: drop it.")
 
-        def hook(caller: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def before(caller: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if caller is not module:
                 raise InputError(
                     f"a copy of {self.name} has stale rows: copy its state_dict() instead."
                 )
             self._before_forward(args[0] if args else kwargs["input"])
 
-        self.hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self.hooks.append(module.register_forward_pre_hook(before, with_kwargs=True))
 
-    def step_gradient(self) -> Array | None:
+    def push(self, samples: int) -> None:
         if (grad := self.parameter.grad) is None:
-            return None
+            return
         if not grad.is_sparse:
             raise InputError(f"{self.name} got a dense gradient: make it with sparse=False.")
         self.add(grad._indices()[0].numpy().view(np.uint64), grad._values().numpy())
-        return self.gradient(self.pull)
+        super().push(samples)
 
     def fill(self) -> None:
         """Bring every row of the cache up to date."""
@@ -155,7 +149,7 @@ class MirroredTable(Table):
         self._cache(keys, train=torch.is_grad_enabled())
 
     def _cache(self, keys: Array, train: bool) -> None:
-        rows = torch.from_numpy(self.read(self.pull, keys, train).values)
+        rows = torch.from_numpy(self.read(keys, train).values)
         places = torch.from_numpy(self.distinct.view(np.int64))
         if self.start is not None:
             rows = self.start.index_select(0, places).add_(rows)
@@ -169,7 +163,7 @@ class _Pool(torch.autograd.Function):
     ) -> torch.Tensor:
         keys, offsets, weights = context.bagged = bagged
         context.table, pooled = table, np.empty((bags, 1, table.width), table.dtype)
-        cpu_backend().kernels.pool(*table.read(table.pull, keys, train), offsets, weights, pooled)
+        cpu_backend().kernels.pool(*table.read(keys, train), offsets, weights, pooled)
         return torch.from_numpy(pooled[:, 0])
 
     @staticmethod

@@ -11,11 +11,11 @@ import torch
 
 from psbench.errors import InputError
 from psbench.library.bundles import Bundle, bundled
-from psbench.library.holder import State
-from psbench.library.placement import Placement
-from psbench.library.worker import Item, Worker, counted
+from psbench.library.state import State
+from psbench.library.worker import Item, Worker, checked_samples, placed
+from psbench.runtime.placement import Placement
 from psbench.strategies.base import Strategy
-from psbench.tables.spec import Params, TableSpec
+from psbench.tables.spec import TableSpec
 from psbench.torch import states
 from psbench.torch.embeddings import MirroredTable
 from psbench.torch.overlap import Overlap
@@ -47,18 +47,20 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         comm: object = None,
         **options: Any,
     ) -> None:
-        placement, self._model = Placement(strategy, comm, options), model
+        placement, self._model = placed(strategy, comm, options), model
         self._originals = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._groups = groups = Groups(self._originals)
         placement.cluster.everyone.together(self._find_parameters)
-        placement.agree(self._facts() | {"clip_norm": clip_norm, "overlap": overlap})
+        placement.cluster.everyone.require_same(
+            self._facts() | {"clip_norm": clip_norm, "overlap": overlap}
+        )
         bundles, tables = self._tables_for(placement)
         weights = {name: parameter.detach().numpy() for name, parameter in self._dense.items()}
-        first = placement.cluster.rank == placement.team.roles.workers[0]
+        first = placement.is_first_worker
         job = placement.job(
             tables,
             {bundle.name: bundle.packed(weights) for bundle in bundles if first},
-            terms=tuple(groups.terms()),
+            hyperparameters=len(groups.hyperparameters()),
             clip_norm=clip_norm,
             overlap=overlap and len(bundles) > 0,
         )
@@ -72,7 +74,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self.state = defaultdict(dict)
         self._bounds = [Bound(bundle, self._dense) for bundle in bundles]
         watched = self._bounds if job.overlap else []
-        self._overlap = Overlap(watched, backward_passes_per_step, self._send_ahead)
+        self._overlap = Overlap(watched, backward_passes_per_step, self._push_early)
         self._untrained = states.Untrained(model, self._trained)
         self.register("torch.untrained", self._untrained)
         self.register("torch.groups", states.Hyperparameters(groups.groups))
@@ -84,8 +86,6 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
                 lambda m, *_: self._put_model() if m is model else None
             ),
         ]
-        for table in self._tables.values():
-            table.pull = self._pull
         self._put("DistributedOptimizer", self._first_state())
         self._share_untrained()
 
@@ -100,11 +100,10 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             raise InputError(
                 "samples changed after gradients had been sent. Set it before backward."
             )
-        grads = {b.name: sent[b.name] if b.name in sent else b.packed_grads() for b in self._bounds}
-        for name, table in self._tables.items():
-            if (rows := table.step_gradient()) is not None:
-                grads[name] = rows
-        self._step(grads, self.samples, self._groups.terms())
+        grads = {b.name: b.packed_grads() for b in self._bounds if b.name not in sent}
+        for table in self._tables.values():
+            table.push(checked_samples(self.samples))
+        self._step(grads, self.samples, self._groups.hyperparameters())
         for original in self._originals:  # or their schedulers would warn
             vars(original)["_opt_called"] = True
         return loss
@@ -167,6 +166,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             raise InputError("the optimizer has a parameter that the model has not. Add it there.")
         trained = {parameter for parameter in self._groups.number if parameter.requires_grad}
         self._dense, self._tables = split(self._model, trained)
+        self._lookups = self._tables.values()
         self._mirrors = [t for t in self._tables.values() if isinstance(t, MirroredTable)]
         named = [(n, p) for n, p in self._model.named_parameters() if p in self._groups.number]
         self._trained = {name: parameter for name, parameter in named if parameter in trained}
@@ -191,7 +191,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         ]
         # Another package's optimizer may look at all its parameters at once.
         if all(type(o).__module__.startswith("torch.optim") for o in self._originals):
-            bundles = bundled(tensors, placement.servers, _BUNDLE_VALUES)
+            bundles = bundled(tensors, len(placement.team.roles.servers), _BUNDLE_VALUES)
         else:
             bundles = bundled(tensors, 1, math.inf)
 
@@ -239,13 +239,10 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         for table in self._mirrors:
             table.fill()
 
-    def _pull(self, keys: Mapping[str, Array], train: bool) -> Params:
-        return self._strategy.pull(keys, train)
-
-    def _send_ahead(self, name: str, grads: Array) -> bool:
-        self._samples_sent = counted(self.samples)
+    def _push_early(self, name: str, grads: Array) -> bool:
+        self._samples_sent = checked_samples(self.samples)
         if self.samples:
-            self._strategy.send_ahead(name, grads, self._samples_sent)
+            self._strategy.push({name: grads}, None, self._samples_sent)
         return self.samples > 0
 
     def _require_nothing_sent(self, call: str) -> None:
@@ -260,11 +257,9 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         super()._meet(call)
 
     def _refresh(self, train: bool = True) -> None:
-        dense = self._strategy.pull({}, train).dense
+        dense = self._pull_dense(train)
         for bound in self._bounds:
             bound.point_at(dense[bound.name])
-        for table in self._tables.values():
-            table.forget_pull()
 
     def _keep(self) -> None:
         for name, own in self._slots("close").items():
@@ -277,7 +272,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         for hook in self._hooks:
             hook.remove()
         for table in self._tables.values():
-            table.detach()
+            table.unhook()
         torch.set_num_threads(self._threads_before)
 
     def _detach(self) -> None:

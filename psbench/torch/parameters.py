@@ -15,7 +15,7 @@ Parameters = dict[str, torch.nn.Parameter]
 def split(
     model: torch.nn.Module, trained: Collection[torch.Tensor]
 ) -> tuple[Parameters, dict[str, Table]]:
-    """By name, with the tables attached. A tied parameter has its first name."""
+    """By name, with the tables hooked in. A tied parameter has its first name."""
     owners: dict[torch.Tensor, list[torch.nn.Module]] = {}
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -41,7 +41,7 @@ def split(
         else:
             dense[name] = parameter
         for module in owners[parameter] if name in tables else ():
-            tables[name].attach(module)
+            tables[name].hook(module)
     return dense, tables
 
 
@@ -53,9 +53,9 @@ class Bound:
     """The parameters of one bundle, and the buffer in which their gradients travel."""
 
     def __init__(
-        self, bundle: Bundle, parameters: Mapping[str, torch.nn.Parameter], marks: bool = True
+        self, bundle: Bundle, parameters: Mapping[str, torch.nn.Parameter], flags: bool = True
     ) -> None:
-        self.name, self._bundle, self._marks = bundle.name, bundle, marks
+        self.name, self._bundle, self._flags = bundle.name, bundle, flags
         self.parameters = [parameters[tensor.name] for tensor in bundle.tensors]
         self._weights: Array | None = None
         self._addresses: list[int] = []
@@ -81,7 +81,7 @@ class Bound:
                     f"{self._bundle.tensors[place].name} was replaced, and would no longer be "
                     "trained. Convert or move the model before wrapping its optimizer."
                 )
-            self._grads[place] = (grad := parameter.grad) is not None and self._marks
+            self._grads[place] = (grad := parameter.grad) is not None and self._flags
             if grad is None:
                 view.zero_()
             else:

@@ -13,7 +13,7 @@ from psbench.library.bundles import Bundle
 from psbench.tables.optimizers import Optimizer, Step
 from psbench_kernels import Array
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 _MATCHES = {
     torch.optim.SGD: "sgd",
@@ -29,11 +29,13 @@ _UNMATCHED = (
 
 
 class Groups:
-    """The parameter groups of all optimizers. Their numbers, end to end, are a step's terms."""
+    """The parameter groups of all optimizers. Their numbers are a step's hyperparameters."""
 
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self.optimizers = [optimizer for optimizer in optimizers for _ in optimizer.param_groups]
-        self.groups: list[Group] = [g for optimizer in optimizers for g in optimizer.param_groups]
+        self.groups: list[ParamGroup] = [
+            g for optimizer in optimizers for g in optimizer.param_groups
+        ]
         self.number = {p: number for number, g in enumerate(self.groups) for p in g["params"]}
         self._places: list[tuple[int, str, int | None]] = []
         for number, group in enumerate(self.groups):
@@ -46,23 +48,23 @@ class Groups:
                     self._places.append((number, key, None))
         self._fixed: dict[int, tuple[str, Optimizer]] = {}
 
-    def terms(self) -> list[float]:
+    def hyperparameters(self) -> list[float]:
         for number, (name, rule) in self._fixed.items():
             if self._matching(number, name) != rule:
                 raise InputError(f"for {name}, a schedule may change only the learning rate.")
         values = ((self.groups[number][key], part) for number, key, part in self._places)
         return [float(value if part is None else value[part]) for value, part in values]
 
-    def write(self, terms: Sequence[float], copies: Mapping[int, Group]) -> None:
-        for (number, key, part), term in zip(self._places, terms, strict=True):
+    def write(self, hyperparameters: Sequence[float], copies: Mapping[int, ParamGroup]) -> None:
+        for (number, key, part), value in zip(self._places, hyperparameters, strict=True):
             if number in copies:
                 old = copies[number][key]
                 if part is None:
                     copies[number][key] = (
-                        int(term) if type(old) is int and term.is_integer() else term
+                        int(value) if type(old) is int and value.is_integer() else value
                     )
                 else:
-                    copies[number][key] = (*old[:part], term, *old[part + 1 :])
+                    copies[number][key] = (*old[:part], value, *old[part + 1 :])
 
     def built_in(self, number: int, name: str) -> Optimizer:
         """psbench's rule for the parameter `name` of this group."""
@@ -80,7 +82,7 @@ class Groups:
         return Optimizer(
             name="momentum" if group.get("momentum") else _MATCHES[kind],
             lr=0.0,
-            lr_term=self._places.index((number, "lr", None)),
+            lr_place=self._places.index((number, "lr", None)),
             eps_before_unbiasing=kind is torch.optim.SparseAdam,
             **{key: group[key] for key in ("momentum", "betas", "eps") if key in group},
         )
@@ -94,7 +96,7 @@ class OwnOptimizer:
     ) -> None:
         self._groups, self._bundle = groups, bundle
         self._tensors = {n: torch.from_numpy(view) for n, view in bundle.views(weights).items()}
-        self._copies: dict[int, Group] = {}
+        self._copies: dict[int, ParamGroup] = {}
         self._optimizers: dict[torch.optim.Optimizer, torch.optim.Optimizer] = {}
         self._state: defaultdict[torch.Tensor, Any] = defaultdict(dict)
         for name, tensor in self._tensors.items():
@@ -108,12 +110,12 @@ class OwnOptimizer:
             self._copies[number]["params"].append(tensor)
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
-        self._groups.write(step.terms, self._copies)
+        self._groups.write(step.hyperparameters, self._copies)
         used = grads[: len(self._tensors)].tolist()
         if scale != 1:
             grads *= scale
-        for (name, view), mark in zip(self._bundle.views(grads).items(), used, strict=True):
-            self._tensors[name].grad = torch.from_numpy(view) if mark else None
+        for (name, view), flag in zip(self._bundle.views(grads).items(), used, strict=True):
+            self._tensors[name].grad = torch.from_numpy(view) if flag else None
         for optimizer in self._optimizers.values():
             optimizer.step()
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from psbench.library.holder import State
+from psbench.library.state import State
 from psbench.tables.optimizers import RULES
 from psbench.tables.spec import TableSpec
 from psbench.torch.embeddings import MirroredTable

@@ -1,7 +1,6 @@
 """A PyTorch model in the benchmark."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from psbench.data import batch as data
 from psbench.library.bundles import bundled
 from psbench.models import task
+from psbench.strategies.base import Strategy
 from psbench.tables.spec import Params, TableSpec
 from psbench.torch.embeddings import MirroredTable
 from psbench.torch.parameters import Bound, split, tensor
@@ -53,7 +53,7 @@ class _Model:
         trained = {parameter for parameter in self._module.parameters() if parameter.requires_grad}
         dense, self._tables = split(self._module, trained)
         bundles = bundled((tensor(name, parameter) for name, parameter in dense.items()), 1)
-        self._bounds = [Bound(bundle, dense, marks=False) for bundle in bundles]
+        self._bounds = [Bound(bundle, dense, flags=False) for bundle in bundles]
         weights = {name: parameter.detach().numpy() for name, parameter in dense.items()}
         self._initial = {bundle.name: bundle.packed(weights) for bundle in bundles}
         self.tables = [bundle.plain_spec() for bundle in bundles]
@@ -64,6 +64,10 @@ class _Model:
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         return self._initial
+
+    def attach(self, strategy: Strategy) -> None:
+        for table in self._tables.values():
+            table.attach(strategy)
 
     def keys(self, batch: data.Batch) -> dict[str, Array]:
         return {}
@@ -79,19 +83,15 @@ class _Model:
         outputs = self._forward(params, batch, training=not self._checking)
         loss = self._task._loss(outputs, _tensor(batch.labels, self._dtype))
         torch.autograd.backward(loss)
-        rows: Mapping[str, Array | None] = {n: t.step_gradient() for n, t in self._tables.items()}
-        grads = {bound.name: bound.packed_grads() for bound in self._bounds}
-        return loss.detach().numpy(), grads | {n: g for n, g in rows.items() if g is not None}
+        for table in self._tables.values():
+            table.push(len(batch))
+        return loss.detach().numpy(), {bound.name: bound.packed_grads() for bound in self._bounds}
 
     def _forward(self, params: Params, batch: data.Batch, training: bool) -> torch.Tensor:
-        assert params.more is not None
         if self._module.training != training:
             self._module.train(training)
         for bound in self._bounds:
             bound.point_at(params.dense[bound.name])
-        for table in self._tables.values():
-            table.pull = params.more
-            table.forget_pull()
         if isinstance(batch, task.OwnRows):
             return self._module(*(_tensor(part, self._dtype) for part in batch.inputs))
         offsets = None if batch.offsets is None else batch.offsets[:-1] - batch.offsets[0]

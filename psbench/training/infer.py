@@ -8,30 +8,29 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from psbench.bench.defaults import with_known_names
-from psbench.bench.loading import share_dataset
-from psbench.bench.plan import Entrant, Plan
-from psbench.bench.planning import make_plan
-from psbench.bench.runner import Progress
 from psbench.cluster.topology import Cluster
-from psbench.config import InferSettings
 from psbench.data.batch import Batch
-from psbench.data.source import Source, find_files
+from psbench.data.source import Progress, Source, find_files
 from psbench.data.store import release_pages
 from psbench.data.unseen import prepared_unseen
 from psbench.errors import DivergedError, InputError, PsbenchError
 from psbench.files import replacing, require_writable
 from psbench.models.base import Model
+from psbench.runtime.datasets import share_dataset
+from psbench.runtime.loop import predict
+from psbench.runtime.placement import Placement
+from psbench.runtime.plan import Plan, make_plan
+from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
-from psbench.strategies.loop import predict
 from psbench.tables.keys import even_slices
-from psbench.training import resuming
-from psbench.training.frame import enter, in_session
+from psbench.training import InferSettings, TrainSettings, resuming
+from psbench.training.resuming import in_session, place_strategy
 from psbench_kernels import Array
 
 _BATCH_ROWS = 1024
 _BATCHES_A_ROUND = 64  # of each worker; a round's predictions are written before the next begins
+_NOT_GIVEN = ("out", "ranks_per_trainer")  # no setting of a training, and no flag of infer
 _RUNS_ANYWHERE = "allreduce"
 
 
@@ -48,8 +47,10 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
             f"the checkpoint in {folder} was trained on a generated workload, whose keys no file "
             "has. Train with --data."
         )
-    cluster.everyone.together(lambda: _check_out(out, data) if cluster.rank == 0 else None)
-    given: dict[str, Any] = {name: value for name, value in vars(asked).items() if value}
+    cluster.everyone.on_first(lambda: _check_out(out, data))
+    given: dict[str, Any] = {
+        name: value for name, value in vars(asked).items() if value and name not in _NOT_GIVEN
+    }
     settings = with_known_names(resuming.inherit(saved, given, cluster.size))
 
     progress("preparing the data", 0)
@@ -61,8 +62,10 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     for note in dataset.notes:
         progress(f"note: {note}", 0)
     plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
-    entrant = enter(plan, named) if named else _as_trained(plan, saved.settings["strategy"])
-    model = plan.model(entrant.backend)
+    placement = (
+        place_strategy(plan, named) if named else _as_trained(plan, saved.settings["strategy"])
+    )
+    model = plan.model(placement.backend)
 
     def work(strategy: Strategy) -> None:
         # How BLAS rounds may depend on its threads, and so on the number of ranks.
@@ -74,16 +77,16 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
                 for _ in rounds:
                     pass
 
-    progress(f"loading the checkpoint under {entrant.name}", 0)
-    in_session(plan, entrant, model, folder, manifest, lambda session: session.run(work))
+    progress(f"loading the checkpoint under {placement.name}", 0)
+    in_session(plan, placement, model, folder, manifest, lambda session: session.run(work))
     return len(dataset.train)
 
 
-def _as_trained(plan: Plan, name: str) -> Entrant:
+def _as_trained(plan: Plan[TrainSettings], name: str) -> Placement:
     try:
-        return enter(plan, name)
+        return place_strategy(plan, name)
     except InputError:
-        return enter(plan, _RUNS_ANYWHERE)
+        return place_strategy(plan, _RUNS_ANYWHERE)
 
 
 def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[list[Array]]:
@@ -120,8 +123,6 @@ def _write(out: Path, rounds: Iterator[list[Array]], rows: int, progress: Progre
 
 
 def _check_out(out: Path, data: str) -> None:
-    if out.suffix.lower() != ".csv":
-        raise InputError(f"--out {out} must name a .csv file.")
-    require_writable(out, "--out")
+    require_writable("--out", out, ".csv")
     if out.exists() and any(map(out.samefile, find_files(data))):
         raise InputError(f"--out {out} is the file to predict, or among them. Give another --out.")

@@ -1,15 +1,25 @@
-"""What a run takes from a checkpoint, and what it may not change."""
+"""Starting from a checkpoint: what a run takes from it, and what it may not change."""
 
-from dataclasses import asdict, fields, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from psbench.checkpoint.manifest import Manifest, Training
 from psbench.cluster.topology import Cluster
-from psbench.config import COMPARING, Settings, TrainSettings, flag, overlay
+from psbench.config import flag
 from psbench.data.dataset import Dataset
 from psbench.data.keys import KEY_VERSION
 from psbench.errors import InputError
+from psbench.models.base import Model
+from psbench.runtime.placement import Placement, Session, required
+from psbench.runtime.plan import Plan
+from psbench.runtime.saving import load
+from psbench.runtime.settings import Settings, overlay
+from psbench.strategies import STRATEGIES
+from psbench.training import TrainSettings
+
+Outcome = TypeVar("Outcome")
 
 # The weights mean nothing under another value of one of these.
 _FIXED = (
@@ -25,7 +35,7 @@ _FIXED = (
 )
 # These suit one number of ranks.
 _PLACEMENT = ("servers", "server_nodes", "ranks_per_trainer")
-_NOT_SAVED = ("checkpoint", "resume", "timeout", *COMPARING)
+_NOT_SAVED = ("checkpoint", "resume", "timeout", "validation_rows")
 
 
 def read_manifest(cluster: Cluster, folder: Path) -> Manifest:
@@ -42,12 +52,12 @@ def read_manifest(cluster: Cluster, folder: Path) -> Manifest:
     return manifest
 
 
-def saved_settings(asked: TrainSettings, resolved: Settings) -> dict[str, Any]:
+def saved_settings(asked: TrainSettings, resolved: TrainSettings) -> dict[str, Any]:
     """Enough to continue the same run from any working folder."""
     kept = replace(resolved, device=asked.device)
     if asked.epochs:  # how many rows are generated depends on which of the two was given
         kept = replace(kept, epochs=asked.epochs, samples=None)
-    settings = {name: value for name, value in asdict(kept).items() if name not in _NOT_SAVED}
+    settings = {name: value for name, value in kept.flat().items() if name not in _NOT_SAVED}
     for name in ("data", "test_data", "cache_dir"):
         settings[name] = settings[name] and str(Path(settings[name]).expanduser().absolute())
     return settings
@@ -55,11 +65,11 @@ def saved_settings(asked: TrainSettings, resolved: Settings) -> dict[str, Any]:
 
 def inherit(saved: Training, given: dict[str, Any], ranks: int) -> TrainSettings:
     """The settings given, and the checkpoint's for the rest."""
-    known = {entry.name for entry in fields(TrainSettings)}
+    known = set(TrainSettings.declared())
     if ranks != saved.ranks:
         known.difference_update(_PLACEMENT)
     stored = {name: value for name, value in saved.settings.items() if name in known}
-    return TrainSettings(**overlay(stored, given))
+    return TrainSettings.of(**overlay(stored, given))
 
 
 def require_same_model(folder: Path, saved: Training, settings: TrainSettings) -> None:
@@ -84,3 +94,35 @@ def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
             f"the training rows differ from those of the checkpoint in {folder}, which came from "
             f"{saved.settings['data']}. Give the same data, or train into another folder."
         )
+
+
+def place_strategy(plan: Plan[TrainSettings], name: str) -> Placement:
+    """Collective."""
+    with required(f"--strategy {name}"):
+        return plan.place(name, STRATEGIES[name])
+
+
+def in_session(
+    plan: Plan[Any],
+    placement: Placement,
+    model: Model,
+    folder: Path,
+    manifest: Manifest | None,
+    work: Callable[[Session], Outcome],
+) -> Outcome | None:
+    """Collective. Workers and servers load any checkpoint and call `work`; other ranks wait."""
+    cluster, members = plan.cluster, placement.team.members
+
+    def take_part() -> Outcome | None:
+        if members is None:
+            return None
+        with Session(placement.kind, plan.job(placement, model, plan.settings.seed)) as session:
+            try:
+                if manifest:
+                    load(members, session.holding, folder, manifest, session.first_on_node)
+                return work(session)
+            except InputError as error:
+                refusal = error  # all have it, so they can still close the session together
+        raise refusal
+
+    return cluster.everyone.together(take_part)

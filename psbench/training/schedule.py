@@ -1,16 +1,8 @@
-"""The factor on the learning rate, by position in the run."""
+"""By position in the run: the factor on the learning rate, and where to pause."""
 
 import math
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-from psbench.data.batch import Batch
-from psbench.models.base import Model
-from psbench.strategies.base import Strategy
-from psbench.tables.spec import Params
-from psbench_kernels import Array
 
 # Each maps the share of the run that is done, after the warm-up, to the factor.
 DECAYS: dict[str, Callable[[float], float]] = {
@@ -34,19 +26,17 @@ class Schedule:
         return DECAYS[self.decay](done)
 
 
-class Scheduled:
-    """A model that gives the strategy each batch's factor as that batch is computed.
+def stops(
+    start: int, total: int, global_batch: int, intervals: Mapping[str, int | None]
+) -> Iterator[tuple[int, set[str]]]:
+    """Each position to pause at, the last being `total`, and the names of the intervals that end.
 
-    Setting it when the batch is drawn would be too early: a strategy may draw many ahead.
+    An interval ends with the update that reaches its next multiple. So a pause splits no update,
+    and a resumed run pauses where an unbroken one does.
     """
-
-    def __init__(self, model: Model, strategy: Strategy) -> None:
-        self._model, self._strategy = model, strategy
-        self.lr_scales: deque[float] = deque()  # of the batches drawn and not yet computed
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
-        self._strategy.lr_scale = self.lr_scales.popleft()
-        return self._model.gradients(params, batch)
+    position = start
+    while position < total:
+        ends = {name: (position // size + 1) * size for name, size in intervals.items() if size}
+        updates = -((position - min([total, *ends.values()])) // global_batch)
+        position = min(position + updates * global_batch, total)
+        yield position, {name for name, end in ends.items() if end <= position}

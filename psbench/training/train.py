@@ -2,38 +2,36 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from psbench.bench import defaults
-from psbench.bench.measure import gathered_logits
-from psbench.bench.plan import Entrant, Plan
-from psbench.bench.planning import make_plan
-from psbench.bench.runner import Progress
 from psbench.checkpoint.folder import claimed, has_checkpoint
 from psbench.checkpoint.manifest import Manifest, Training
 from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
-from psbench.config import TrainSettings, choose
 from psbench.data.batch import Batch
 from psbench.data.metrics import auc, log_loss
+from psbench.data.source import Progress
 from psbench.data.store import release_pages
 from psbench.errors import DivergedError, InputError
 from psbench.models.base import Model
-from psbench.strategies import STRATEGIES, loop
+from psbench.runtime import loop
+from psbench.runtime.loop import gathered_logits
+from psbench.runtime.placement import Placement, Session
+from psbench.runtime.plan import Plan, make_plan
+from psbench.runtime.saving import save
+from psbench.runtime.settings import with_known_names
+from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
-from psbench.strategies.session import Session
-from psbench.training import resuming
-from psbench.training.frame import enter, in_session, is_first_on_node
-from psbench.training.saving import save
-from psbench.training.schedule import DECAYS, Schedule, Scheduled
-from psbench.training.stops import stops
+from psbench.training import TrainingOptions, TrainSettings, resuming
+from psbench.training.resuming import in_session, place_strategy
+from psbench.training.schedule import Schedule, stops
 
 _REPORTS = 10  # of progress, in a whole run
 _PROBE_ROWS = 1024  # held-out rows that show, at each stop, that the model still works
@@ -59,7 +57,7 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
         settings = _with_known_names(resuming.inherit(manifest.training, given, cluster.size))
         resuming.require_same_model(folder, manifest.training, settings)
     else:
-        settings = _with_known_names(TrainSettings(**given))
+        settings = _with_known_names(TrainSettings.of(**given))
 
     with ExitStack() as claims:
         _claim(cluster, folder, manifest, claims)
@@ -78,37 +76,33 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             encoding=plan.dataset.encoding,
             data_crc32=plan.dataset.crc32,
         )
-        entrant = enter(plan, settings.strategies)
+        placement = place_strategy(plan, settings.strategy or "")
         run = _Run(
             plan=plan,
-            entrant=entrant,
-            model=plan.model(entrant.backend),
+            placement=placement,
+            model=plan.model(placement.backend),
             schedule=_schedule(settings, plan.settings.samples or 0, start.samples),
-            save_every=settings.save_every,
-            shrink_every=settings.shrink_every,
             folder=folder,
             start=start,
             progress=progress,
         )
-        return in_session(plan, entrant, run.model, folder, manifest, run.to_the_end)
+        return in_session(plan, placement, run.model, folder, manifest, run.to_the_end)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Run:
-    plan: Plan
-    entrant: Entrant
+    plan: Plan[TrainSettings]
+    placement: Placement
     model: Model
     schedule: Schedule
-    save_every: int | None
-    shrink_every: int | None
     folder: Path
     start: Training
     progress: Progress
 
     @property
     def members(self) -> Group:
-        assert self.entrant.team.members is not None
-        return self.entrant.team.members
+        assert self.placement.team.members is not None
+        return self.placement.team.members
 
     def to_the_end(self, session: Session) -> Score:
         test, total = self.plan.dataset.test, self.schedule.samples
@@ -120,10 +114,10 @@ class _Run:
             return self._score(session, test, position)
         intervals = {
             "report": math.ceil(total / _REPORTS),
-            "save": self.save_every,
-            "shrink": self.shrink_every,
+            "save": self.plan.settings.save_every,
+            "shrink": self.plan.settings.shrink_every,
         }
-        for stop, due in stops(position, total, self.entrant.global_batch, intervals):
+        for stop, due in stops(position, total, self.placement.global_batch, intervals):
             session.run(partial(self._advance, position, stop))
             position, saves = stop, "save" in due or stop == total
             if "shrink" in due:
@@ -139,7 +133,7 @@ class _Run:
                     f"The checkpoint at {saved:,} samples is kept" if saved else "Nothing is saved"
                 )
                 raise DivergedError(
-                    f"{self.entrant.name} diverged by {stop:,} samples: {error}. {kept}. "
+                    f"{self.placement.name} diverged by {stop:,} samples: {error}. {kept}. "
                     "Lower --lr."
                 ) from error
             line = f"{stop:,} of {total:,} samples, log loss {score.log_loss:.4f}"
@@ -147,20 +141,19 @@ class _Run:
         return score
 
     def _advance(self, start: int, stop: int, strategy: Strategy) -> None:
-        size, model = self.entrant.global_batch, Scheduled(self.model, strategy)
-
-        def batches() -> Iterator[Batch]:
-            for first, last in loop.turns(strategy, start, stop, size):
-                update = first - (first - start) % size  # the same for all who share in it
-                model.lr_scales.append(self.schedule.lr_scale(update, update + size))
-                yield self.plan.dataset.samples(first, last, strategy.backend)
-
-        loop.train(strategy, model, batches())
+        size = self.placement.global_batch
+        bounds, again = tee(loop.turns(strategy, start, stop, size))
+        batches = (self.plan.dataset.samples(*batch, strategy.backend) for batch in bounds)
+        updates = (
+            first - (first - start) % size for first, _ in again
+        )  # alike for all its workers
+        scales = (self.schedule.lr_scale(update, update + size) for update in updates)
+        loop.train(strategy, self.model, batches, scales)
         release_pages()
 
     def _shrink(self, session: Session) -> None:
         if session.holding:
-            session.holding.shrink(is_first_on_node(self.plan.cluster))
+            session.holding.shrink(session.first_on_node)
         self.members.barrier()  # others may share the table
 
     def _score(self, session: Session, rows: Batch, samples: int) -> Score:
@@ -180,16 +173,11 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
     strategy = STRATEGIES.spelled(settings.strategy)
     if ":" in (settings.model or ""):
         raise InputError("train takes the built-in models. Train yours with the library's wrapper.")
-    settings = replace(
-        settings,
-        strategy=strategy,
-        strategies=strategy,
-        lr_schedule=choose("schedule", settings.lr_schedule, DECAYS),
-        validation_rows=0,
-    )
+    settings.require_known_options([STRATEGIES[strategy]])
+    settings = replace(settings, strategy=strategy, validation_rows=0)
     if settings.data and not (settings.samples or settings.epochs):
         settings = replace(settings, epochs=1)
-    settings = defaults.with_known_names(settings)
+    settings = with_known_names(settings)
     if settings.shrink_every and settings.table != "ctr":
         raise InputError("--shrink-every evicts CTR rows: add --table ctr, or drop it.")
     return settings
@@ -215,11 +203,11 @@ def _claim(cluster: Cluster, folder: Path, manifest: Manifest | None, claims: Ex
                 "--checkpoint a folder that every rank can write in."
             ) from error
 
-    cluster.everyone.together(lambda: claim() if cluster.rank == 0 else None)
+    cluster.everyone.on_first(claim)
     cluster.everyone.together(try_writing)
 
 
-def _schedule(settings: TrainSettings, samples: int, done: int) -> Schedule:
+def _schedule(settings: TrainingOptions, samples: int, done: int) -> Schedule:
     if done > samples:
         raise InputError(
             f"the checkpoint in {settings.checkpoint} is at {done:,} samples, past this run's "

@@ -20,7 +20,7 @@ from sides import ROWS, SAMPLES, SIDES
 import report
 from psbench.errors import InputError
 from psbench.files import replacing, require_writable
-from report import Standing
+from report import Entry
 
 
 def arguments() -> argparse.Namespace:
@@ -38,32 +38,32 @@ def arguments() -> argparse.Namespace:
     if len(os.sched_getaffinity(0)) < 2:
         parser.error("the comparison needs two cores.")
     try:
-        require_writable(given.out, "--out")
+        require_writable("--out", given.out, ".json")
     except InputError as error:
         parser.error(str(error))
     return given
 
 
 @contextmanager
-def attempt(doing: str, standing: Standing) -> Iterator[None]:
+def attempt(doing: str, entry: Entry) -> Iterator[None]:
     print(f"{datetime.now():%H:%M:%S} {doing}", file=sys.stderr)
     try:
         yield
     except Stopped as error:
-        standing.stopped = str(error)
+        entry.stopped = str(error)
         print(f"stopped: {error}", file=sys.stderr)
 
 
-def choose_setting(name: str, standing: Standing, folder: Path) -> None:
+def choose_setting(name: str, entry: Entry, folder: Path) -> None:
     side = SIDES[name]
     if len(side.candidates) > 1:
-        with attempt(f"{name}: trying {len(side.candidates)} settings", standing):
+        with attempt(f"{name}: trying {len(side.candidates)} settings", entry):
             outcomes = side.measure(Job(folder, side.trial_samples, seed=0), side.candidates)
-            standing.trials = [
+            entry.trials = [
                 {"setting": setting, "samples_per_s": outcome.samples_per_s}
                 for setting, outcome in zip(side.candidates, outcomes, strict=True)
             ]
-            standing.setting = max(standing.trials, key=lambda t: t["samples_per_s"])["setting"]
+            entry.setting = max(entry.trials, key=lambda t: t["samples_per_s"])["setting"]
 
 
 def main() -> None:
@@ -71,28 +71,28 @@ def main() -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # every side inherits these
     rows = {name: row for name, row in ROWS.items() if name in given.only}
     names = [name for row in rows.values() for name in (row.ours, row.other)]
-    standings = {name: Standing(SIDES[name].title, SIDES[name].candidates[0]) for name in names}
+    entries = {name: Entry(SIDES[name].title, SIDES[name].candidates[0]) for name in names}
     with tempfile.TemporaryDirectory(prefix="peers-") as temporary, ours.launches:
         folder = Path(temporary)
         best_auc = export(folder, SAMPLES).best_auc
-        for name, standing in standings.items():
-            choose_setting(name, standing, folder)
+        for name, entry in entries.items():
+            choose_setting(name, entry, folder)
         for seed in range(given.rounds):
-            for name, standing in standings.items():
-                if not standing.stopped:
-                    with attempt(f"{name}: round {seed + 1} of {given.rounds}", standing):
+            for name, entry in entries.items():
+                if not entry.stopped:
+                    with attempt(f"{name}: round {seed + 1} of {given.rounds}", entry):
                         job = Job(folder, SAMPLES, seed)
-                        standing.rounds += SIDES[name].measure(job, [standing.setting])
+                        entry.rounds += SIDES[name].measure(job, [entry.setting])
             record = report.facts(started, best_auc) | {
                 "complete": seed + 1 == given.rounds,
-                "sides": {name: asdict(standing) for name, standing in standings.items()},
-                "rows": {name: report.ratios(row, standings) for name, row in rows.items()},
+                "sides": {name: asdict(entry) for name, entry in entries.items()},
+                "rows": {name: report.ratios(row, entries) for name, row in rows.items()},
             }
             with replacing(given.out) as file:
                 file.write(json.dumps(record, indent=1, allow_nan=False) + "\n")
     print(report.table(record))
     print(f"The record is {given.out}.", file=sys.stderr)
-    sys.exit(any(standing.stopped for standing in standings.values()))
+    sys.exit(any(entry.stopped for entry in entries.values()))
 
 
 main()

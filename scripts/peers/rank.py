@@ -13,38 +13,37 @@ from pathlib import Path
 
 from job import BATCH, LR, WIDTH
 
-from psbench.cli.ranks import on_all_ranks
-from psbench.config import Settings
+from psbench.bench import RunSettings
+from psbench.cli.flags import on_all_ranks
 
-with on_all_ranks(Settings.timeout) as (cluster, _), socket.socket(socket.AF_UNIX) as link:
+with on_all_ranks(RunSettings.timeout) as (cluster, _), socket.socket(socket.AF_UNIX) as link:
     from psbench.bench.checks import audit
-    from psbench.bench.defaults import with_known_names
-    from psbench.bench.measure import measure
-    from psbench.bench.plan import Entrant, Plan
-    from psbench.bench.planning import make_plan
-    from psbench.bench.warming import warmed_up
+    from psbench.bench.measure import measure, warmed_up
     from psbench.data.dataset import Dataset
+    from psbench.runtime.placement import Placement
+    from psbench.runtime.plan import Plan, make_plan
+    from psbench.runtime.settings import with_known_names
     from psbench.strategies import STRATEGIES
 
     dataset = Dataset.open(Path(sys.argv[1]))
-    shared = Settings(
+    shared = RunSettings.of(
         device="cpu", batch_size=BATCH, lr=LR, width=WIDTH, samples=len(dataset.train)
     )
 
     @cache
-    def entered(strategy: str, servers: int | None) -> tuple[Plan, Entrant]:
+    def entered(strategy: str, servers: int | None) -> tuple[Plan, Placement]:
         plan = make_plan(cluster, with_known_names(replace(shared, servers=servers)), dataset)
-        entrant = warmed_up(plan, plan.entrant(strategy, STRATEGIES[strategy]))
+        placement = warmed_up(plan, plan.place(strategy, STRATEGIES[strategy]))
         gc.collect()
         gc.freeze()  # as psbench's runner does
-        return plan, entrant
+        return plan, placement
 
     link.connect(sys.argv[2])
     for line in link.makefile():
         strategy, servers, samples, seed = json.loads(line)
-        plan, entrant = entered(strategy, servers)
+        plan, placement = entered(strategy, servers)
         plan = replace(plan, settings=replace(plan.settings, seed=seed))
-        found = measure(plan, entrant, plan.model(entrant.backend), [samples], repeat=0)
+        found = measure(plan, placement, plan.model(placement.backend), [samples], repeat=0)
         if failed := audit(found, samples):
             raise RuntimeError(failed.detail)
         speed, auc = samples / found.seconds, found.curve[-1].auc

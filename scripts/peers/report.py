@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 
 @dataclass
-class Standing:
+class Entry:
     title: str
     setting: Setting
     trials: list[Json] = field(default_factory=list)
@@ -43,9 +43,9 @@ def facts(started: datetime, best_auc: float | None) -> Json:
     }
 
 
-def ratios(row: Row, standings: dict[str, Standing]) -> Json:
+def ratios(row: Row, entries: dict[str, Entry]) -> Json:
     """Each pairs the two sides of one round."""
-    pairs = zip(standings[row.ours].rounds, standings[row.other].rounds, strict=False)
+    pairs = zip(entries[row.ours].rounds, entries[row.other].rounds, strict=False)
     found = [getattr(ours, row.quantity) / getattr(other, row.quantity) for ours, other in pairs]
     spread = {"median": median(found), "least": min(found), "most": max(found)} if found else {}
     return asdict(row) | {"ratios": found} | spread

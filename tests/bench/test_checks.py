@@ -5,12 +5,18 @@ import weakref
 
 import pytest
 
-from helpers import entrant_or_skip, small_plan
+from helpers import placed_or_skip, small_plan
 from psbench import machine
 from psbench.bench.checks import audit, check
 from psbench.bench.measure import measure
+from psbench.cluster.codecs import CODECS
 from psbench.errors import CannotRunError
+from psbench.ps.server import Server
+from psbench.ps.wire import Flag
 from psbench.strategies import STRATEGIES
+from psbench.strategies.wrappers import TopK
+from psbench.tables.optimizers import Optimizer, Step
+from psbench_kernels import reference
 
 pytestmark = pytest.mark.mpi
 
@@ -52,7 +58,7 @@ def faulty(kind, fault):
 @pytest.mark.parametrize("fault", [dropped_push, push_applied_twice, worker_left_out, sum_for_mean])
 def test_a_fault_fails_the_check(cluster, backend, name, fault):
     plan = small_plan(cluster, backend)
-    verdict = check(plan, entrant_or_skip(plan, faulty(STRATEGIES[name], fault)))
+    verdict = check(plan, placed_or_skip(plan, faulty(STRATEGIES[name], fault)))
     assert not verdict.passed
     assert "table" in verdict.detail
 
@@ -64,7 +70,7 @@ def test_ignoring_batch_sizes_fails_the_check(cluster, backend, name):
     unweighted = faulty(
         STRATEGIES[name], lambda step, last, grads, samples: (grads, min(samples, 1))
     )
-    assert not check(plan, entrant_or_skip(plan, unweighted)).passed
+    assert not check(plan, placed_or_skip(plan, unweighted)).passed
 
 
 @pytest.mark.mpi(min_size=2)
@@ -72,10 +78,10 @@ def test_replicas_that_drift_fail_the_check(cluster, backend):
     class Drifting(STRATEGIES["allreduce"]):
         def flush(self):
             super().flush()
-            self.pull({}).dense["dense"][0] *= 1 + 1e-6 * self.workers.rank
+            self.store.dense["dense"].weights[0] *= 1 + 1e-6 * self.workers.rank
 
     plan = small_plan(cluster, backend)
-    assert "replicas differ" in check(plan, entrant_or_skip(plan, Drifting)).detail
+    assert "replicas differ" in check(plan, placed_or_skip(plan, Drifting)).detail
 
 
 @pytest.mark.mpi(min_size=3)
@@ -83,11 +89,93 @@ def test_replicas_that_drift_fail_the_check(cluster, backend):
 def test_passing_the_staleness_bound_fails_the_check(cluster, backend, actual_bound):
     class Lax(STRATEGIES["ps-ssp"]):
         @classmethod
-        def lead_bound(cls, settings):
+        def lead_bound(cls, options):
             return actual_bound
 
     plan = small_plan(cluster, backend, staleness=2)
-    assert "where the bound is 2" in check(plan, entrant_or_skip(plan, Lax)).detail
+    assert "where the bound is 2" in check(plan, placed_or_skip(plan, Lax)).detail
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("name", [n for n, kind in STRATEGIES.items() if kind.sends_gradients])
+@pytest.mark.parametrize("method", ["fp16", "bf16", "topk:0.2"])
+def test_a_compressed_entry_is_checked_with_its_compression(
+    cluster, backend, monkeypatch, name, method
+):
+    plan = small_plan(cluster, backend, compress=method, model="logistic")
+    placement = placed_or_skip(plan, STRATEGIES[name])
+    verdict = check(plan, placement)
+    assert verdict.passed, verdict.detail
+    assert f"{method[:4]} pushes balances" in verdict.detail
+
+    if method.startswith("topk"):  # it forgets what it held back
+        split = TopK._split
+        monkeypatch.setattr(TopK, "_split", lambda self, g, held: split(self, g, held.copy()))
+    else:  # it is four bits coarser
+        codec = CODECS[method]
+        decode = codec.decode
+
+        def coarse(self, payload, out):
+            decode(self, payload, out)
+            out *= 1 - 16 * codec.precision
+
+        monkeypatch.setattr(codec, "decode", coarse)
+    assert f"ledger under {method[:4]}" in check(plan, placement).detail
+
+
+@pytest.mark.parametrize("name", [n for n, kind in STRATEGIES.items() if not kind.synchronous])
+def test_a_fault_that_sgd_hides_fails_an_asynchronous_check(cluster, backend, monkeypatch, name):
+    """Adam's correction for the step's number is never in the ledger."""
+    apply = Optimizer.apply
+
+    def always_first(self, kernels, rows, numbers, grads, scale, step):
+        step = step if kernels is reference else step._replace(number=1)
+        apply(self, kernels, rows, numbers, grads, scale, step)
+
+    plan = small_plan(cluster, backend, optimizer="adam")
+    placement = placed_or_skip(plan, STRATEGIES[name])
+    monkeypatch.setattr(Optimizer, "apply", always_first)
+    assert "a lone worker's weights" in check(plan, placement).detail
+
+
+class ForgetsOthersState(Server):
+    """With each push of another worker than the first, the optimizer starts afresh."""
+
+    def update(self, peers):
+        if peers[0].rank:
+            for table in self.store.dense.values():
+                table.planes[1:] = 0
+        super().update(peers)
+
+
+class ReadsBeforeItApplies(Server):
+    """A push is applied only when the next one comes, or at the flush."""
+
+    late = None
+
+    def update(self, peers):
+        if self.late:
+            self.store.dense["dense"].update(*self.late)
+        [peer] = peers
+        dense = peer.grads.pop("dense", None)
+        super().update(peers)
+        self.late = dense is not None and (dense.copy(), 1.0, Step(1))
+
+    def changed_for(self, peer):
+        if self.late and Flag.FLUSH in peer.request.flags:
+            self.store.dense["dense"].update(*self.late)
+            self.late = None
+        return {}
+
+
+@pytest.mark.mpi(min_size=3)
+@pytest.mark.parametrize("server", [ForgetsOthersState, ReadsBeforeItApplies])
+def test_a_fault_that_needs_free_running_workers_fails_the_replay(cluster, backend, server):
+    class Planted(STRATEGIES["ps-async"]):
+        server_class = server
+
+    plan = small_plan(cluster, backend)
+    assert check(plan, placed_or_skip(plan, Planted)).detail.startswith("replay, table 'dense'")
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -99,7 +187,7 @@ def test_the_timed_run_notices_a_lost_or_repeated_push(cluster, backend, name, c
                 super().commit(push)
 
     plan = small_plan(cluster, backend)
-    measurement = measure(plan, entrant_or_skip(plan, Miscounting), plan.model(), [600], repeat=0)
+    measurement = measure(plan, placed_or_skip(plan, Miscounting), plan.model(), [600], repeat=0)
     assert "but applied" in audit(measurement, 600).detail
 
 
@@ -110,9 +198,9 @@ def test_running_out_of_shared_memory_is_a_reason(
     looks = iter([64 * 2**20] * looks_before_it_is_full)
     monkeypatch.setattr(machine, "free_shared_bytes", lambda: next(looks, 2**20))
     plan = small_plan(cluster, backend)
-    entrant = entrant_or_skip(plan, STRATEGIES["hogwild"])
+    placement = placed_or_skip(plan, STRATEGIES["hogwild"])
     with pytest.raises(CannotRunError, match=r"need more than \d+ MB of shared memory.*--shm-size"):
-        measure(plan, entrant, plan.model(), [600], repeat=0)
+        measure(plan, placement, plan.model(), [600], repeat=0)
 
 
 def test_a_measurement_starts_without_the_tables_of_the_one_before(cluster, backend):
@@ -126,5 +214,5 @@ def test_a_measurement_starts_without_the_tables_of_the_one_before(cluster, back
 
     plan = small_plan(cluster, backend)
     for repeat in range(2):
-        measure(plan, entrant_or_skip(plan, Watched), plan.model(), [64], repeat)
+        measure(plan, placed_or_skip(plan, Watched), plan.model(), [64], repeat)
     assert len(earlier) == 2

@@ -1,7 +1,6 @@
 import pytest
 
-from psbench.bench.defaults import learning_rates, sized_for, with_known_names
-from psbench.config import Settings
+from psbench.runtime.settings import Settings, learning_rates, sized_for, with_known_names
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,9 @@ import pytest
 
 from helpers import invoke, quiet, random_rows, small_plan, strict_json, write_table
 from psbench import machine
-from psbench.bench import footprint, measure, runner, stragglers, tracing, tuning
+from psbench.bench import RunSettings, footprint, measure, recording, runner, stragglers, tuning
 from psbench.bench.sweeping import sweep
 from psbench.cluster.meter import Meter
-from psbench.config import Settings
 from psbench.errors import InputError, PsbenchError
 from psbench.record import Record
 from psbench.strategies import STRATEGIES
@@ -33,7 +32,7 @@ def given(folder, **changes):
 
 
 def run(cluster, folder, **changes):
-    settings = Settings(**given(folder, out=str(folder / "r.json"), **changes))
+    settings = RunSettings.of(**given(folder, out=str(folder / "r.json"), **changes))
     return runner.run(cluster, settings, quiet)
 
 
@@ -97,7 +96,7 @@ def test_waiting_is_for_the_slowest_of_each_step(cluster, backend):
     meter.compute_s.extend(3 if step == cluster.rank else 1 for step in range(cluster.size))
     meter.tally.wall_s["compute"] = sum(meter.compute_s)
     lags = [
-        measure._straggling_s(plan, plan.entrant(name, STRATEGIES[name]), meter)
+        measure._straggling_s(plan, plan.place(name, STRATEGIES[name]), meter)
         for name in ("allreduce", "ps-async")
     ]
     assert lags == pytest.approx([2 * (cluster.size - 1), 0])
@@ -111,7 +110,7 @@ def test_a_trace_is_bounded_and_a_straggler_sleeps_in_compute(cluster, folder, m
         perf_counter=lambda: next(ticks), sleep=lambda seconds: phases.add(meters[-1].phase)
     )
     monkeypatch.setattr(stragglers, "time", fake)
-    monkeypatch.setattr(tracing, "_MOST_SPANS", 10)
+    monkeypatch.setattr(recording, "_MOST_SPANS", 10)
     run(cluster, folder, strategies="single", straggler="0:3", trace=str(folder / "t.json"))
     assert phases == {"compute"}
     _, thread, *spans = strict_json(folder / "t.json")["traceEvents"]
@@ -148,7 +147,7 @@ def test_tables_that_cannot_fit_are_skipped_before_they_are_filled(cluster, fold
 def test_memory_is_estimated_from_the_distinct_keys(cluster, backend, ids):
     rows = random_rows(30_000, ids=ids)
     plan = small_plan(cluster, backend, rows, samples=20_000, model="logistic")
-    keys = footprint.distinct_keys(plan)
+    keys = footprint.keys_met(plan)
     assert keys == {"rows": pytest.approx(len(np.unique(rows.slice(0, 20_000).keys)), rel=0.05)}
 
 
@@ -156,7 +155,7 @@ def test_memory_is_estimated_from_the_distinct_keys(cluster, backend, ids):
 def test_replicas_take_more_memory_than_shards(cluster, backend):
     plan = small_plan(cluster, backend)
     single, replicated, sharded, served = (
-        footprint.table_bytes(plan, plan.entrant(name, STRATEGIES[name]), {"rows": 100_000})
+        footprint.table_bytes(plan, plan.place(name, STRATEGIES[name]), {"rows": 100_000})
         for name in ("single", "allreduce", "sharded", "ps-sync")
     )
     expected = [cluster.size * single, single, single]

@@ -6,10 +6,10 @@ import time
 import numpy as np
 
 from psbench.checkpoint.manifest import Manifest, Training
+from psbench.runtime.saving import load, save
 from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Holding, Store
-from psbench.training.saving import load, save
 from psbench_kernels.hashing import mix
 
 ROWS, ROUNDS = 2_000_000, 5

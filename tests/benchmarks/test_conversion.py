@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pandas as pd
 
-from psbench.config import Settings
 from psbench.data.dataset import Dataset
+from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
 
 FEW_ROWS, ROWS, ROUNDS = 100_000, 1_000_000, 3
@@ -17,9 +17,9 @@ FEW_ROWS, ROWS, ROUNDS = 100_000, 1_000_000, 3
 # A process of its own, whose peak memory is that of one conversion.
 CONVERT = """
 import re, sys
-from psbench.config import Settings
+from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
-with prepared(Settings(data=sys.argv[1], cache_dir=sys.argv[2])):
+with prepared(DataOptions(data=sys.argv[1], cache_dir=sys.argv[2])):
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -49,7 +49,7 @@ def test_conversion_beside_pandas(benchmark, tmp_path, capsys):
 
     def convert(path):
         """All that a first run waits for: checking, converting, shuffling and syncing."""
-        with prepared(Settings(data=str(path), cache_dir=str(cache))) as folder:
+        with prepared(DataOptions(data=str(path), cache_dir=str(cache))) as folder:
             dataset = Dataset.open(folder)
         return len(dataset.train) + len(dataset.test)
 

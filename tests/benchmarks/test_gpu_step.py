@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 
 from kernels.cuda_twins import usable_device
-from psbench.bench.defaults import with_known_names
+from psbench.bench import RunSettings
 from psbench.bench.measure import measure
-from psbench.bench.planning import make_plan
-from psbench.config import Settings
 from psbench.data.metrics import auc
+from psbench.runtime.loop import train
+from psbench.runtime.placement import run_job
+from psbench.runtime.plan import make_plan
+from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
-from psbench.strategies.loop import train
-from psbench.strategies.session import run_job
 
 pytestmark = pytest.mark.cuda
 
@@ -29,9 +29,9 @@ def test_share_of_a_step_in_python(benchmark, cluster, capsys):
     size = (
         {"batch_size": 2, "samples": 8, "model": "fm"} if device.SIMULATED else {"samples": 2**20}
     )
-    plan = make_plan(cluster, with_known_names(Settings(device="cuda", **size)))
-    entrant, model = plan.entrant("single", STRATEGIES["single"]), plan.model()
-    batch_size, issuing_s = entrant.batch_size, []
+    plan = make_plan(cluster, with_known_names(RunSettings.of(device="cuda", **size)))
+    placement, model = plan.place("single", STRATEGIES["single"]), plan.model()
+    batch_size, issuing_s = placement.batch_size, []
 
     def one_step(strategy):
         """The device is idle at first, so the host's time is that of issuing the work."""
@@ -47,7 +47,7 @@ def test_share_of_a_step_in_python(benchmark, cluster, capsys):
         )
         assert strategy.holding.store.is_finite()
 
-    run_job(entrant.kind, plan.job(entrant, model, seed=0), work)
+    run_job(placement.kind, plan.job(placement, model, seed=0), work)
     share = sorted(issuing_s)[len(issuing_s) // 2] / benchmark.stats["median"]
     benchmark.extra_info["figure"] = share
     with capsys.disabled():
@@ -90,15 +90,15 @@ def test_single_against_pytorch(benchmark, cluster, capsys, monkeypatch):
     place, rounds, size = "cuda", 3, {"samples": 2**20}
     if device.SIMULATED:
         place, rounds, size = "cpu", 1, {"batch_size": 2, "samples": 4, "eval_rows": 16}
-    plan = make_plan(cluster, with_known_names(Settings(device="cuda", **size)))
-    entrant, model = plan.entrant("single", STRATEGIES["single"]), plan.model()
+    plan = make_plan(cluster, with_known_names(RunSettings.of(device="cuda", **size)))
+    placement, model = plan.place("single", STRATEGIES["single"]), plan.model()
     ours, theirs = [], []
 
     def one_round():
-        run = measure(plan, entrant, model, [len(plan.dataset.train)], repeat=0)
+        run = measure(plan, placement, model, [len(plan.dataset.train)], repeat=0)
         ours.append((run.seconds, run.curve[-1].auc))
         ways = [
-            pytorch_training(torch, place, plan, entrant.batch_size, way) for way in (True, False)
+            pytorch_training(torch, place, plan, placement.batch_size, way) for way in (True, False)
         ]
         theirs.append(min(ways))
 

@@ -7,13 +7,12 @@ from statistics import median
 
 import pytest
 
-from helpers import entrant_or_skip
-from psbench.bench import measure
-from psbench.bench.defaults import with_known_names
-from psbench.bench.planning import make_plan
+from helpers import placed_or_skip
+from psbench.bench import RunSettings, measure
 from psbench.cluster.meter import Meter
-from psbench.config import Settings
 from psbench.report.verdict import ratio_interval
+from psbench.runtime.plan import make_plan
+from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
 
 ROUNDS = 30
@@ -35,9 +34,9 @@ class NoMeter(Meter):
 
 @pytest.mark.parametrize("name", ["single", "allreduce", "ps-async"])
 def test_cost_of_metering_and_tracing(benchmark, cluster, monkeypatch, capsys, name):
-    settings = with_known_names(Settings(device="cpu", samples=131_072, threads=1))
+    settings = with_known_names(RunSettings.of(device="cpu", samples=131_072, threads=1))
     plan = make_plan(cluster, settings).for_warm_up()
-    entrant, model = entrant_or_skip(plan, STRATEGIES[name]), plan.model()
+    placement, model = placed_or_skip(plan, STRATEGIES[name]), plan.model()
     ways = {"bare": (NoMeter, 0), "metering": (Meter, 0), "tracing": (Meter, 100_000)}
     seconds = {way: [] for way in ways}
 
@@ -46,12 +45,12 @@ def test_cost_of_metering_and_tracing(benchmark, cluster, monkeypatch, capsys, n
         for way in [*ways][first:] + [*ways][:first]:
             meter, spans = ways[way]
             monkeypatch.setattr(measure, "Meter", meter)
-            run = measure.measure(plan, entrant, model, [settings.samples], 0, spans)
+            run = measure.measure(plan, placement, model, [settings.samples], 0, spans)
             assert any(run.workers[0].wall_s.values()) == (way != "bare")
             assert bool(run.timelines) == (way == "tracing" and cluster.rank == 0)
             seconds[way].append(run.seconds)
 
-    measure.measure(plan, entrant, model, [settings.samples], 0)  # compiles
+    measure.measure(plan, placement, model, [settings.samples], 0)  # compiles
     benchmark.pedantic(one_round, rounds=ROUNDS)
     for way in ("metering", "tracing") if cluster.rank == 0 else ():
         cost, low, high = (1 - 1 / ratio for ratio in ratio_interval(seconds[way], seconds["bare"]))

@@ -17,8 +17,8 @@ if start_mpi().rank == 0:
             return method(self, array, *more)
         return spoiled
 
-    Transport._payload = spoiling(Transport._payload)
-    Transport.allreduce = spoiling(Transport.allreduce)
+    Transport._send = spoiling(Transport._send)
+    Transport.start_allreduce = spoiling(Transport.start_allreduce)
 main()
 """
 

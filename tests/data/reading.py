@@ -6,7 +6,8 @@ import duckdb
 import numpy as np
 
 from psbench.data.conversion import read_table
-from psbench.data.source import Options, Source
+from psbench.data.options import FileOptions
+from psbench.data.source import Source
 
 
 def write_parquet(path, select):
@@ -15,7 +16,7 @@ def write_parquet(path, select):
 
 
 def open_table(path, like=None, **options):
-    stored, source = [], Source.at(path, Options(**options))
+    stored, source = [], Source.at(path, FileOptions(**options))
     table = read_table(source, lambda batches: stored.append([*batches]), like and like.encoding)
     rows = sum(map(len, stored[-1]))
     return SimpleNamespace(**vars(table), batches=lambda: iter(stored[-1]), rows=rows)

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from psbench.config import Settings
 from psbench.data import conversion, progress
 from psbench.data.cache import cached
 from psbench.data.dataset import Dataset
+from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
 from psbench.data.source import Source
 from psbench.errors import InputError
@@ -35,7 +35,7 @@ def test_a_file_is_converted_again_only_if_it_or_its_options_change(write, tmp_p
     )
 
     def load(**settings):
-        with prepared(Settings(data=str(path), **settings)) as folder:
+        with prepared(DataOptions(data=str(path), **settings)) as folder:
             assert folder.is_relative_to(tmp_path / "home" / "psbench" / "data")
             return Dataset.open(folder)
 
@@ -103,7 +103,7 @@ def test_a_failed_conversion_leaves_no_rows(entry, write, tmp_path):
 
 def test_the_bar_shows_each_stage_on_standard_error(write, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_INTERVAL_S", 0)
-    with prepared(Settings(data=str(write(TABLE))), progress.Bar()):
+    with prepared(DataOptions(data=str(write(TABLE))), progress.Bar()):
         output = capsys.readouterr()
     stages = [line.split()[-2:] for line in output.err.splitlines()]
     assert stages == [[f"{stage}:", "100%"] for stage in ("checking", "converting", "shuffling")]

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss, roc_auc_score
 
 from helpers import random_rows, write_table
-from psbench.bench.loading import load_dataset
-from psbench.config import Settings
 from psbench.data import metrics
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
+from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
 from psbench.data.store import map_rows, write_rows
+from psbench.runtime.datasets import load_dataset
 from psbench.tables.backend import reference_backend
 
 
@@ -74,7 +74,7 @@ def test_a_file_is_split_in_order_and_scaled_by_its_training_rows(tmp_path):
     path = write_table(tmp_path / "table.csv", 100)
     path.write_text(path.read_text().rsplit("\n", 2)[0] + "\n1,1.5e30,city1\n")
     labels = [float(line[0]) for line in path.read_text().splitlines()[1:]]
-    with prepared(Settings(data=str(path))) as folder:
+    with prepared(DataOptions(data=str(path))) as folder:
         dataset = Dataset.open(folder).setting_aside(8)
     assert dataset.test.labels.tolist() == labels[80:]
     assert (len(dataset.train), len(dataset.validation)) == (72, 8)
@@ -96,7 +96,7 @@ def test_rows_beyond_one_chunk_are_all_kept_mixed_and_scaled_alike(tmp_path, mon
     for chunk_bytes in (1 << 20, 4000):
         monkeypatch.setattr("psbench.data.store._CHUNK_BYTES", chunk_bytes)
         monkeypatch.setattr("psbench.data.prepare._RUNS_PER_CHUNK", 40)
-        with prepared(Settings(data=str(path), cache_dir=f"{tmp_path}/{chunk_bytes}")) as folder:
+        with prepared(DataOptions(data=str(path), cache_dir=f"{tmp_path}/{chunk_bytes}")) as folder:
             datasets.append(Dataset.open(folder))
     whole, chunked = datasets
     assert sorted(as_lists(chunked.train)) == sorted(as_lists(whole.train))
@@ -111,5 +111,5 @@ def test_max_rows_and_eval_rows_bound_the_rows(cluster, tmp_path):
         ({"data": path, "max_rows": 50, "epochs": 1, "test_data": path}, (50, 7)),
         ({"workload": "dense", "samples": 20}, (20, 7)),
     ]:
-        dataset = load_dataset(cluster, Settings(eval_rows=7, **settings))
+        dataset = load_dataset(cluster, DataOptions(eval_rows=7, **settings))
         assert (len(dataset.train), len(dataset.test)) == expected

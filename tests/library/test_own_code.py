@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import psbench.jax
+import psbench.strategies
 import psbench.torch
 from helpers import write_table
 from psbench import InputError
+from psbench.bench import RunSettings
 from psbench.bench.runner import run
-from psbench.config import Settings
-from psbench.strategies import registry
 from psbench.strategy import STRATEGIES, check_strategy
 
 pytestmark = pytest.mark.mpi
@@ -80,7 +80,9 @@ def compared(cluster, tmp_path, **settings):
         "threads": 1,
         "html": "none",
     }
-    return run(cluster, Settings(**small | settings, out=str(folder / "r.json")), lambda *_: None)
+    return run(
+        cluster, RunSettings.of(**small | settings, out=str(folder / "r.json")), lambda *_: None
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,9 @@ def test_a_users_model_is_checked_and_learns(
 
 def test_a_strategy_comes_by_class_or_entry_point_with_its_options(cluster, tmp_path, monkeypatch):
     entry = EntryPoint("gossip", "own_strategy:AllToAll", "psbench.strategies")
-    monkeypatch.setattr(registry, "entry_points", lambda group: [entry] * (group == entry.group))
+    monkeypatch.setattr(
+        psbench.strategies, "entry_points", lambda group: [entry] * (group == entry.group)
+    )
     names = "own_strategy:AllToAll,gossip"
     record = compared(cluster, tmp_path, strategies=names, strategy_options="wire=float32")
     assert [(r.strategy, r.check.passed) for r in record.results] == [

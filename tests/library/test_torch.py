@@ -159,9 +159,9 @@ def test_many_bundles_leave_before_the_step(cluster, strategy, monkeypatch):
     kind, sent = STRATEGIES[strategy if cluster.size > 1 else "allreduce"], []
 
     class Watched(kind):
-        def send_ahead(self, name, grads, samples):
+        def start_push(self, name, grads, samples):
             sent.append(name)
-            super().send_ahead(name, grads, samples)
+            super().start_push(name, grads, samples)
 
     def program():
         torch.manual_seed(0)

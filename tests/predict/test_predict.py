@@ -6,12 +6,10 @@ import pytest
 
 from helpers import RECORD_1, invoke, random_rows, small_plan
 from psbench.errors import InputError
-from psbench.predict.costs import Calibration
+from psbench.predict.costs import PREDICTABLE, Calibration
 from psbench.predict.forecast import best_servers, crossovers, forecast, predict
-from psbench.predict.layout import Layout, Site
-from psbench.predict.sizes import distinct_keys
-from psbench.predict.steps import SCHEMES
 from psbench.record import Record, TableFacts
+from psbench.traffic import Layout, Site, distinct_keys
 
 OLD = Record.read(RECORD_1)
 # The tables of that record's workload.
@@ -37,18 +35,18 @@ def slow(nodes, **more):
 
 
 def test_a_record_counts_distinct_keys(cluster, backend):
-    from psbench.bench.overlap import table_facts
+    from psbench.bench.footprint import table_facts
     from psbench.strategies import STRATEGIES
 
     rows = random_rows(40_000, ragged=False, ids=100_000)
     plan = small_plan(cluster, backend, rows)
-    entrant = plan.entrant("single", STRATEGIES["single"])
-    [table] = [table for table in table_facts(plan, entrant) if table.sparse]
+    placement = plan.place("single", STRATEGIES["single"])
+    [table] = [table for table in table_facts(plan, placement) if table.sparse]
     exact = [len(np.unique(rows.keys[: 3 * samples])) for samples in table.samples]
     assert (table.samples[-1], table.keys_per_sample, table.row_bytes) == (40_000, 3, 20)
     assert table.distinct_keys[:12] == exact[:12]
     assert table.distinct_keys == pytest.approx(exact, rel=0.03)
-    assert table_facts(replace(plan, task=object()), entrant) == []
+    assert table_facts(replace(plan, task=object()), placement) == []
 
 
 def test_overlap_is_extended_by_its_last_slope():
@@ -61,7 +59,7 @@ def test_overlap_is_extended_by_its_last_slope():
 def test_the_modelled_bytes_are_those_that_a_run_sent(name):
     [result] = [result for result in OLD.results if result.strategy == name]
     at = Layout(slow(8), result.servers)
-    stages = SCHEMES[name].round(CTR.sizes, at).stages
+    stages = PREDICTABLE[name].amounts(CTR.sizes, at).stages
     sent = sum(stage.links[0].sum() for stage in stages if stage.links is not None)
     assert sent / (at.workers * 1024) == pytest.approx(result.bytes_per_sample, rel=0.04)
 
@@ -114,7 +112,7 @@ def test_the_command_labels_its_predictions(tmp_path, capsys):
     RECORD.write(path := tmp_path / "r.json")
     invoke("predict", path, "--nodes", "1,1024", "--ranks-per-node", "1", "--json")
     printed = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
-    assert [len(entry["predictions"]) for entry in printed["forecasts"]] == [3, len(SCHEMES)]
+    assert [len(entry["predictions"]) for entry in printed["forecasts"]] == [3, len(PREDICTABLE)]
     invoke("predict", path, "--nodes", "2,4", "--strategies", "sharded,allreduce")
     text = " ".join(capsys.readouterr().out.split())
     assert text.startswith("Predicted, not measured")

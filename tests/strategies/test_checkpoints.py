@@ -9,7 +9,7 @@ import pytest
 
 from helpers import (
     VERSION_1,
-    entrant_or_skip,
+    placed_or_skip,
     probabilities,
     quiet,
     random_rows,
@@ -17,12 +17,13 @@ from helpers import (
     small_plan,
 )
 from psbench.checkpoint.manifest import Manifest, Training
-from psbench.config import InferSettings
 from psbench.errors import InputError
-from psbench.strategies import STRATEGIES, loop
-from psbench.training.frame import in_session
+from psbench.runtime import loop
+from psbench.runtime.saving import save
+from psbench.strategies import STRATEGIES
+from psbench.training import InferSettings
 from psbench.training.infer import infer
-from psbench.training.saving import save
+from psbench.training.resuming import in_session
 from psbench.training.train import train
 from psbench_kernels.hashing import mix, shard_of
 
@@ -65,10 +66,10 @@ def test_what_one_strategy_saves_the_next_ones_load(cluster, backend, folder, na
         return small_plan(cluster, backend, rows, model="fm", optimizer="adam", servers=servers)
 
     plan = plan_with(servers=3)
-    entrant, model = entrant_or_skip(plan, STRATEGIES[name]), plan.model()
+    placement, model = placed_or_skip(plan, STRATEGIES[name]), plan.model()
 
     def learn(strategy):
-        bounds = loop.turns(strategy, 0, len(rows), entrant.global_batch)
+        bounds = loop.turns(strategy, 0, len(rows), placement.global_batch)
         loop.train(strategy, model, (rows.slice(*batch) for batch in bounds))
 
     def check(session):
@@ -79,16 +80,16 @@ def test_what_one_strategy_saves_the_next_ones_load(cluster, backend, folder, na
 
     def learn_and_save(session):
         session.run(learn)
-        save(entrant.team.members, session.holding, folder, TRAINING, piece_bytes=2000)
+        save(placement.team.members, session.holding, folder, TRAINING, piece_bytes=2000)
         check(session)
 
-    in_session(plan, entrant, model, folder, None, learn_and_save)
+    in_session(plan, placement, model, folder, None, learn_and_save)
     np.testing.assert_array_equal(saved_tables(folder)["rows"][1], np.unique(rows.keys))
     plan = plan_with(servers=2)
     names = [*STRATEGIES] * 2
     for other in names[names.index(name) + 1 :][:3]:
         try:
-            reader = entrant_or_skip(plan, STRATEGIES[other])
+            reader = placed_or_skip(plan, STRATEGIES[other])
         except pytest.skip.Exception:
             continue
         in_session(plan, reader, model, folder, Manifest.read(folder), check)
@@ -100,7 +101,7 @@ def test_what_one_strategy_saves_the_next_ones_load(cluster, backend, folder, na
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
     cluster, backend, folder, name, tables
 ):
-    entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
+    placed_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "optimizer": "adam"}
     given |= {"global_batch": 23, "epochs": 3, "lr_schedule": "cosine", "warmup_samples": 50}
     given |= {"model": "fm", "pass_steps": 4} | tables
@@ -126,7 +127,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(
 @pytest.mark.parametrize("name", STRATEGIES)
 @pytest.mark.usefixtures("three_ranks")
 def test_a_shrink_decays_each_row_once_and_evicts_the_weak(cluster, backend, folder, name):
-    entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
+    placed_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "checkpoint": folder}
     # One update, so that racing workers lose no counts.
     given |= {"table": "ctr", "global_batch": 80, "shrink_every": 80, "show_decay": 0.5}
@@ -145,7 +146,7 @@ def test_a_shrink_decays_each_row_once_and_evicts_the_weak(cluster, backend, fol
 @pytest.mark.parametrize("name", STRATEGIES)
 @pytest.mark.usefixtures("three_ranks")
 def test_a_version_1_checkpoint_predicts_as_it_always_did(cluster, backend, folder, name):
-    entrant_or_skip(small_plan(cluster, backend), STRATEGIES[name])
+    placed_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     data, out = folder / "rows.csv", folder / "out.csv"
     if cluster.rank == 0:  # enough rows for several workers
         header, rows = (VERSION_1 / "clicks.csv").read_text().split("\n", 1)
@@ -160,7 +161,7 @@ def test_a_version_1_checkpoint_predicts_as_it_always_did(cluster, backend, fold
 def test_a_damaged_piece_is_refused_on_every_rank(cluster, backend, folder, name):
     rows = random_rows(10, slots=1, features=1)
     plan = small_plan(cluster, backend, rows, model="fm", width=2, optimizer="adam")
-    entrant, manifest = entrant_or_skip(plan, STRATEGIES[name]), Manifest.read(VERSION_1 / "model")
+    placement, manifest = placed_or_skip(plan, STRATEGIES[name]), Manifest.read(VERSION_1 / "model")
     piece = folder / manifest.generation / manifest.tables["rows"].pieces[-1].file
     if cluster.rank == 0:
         shutil.copytree(VERSION_1 / "model", folder, dirs_exist_ok=True)
@@ -168,4 +169,4 @@ def test_a_damaged_piece_is_refused_on_every_rank(cluster, backend, folder, name
         piece.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     cluster.everyone.barrier()
     with pytest.raises(InputError, match=f"{piece.name} is damaged"):
-        in_session(plan, entrant, plan.model(), folder, manifest, pytest.fail)
+        in_session(plan, placement, plan.model(), folder, manifest, pytest.fail)

@@ -3,13 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import bare_job
-from psbench.bench.checks.holdings import assemble
+from helpers import bare_job, step
+from psbench.bench.checks.tables import assemble
 from psbench.cluster import transport
 from psbench.cluster.codecs import CODECS
+from psbench.runtime.placement import run_job
 from psbench.strategies import STRATEGIES
-from psbench.strategies.session import run_job
-from psbench.strategies.topk import TopK
 from psbench.tables.spec import TableSpec
 
 TOLERANCES = {"fp16": 2**-11, "bf16": 2**-8, "topk": 0}
@@ -47,17 +46,29 @@ def test_a_non_finite_gradient_stays_so(method, bad):
     assert not np.isfinite(round_trip(CODECS[method](), np.array([1, bad], np.float32))[1])
 
 
-def test_top_k_sends_the_largest_and_loses_nothing(backend):
+@pytest.mark.mpi
+def test_top_k_sends_the_largest_and_loses_nothing(cluster, backend):
     tables = [
         TableSpec(name="dense", sparse=False, width=4),
-        TableSpec(name="rows", sparse=True, width=2, init_scale=1),
+        TableSpec(name="rows", sparse=True, width=4, init_scale=1),
     ]
-    top_k, keys, sent = TopK(tables, backend, share=0.25), np.uint64([5, 9]), []
-    for values in ([1, -4, 2, 3], [0] * 4, [0] * 4, [0] * 4):
-        grads = {"dense": np.float32(values), "rows": np.float32(values).reshape(2, 2)}
-        top_k.thin(grads, {"rows": keys})
-        assert grads["rows"].ravel().tolist() == grads["dense"].tolist()
-        sent.append(grads["dense"].tolist())
+    job = bare_job(
+        cluster, backend, "allreduce", tables, {"dense": np.zeros(4)}, compress="topk:.25"
+    )
+    sent = []
+
+    class Watched(STRATEGIES["allreduce"]):
+        def commit(self, push):
+            assert push.grads["rows"].ravel().tolist() == push.grads["dense"].tolist()
+            sent.append(push.grads["dense"].tolist())
+            super().commit(push)
+
+    def work(strategy):
+        for values in ([1, -4, 2, 3], [0] * 4, [0] * 4, [0] * 4):
+            grads = {"dense": np.float32(values), "rows": np.float32([values])}
+            step(strategy, {"rows": np.uint64([5])}, grads)
+
+    run_job(Watched, job, work)
     assert sent == [[0, -4, 0, 0], [0, 0, 0, 3], [0, 0, 2, 0], [1, 0, 0, 0]]
 
 
@@ -77,8 +88,9 @@ def test_messages_in_pieces_give_the_mean_and_identical_replicas(
 
     def work(strategy):
         own = grads[strategy.workers.rank]
-        keys = strategy.pull({"rows": np.arange(30, dtype=np.uint64)}).keys["rows"]
-        strategy.push({"dense": own.copy(), "rows": own.reshape(30, 3)[keys]}, 1)
+        pull = strategy.pull({"rows": np.arange(30, dtype=np.uint64)})
+        keys = pull.wait().keys["rows"]
+        strategy.push({"dense": own.copy(), "rows": own.reshape(30, 3)[keys]}, pull, 1)
         strategy.end_step()
 
     for table in assemble(job, run_job(STRATEGIES[name], job, work, keep=True)[1]).values():

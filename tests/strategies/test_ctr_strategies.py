@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from helpers import entrant_or_skip, small_plan
+from helpers import placed_or_skip, small_plan
 from psbench.bench.checks import check
-from psbench.bench.checks.holdings import assemble
+from psbench.bench.checks.tables import assemble
 from psbench.errors import InputError
+from psbench.runtime.loop import train, turns
+from psbench.runtime.placement import Session, run_job
 from psbench.strategies import STRATEGIES
-from psbench.strategies.loop import train, turns
-from psbench.strategies.session import Session, run_job
 
 pytestmark = pytest.mark.mpi
 SYNCHRONOUS = [name for name, kind in STRATEGIES.items() if kind.synchronous]
@@ -18,13 +18,13 @@ SYNCHRONOUS = [name for name, kind in STRATEGIES.items() if kind.synchronous]
 def one_epoch(cluster, backend, name, **settings):
     """A job, the work that trains it on every row once, and those rows."""
     plan = small_plan(cluster, backend, table="ctr", batch_size=13, **settings)
-    entrant, model = entrant_or_skip(plan, STRATEGIES[name]), plan.model()
+    placement, model = placed_or_skip(plan, STRATEGIES[name]), plan.model()
 
     def work(strategy):
-        bounds = turns(strategy, 0, len(plan.dataset.train), entrant.global_batch)
+        bounds = turns(strategy, 0, len(plan.dataset.train), placement.global_batch)
         train(strategy, model, (plan.dataset.samples(*batch, backend) for batch in bounds))
 
-    return plan.job(entrant, model, seed=0), work, plan.dataset.train
+    return plan.job(placement, model, seed=0), work, plan.dataset.train
 
 
 def counts_by_key(rows):
@@ -80,7 +80,7 @@ def test_a_shrink_decays_each_row_once_and_training_goes_on(cluster, backend, na
 @pytest.mark.parametrize(("model", "cvm"), [("logistic", "on"), ("deepfm", "off"), ("dlrm", "on")])
 def test_ctr_tables_equal_serial(cluster, backend, name, model, cvm):
     plan = small_plan(cluster, backend, table="ctr", model=model, cvm=cvm)
-    verdict = check(plan, entrant_or_skip(plan, STRATEGIES[name]))
+    verdict = check(plan, placed_or_skip(plan, STRATEGIES[name]))
     assert verdict.passed, verdict.detail
 
 
@@ -97,7 +97,7 @@ def test_losing_one_column_of_a_push_fails_the_check(cluster, backend, name, col
             super().commit(push)
 
     plan = small_plan(cluster, backend, table="ctr")
-    verdict = check(plan, entrant_or_skip(plan, Lossy))
+    verdict = check(plan, placed_or_skip(plan, Lossy))
     assert not verdict.passed
     assert "table 'rows'" in verdict.detail
 

@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from helpers import assert_passes, entrant_or_skip, measured, random_rows, small_plan
+from helpers import assert_passes, measured, placed_or_skip, random_rows, small_plan, step
 from kernels.cuda_twins import usable_device
 from psbench.cluster.devices import choose_devices
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench.cluster.transport import Lane, Transfers
 from psbench.cluster.waiting import Waiter
-from psbench.config import Settings
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models import MODELS
+from psbench.runtime.loop import train
+from psbench.runtime.placement import run_job
+from psbench.runtime.settings import Settings
 from psbench.strategies import STRATEGIES
-from psbench.strategies.loop import train
-from psbench.strategies.session import run_job
 from psbench.tables.spec import TableSpec
 
 pytestmark = [pytest.mark.mpi, pytest.mark.cuda]
@@ -74,7 +74,7 @@ def test_a_steady_step_of_single_launches_little_and_never_waits(cluster, device
     if devices.kind != "cuda-sim":
         pytest.skip("only the simulator counts waits")
     stream, plan = usable_device().stream, tiny_plan(cluster, devices, model=model)
-    entrant, trained = entrant_or_skip(plan, STRATEGIES["single"]), plan.model()
+    placement, trained = placed_or_skip(plan, STRATEGIES["single"]), plan.model()
     waits, launches = [], []
 
     def batches():
@@ -84,13 +84,13 @@ def test_a_steady_step_of_single_launches_little_and_never_waits(cluster, device
             yield plan.dataset.samples(0, 2, plan.backend)
 
     def work(strategy):
-        strategy.pull({"rows": plan.backend.to_device(np.zeros(400, np.uint64))})  # makes room
+        step(strategy, {"rows": plan.backend.to_device(np.zeros(400, np.uint64))}, {})  # makes room
         train(strategy, trained, batches())
         assert waits[1] == waits[-1]
         assert model != "deepfm" or launches[-1] - launches[-2] <= 20
 
     meter = Meter(0, plan.backend.clock())
-    run_job(entrant.kind, replace(plan.job(entrant, trained, seed=0), meter=meter), work)
+    run_job(placement.kind, replace(plan.job(placement, trained, seed=0), meter=meter), work)
 
 
 @pytest.mark.parametrize("devices", ["staged"], indirect=True)
@@ -116,13 +116,16 @@ def test_no_device_array_meets_a_non_blocking_collective(cluster, devices, name)
         Ibcast = Iallreduce
 
     plan = tiny_plan(cluster, devices)
-    entrant = entrant_or_skip(plan, STRATEGIES[name])
+    placement = placed_or_skip(plan, STRATEGIES[name])
     polling = Group(
-        Strict(entrant.team.workers.comm), replace(entrant.team.workers.waiter, spin=False)
+        Strict(placement.team.workers.comm), replace(placement.team.workers.waiter, spin=False)
     )
-    entrant, model = replace(entrant, team=replace(entrant.team, workers=polling)), plan.model()
-    job, batch = plan.job(entrant, model, seed=0), plan.dataset.samples(0, 4, plan.backend)
-    run_job(entrant.kind, job, lambda strategy: train(strategy, model, [batch]))
+    placement, model = (
+        replace(placement, team=replace(placement.team, workers=polling)),
+        plan.model(),
+    )
+    job, batch = plan.job(placement, model, seed=0), plan.dataset.samples(0, 4, plan.backend)
+    run_job(placement.kind, job, lambda strategy: train(strategy, model, [batch]))
     assert job.meter.tally.updates == 1
 
 
@@ -138,20 +141,43 @@ def test_pinned_buffers_are_reused(cluster, devices, monkeypatch):
         transport.send(sent, cluster.rank, transfers)
         transport.wait(transfers, "itself")
     assert backend.to_host(received).tolist() == [8] * 100
-    assert len(made) == 2
+    assert len(made) == 4  # one pair is in use while the other is uploaded
+
+
+@pytest.mark.mpi(min_size=3)
+@pytest.mark.parametrize(("name", "most"), [("ps-sync", 3), ("ps-async", 3), ("allreduce", 4)])
+def test_a_worker_waits_for_the_device_a_few_times_however_many_peers(cluster, devices, name, most):
+    if devices.kind != "cuda-sim":
+        pytest.skip("only the simulator counts waits")
+    stream, waits = usable_device().stream, []
+    plan = tiny_plan(cluster, devices, servers=cluster.size - 1)
+    placement, model = placed_or_skip(plan, STRATEGIES[name]), plan.model()
+
+    def batches():
+        for _ in range(5):
+            waits.append(stream.synchronisations)
+            yield plan.dataset.samples(0, 2, plan.backend)
+
+    def work(strategy):
+        step(strategy, {"rows": plan.backend.to_device(np.arange(9, dtype=np.uint64))}, {})
+        train(strategy, model, batches())
+        assert 0 < np.median(np.diff(waits)) <= most
+
+    run_job(placement.kind, plan.job(placement, model, seed=0), work)
 
 
 def hogwild_job(cluster, devices):
     """With two tables, so that a worker can hold a lease on one while the other has to grow."""
     plan = tiny_plan(cluster, devices)
     tables = [TableSpec(name=name, sparse=True, width=1, init_scale=1) for name in "ab"]
-    entrant = entrant_or_skip(plan, STRATEGIES["hogwild"])
-    return entrant.kind, entrant.job(tables, {}, plan.settings)
+    placement = placed_or_skip(plan, STRATEGIES["hogwild"])
+    return placement.kind, placement.job(tables, {})
 
 
 def pull_range(strategy, start, stop):
     keys = strategy.backend.xp.arange(start, stop, dtype=np.uint64)
-    return strategy.pull({"a": keys, "b": keys[::2]})
+    (pull := strategy.pull({"a": keys, "b": keys[::2]})).wait()
+    pull.close()
 
 
 @pytest.mark.parametrize("devices", ["staged"], indirect=True)
@@ -253,8 +279,13 @@ def test_a_collective_that_nccl_never_ends_times_out(cluster, devices, monkeypat
     monkeypatch.setattr(transport, "_waiter", waiter)
     monkeypatch.setattr(usable_device(), "is_idle", lambda: False)
     array = usable_device().xp.zeros(4)
+    calls = {
+        "allreduce": lambda: transport.start_allreduce(array)(),
+        "broadcast": lambda: transport.broadcast(array),
+        "exchange": lambda: transport.exchange(Lane([array], [array])),
+    }
     with pytest.raises(PsbenchError, match="rank 1 stopped answering"):
-        getattr(transport, call)(Lane([array], [array]) if call == "exchange" else array)
+        calls[call]()
 
 
 def test_nccl_is_not_loaded_for_collectives_by_mpi(cluster, monkeypatch):

@@ -3,18 +3,16 @@
 import numpy as np
 import pytest
 
-from helpers import assert_passes, bare_job, measured, sent_bytes, small_plan
-from psbench.bench.checks.holdings import assemble
+from helpers import assert_passes, bare_job, measured, sent_bytes, small_plan, step
+from psbench.bench.checks.tables import assemble
+from psbench.runtime.placement import run_job
 from psbench.strategies import STRATEGIES
-from psbench.strategies.session import run_job
 from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import TableSpec
 
 pytestmark = pytest.mark.mpi
 KEY = np.array([7], np.uint64)
-WITH_SERVERS = [
-    name for name, kind in STRATEGIES.items() if "Strategy." not in kind.server.__qualname__
-]
+WITH_SERVERS = [name for name, kind in STRATEGIES.items() if kind.uses_servers]
 
 
 def test_downpour_has_tables_of_its_own_kinds_and_freezes_those_not_pushed(cluster, backend):
@@ -35,11 +33,10 @@ def test_downpour_has_tables_of_its_own_kinds_and_freezes_those_not_pushed(clust
 
     def work(strategy):
         for _ in range(5):
-            params = strategy.pull({table.name: KEY for table in tables if table.sparse})
-            assert not params.rows["unread"].values.any()
             shapes = {t.name: (1, t.width) if t.sparse else t.width for t in tables}
-            strategy.push({name: np.ones(shape, np.float32) for name, shape in shapes.items()}, 1)
-            strategy.end_step()
+            grads = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+            params = step(strategy, {table.name: KEY for table in tables if table.sparse}, grads)
+            assert not params.rows["unread"].values.any()
 
     held = assemble(job, run_job(STRATEGIES["downpour"], job, work, keep=True)[1])
     if cluster.rank == 0:
@@ -65,9 +62,8 @@ def test_downpour_sees_dense_weights_change_only_after_so_many_pushes(cluster, b
     def work(strategy):
         seen = []
         for _ in range(18 if strategy.workers.rank == 0 else 0):
-            seen.append(-float(strategy.pull({}).dense["dense"][0]))
-            strategy.push({"dense": np.ones(8, np.float32)}, 1)
-            strategy.end_step()
+            params = step(strategy, {}, {"dense": np.ones(8, np.float32)})
+            seen.append(-float(params.dense["dense"][0]))
         return seen
 
     seen, _ = run_job(STRATEGIES["downpour"], job, work)
@@ -93,16 +89,17 @@ def test_geo_follows_its_worked_example(cluster, backend):
         servers=cluster.size - 2,
     )
 
-    def weights(params):  # rows start at 0, and so lie 1 below the dense weight
+    def weights(pull):  # rows start at 0, and so lie 1 below the dense weight
+        params = pull.wait()
         return [params.dense["dense"][0], 1 + params.rows["rows"].values[0, 0]]
 
     def work(strategy):
-        strategy.pull({"rows": KEY})
+        (first := strategy.pull({"rows": KEY})).wait()
         for rank, (change, own, servers) in enumerate([(0.4, 1.4, 1.2), (-0.2, 1.0, 1.1)]):
             strategy.workers.barrier()
             if strategy.workers.rank == rank:
                 grad = np.full(1, -change, np.float32)
-                strategy.push({"dense": grad, "rows": grad[None]}, 1)
+                strategy.push({"dense": grad, "rows": grad[None]}, first, 1)
                 strategy.end_step()
                 assert weights(strategy.pull({"rows": KEY})) == pytest.approx([own] * 2)
                 assert weights(strategy.pull({"rows": KEY}, train=False)) == pytest.approx(

@@ -5,14 +5,14 @@ import time
 import numpy as np
 import pytest
 
-from helpers import assert_passes, bare_job, entrant_or_skip, random_rows, small_plan
+from helpers import assert_passes, bare_job, placed_or_skip, random_rows, small_plan, step
 from psbench.bench.checks import audit, check
-from psbench.bench.checks.holdings import assemble
-from psbench.bench.measure import measure
+from psbench.bench.checks.tables import assemble
+from psbench.bench.measure import evaluation_stops, measure
 from psbench.models import MODELS
+from psbench.runtime.loop import turns
+from psbench.runtime.placement import run_job
 from psbench.strategies import STRATEGIES
-from psbench.strategies.loop import turns
-from psbench.strategies.session import run_job
 from psbench.tables.optimizers import RULES
 from psbench.tables.spec import TableSpec
 
@@ -46,7 +46,7 @@ def test_summing_by_parts_equals_an_allreduce(cluster, backend, size):
     job = bare_job(cluster, backend, "allreduce", [])
     transport, array = job.transport(job.team.workers), np.arange(size) * (cluster.rank + 1.0)
     transport.one_rank_a_node = True
-    transport.allreduce(array)
+    transport.start_allreduce(array)()
     assert np.array_equal(array, np.arange(size) * sum(range(cluster.size + 1)))
 
 
@@ -54,18 +54,20 @@ def test_summing_by_parts_equals_an_allreduce(cluster, backend, size):
 @pytest.mark.parametrize("rows", [1001, 3])
 def test_unequal_data_ends_with_every_sample_trained_once(cluster, backend, name, rows):
     plan = small_plan(cluster, backend, random_rows(rows), batch_size=100, samples=2 * rows)
-    entrant = entrant_or_skip(plan, STRATEGIES[name])
-    measurement = measure(plan, entrant, plan.model(), plan.marks([entrant]), repeat=0)
+    placement = placed_or_skip(plan, STRATEGIES[name])
+    measurement = measure(
+        plan, placement, plan.model(), evaluation_stops(plan, [placement]), repeat=0
+    )
     assert measurement.samples == 2 * rows
     assert audit(measurement, 2 * rows) is None
-    assert check(plan, entrant).passed
+    assert check(plan, placement).passed
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_it_learns_and_global_batch_equalises_updates(cluster, backend, name):
     plan = small_plan(cluster, backend, batch_size=None, global_batch=30, samples=3000, lr=0.05)
-    entrant = entrant_or_skip(plan, STRATEGIES[name])
-    measurement = measure(plan, entrant, plan.model(), [1500, 3000], repeat=0)
+    placement = placed_or_skip(plan, STRATEGIES[name])
+    measurement = measure(plan, placement, plan.model(), [1500, 3000], repeat=0)
     assert measurement.curve[0].auc < 0.65 < 0.8 < measurement.curve[-1].auc
     assert max(tally.updates for tally in measurement.workers + measurement.servers) == 100
 
@@ -76,8 +78,7 @@ def test_turns_cover_each_sample_once_in_every_leg(cluster, backend, name):
         seen = []
         for start, stop in ((0, 103), (103, 104), (104, 150)):
             for first, last in turns(strategy, start, stop, global_batch=7):
-                strategy.pull({})
-                strategy.end_step()
+                step(strategy, {}, {})
                 seen += range(first, last)
             strategy.flush()
         assert sorted(np.concatenate(strategy.workers.allgather(seen))) == list(range(150))
@@ -92,8 +93,7 @@ def test_a_stalled_worker_holds_nobody(cluster, backend, name):
         if stalled:
             strategy.workers.barrier()  # until the others have run out of batches
         for _ in turns(strategy, 0, 50, global_batch=1):
-            strategy.pull({})
-            strategy.end_step()
+            step(strategy, {}, {})
             done += 1
         if not stalled:
             strategy.workers.barrier()
@@ -119,9 +119,9 @@ def test_steps_in_parts_and_workers_that_end_early(cluster, backend, name):
             time.sleep(0.05)
         for _ in range(strategy.workers.rank + 1):
             for table, width in (("a", 2), ("b", 5)):
-                strategy.pull({table: np.array([7], np.uint64)})
-                strategy.push({table: np.ones((1, width), np.float32)}, samples=1)
-            strategy.push({"dense": np.ones(1, np.float32)}, samples=1)
+                pull = strategy.pull({table: np.array([7], np.uint64)})
+                strategy.push({table: np.ones((1, width), np.float32)}, pull, samples=1)
+            strategy.push({"dense": np.ones(1, np.float32)}, None, samples=1)
             strategy.end_step()
         strategy.flush()
 
@@ -129,6 +129,7 @@ def test_steps_in_parts_and_workers_that_end_early(cluster, backend, name):
     if cluster.rank == 0:
         steps = len(job.team.roles.workers)
         np.testing.assert_allclose(tables["dense"].weights, [[10 - steps]], rtol=1e-6)
+        np.testing.assert_allclose(tables["a"].weights, [[-steps] * 2], rtol=1e-6)
         np.testing.assert_allclose(tables["b"].weights, [[-steps] * 5], rtol=1e-6)
 
 
@@ -138,9 +139,8 @@ def test_bytes_follow_distinct_keys_not_occurrences(cluster, backend, name):
 
     def work(strategy):
         strategy.meter.enter("pull")
-        strategy.pull({"rows": np.tile(np.arange(200, dtype=np.uint64), 50)})
-        strategy.push({"rows": np.ones((200, 512), np.float32)}, samples=1)
-        strategy.end_step()
+        keys = np.tile(np.arange(200, dtype=np.uint64), 50)
+        step(strategy, {"rows": keys}, {"rows": np.ones((200, 512), np.float32)})
         strategy.flush()
 
     run_job(STRATEGIES[name], job, work)
@@ -163,10 +163,9 @@ def test_hogwild_loses_no_key_while_all_insert_and_the_index_grows(cluster, back
     def work(strategy):
         total = 0.0
         for start in range(0, 300_000, 3000):
-            values, _ = strategy.pull(
-                {"rows": np.arange(start, start + 3000, dtype=np.uint64)}
-            ).rows["rows"]
-            total += float(values.sum(dtype=np.float64))
+            pull = strategy.pull({"rows": np.arange(start, start + 3000, dtype=np.uint64)})
+            total += float(pull.wait().rows["rows"].values.sum(dtype=np.float64))
+            pull.close()
         strategy.flush()
         return total
 

@@ -102,7 +102,7 @@ def test_changes_from_elsewhere_keep_a_row_alive_and_outlast_its_embeddings_star
     store = ctr_store(backend, most_unseen=1)
     push(store, {1: (5, 5)})
     for _ in range(3):
-        store.readers["rows"].add(np.float32([[0, 0, 0, 1, 2]]))
+        store.readers["rows", 0].add(np.float32([[0, 0, 0, 1, 2]]))
         assert store.sparse["rows"].shrink() == 0
     push(store, {1: (9, 9)})
     assert 0 < np.abs(read(store, [1])[0, 3:] - [3, 6]).max() < 2e-4

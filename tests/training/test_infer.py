@@ -6,8 +6,8 @@ from sklearn.metrics import roc_auc_score
 
 from data.reading import write_parquet
 from helpers import VERSION_1, probabilities, quiet
-from psbench.config import InferSettings
 from psbench.errors import InputError
+from psbench.training import InferSettings
 from psbench.training.infer import infer
 from psbench.training.train import train
 

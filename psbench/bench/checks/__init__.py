@@ -1,43 +1,48 @@
 """Short runs, off the clock, that prove that a strategy computes the right thing."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from threadpoolctl import threadpool_limits
-
-from psbench.bench.checks.holdings import Mismatch
-from psbench.bench.checks.lead import check_lead
+from psbench.bench import RunPlan
 from psbench.bench.checks.ledger import check_ledger
 from psbench.bench.checks.serial import check_equals_serial
+from psbench.bench.checks.servers import check_lead, check_replay
+from psbench.bench.checks.tables import Mismatch
 from psbench.bench.measure import Measurement
-from psbench.bench.plan import Entrant, Plan
 from psbench.errors import CannotRunError
 from psbench.record import Check
+from psbench.runtime.placement import Placement
 
 
-def check(plan: Plan, entrant: Entrant) -> Check:
+def check(plan: RunPlan, placement: Placement) -> Check:
     """Collective. Each check ends with a verdict on the first worker, which all then share."""
-    plan = replace(plan.compressing(None), checking=True)
-    checks = [check_equals_serial] if entrant.kind.synchronous else [check_ledger]
-    if not entrant.kind.synchronous and entrant.kind.lead_bound(plan.settings) is not None:
-        checks.append(check_lead)
-    details = []
-    with threadpool_limits(entrant.team.threads):
-        for run in checks:
-            passed, detail, shortage = True, None, None
-            try:
-                detail = run(plan, entrant)
-            except Mismatch as mismatch:
-                passed, detail = False, str(mismatch)
-            except CannotRunError as error:
-                shortage = str(error)
-            verdicts = plan.cluster.everyone.allgather([passed, detail, shortage])
-            passed, detail, shortage = verdicts[entrant.team.roles.workers[0]]
-            if shortage:
-                raise CannotRunError(shortage)
-            if not passed:
-                return Check(passed=False, detail=detail)
-            details.append(detail)
+    kind, plan = placement.kind, replace(plan, checking=True)
+    plain = replace(placement, compress=None)
+    checks = [partial(check_equals_serial, plan, plain)]
+    if not kind.synchronous:
+        checks.insert(0, partial(check_ledger, plain))
+        if kind.uses_servers and kind.sends_gradients:
+            checks.append(partial(check_replay, plan.settings, plain))
+        if kind.lead_bound(placement.options) is not None:
+            checks.append(partial(check_lead, plain))
+    if placement.compress and kind.sends_gradients:
+        checks.append(partial(check_ledger, placement))
+    everyone, details = plan.cluster.everyone, []
+    for run in checks:
+        verdicts = everyone.allgather(everyone.agree(partial(_verdict, run), CannotRunError))
+        passed, detail = verdicts[placement.team.roles.workers[0]]
+        if not passed:
+            return Check(passed=False, detail=detail)
+        details.append(detail)
     return Check(passed=True, detail="; ".join(details))
+
+
+def _verdict(run: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        return True, run()
+    except Mismatch as mismatch:
+        return False, str(mismatch)
 
 
 def audit(measurement: Measurement, samples: int) -> Check | None:

@@ -1,45 +1,56 @@
-"""Ledger: with SGD and whole numbers, the weights must end at the start minus all pushes, exactly.
+"""Ledger: under SGD, the weights must end at the start minus all pushes.
 
-Workers push to the same keys. Where updates may race, each writes only keys of its own, but all
-insert the same keys at the same time and read each other's.
+With whole numbers that holds exactly. Compressed gradients must balance to within their codec's
+rounding, counting what workers still hold back. Workers push to the same keys. Where updates may
+race, each writes only keys of its own, but all insert the same keys at once and read each other's.
 """
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import closing
 
 import numpy as np
 
-from psbench.bench.checks.holdings import Mismatch, assemble, require_same_keys
-from psbench.bench.plan import Entrant, Plan
-from psbench.strategies.base import Job, Strategy
-from psbench.strategies.session import run_job
+from psbench.bench.checks.tables import (
+    Mismatch,
+    add_withheld,
+    assemble,
+    for_checking,
+    require_same_keys,
+)
+from psbench.cluster.codecs import CODECS, compression
+from psbench.runtime.placement import Placement, run_job
+from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.backend import reference_backend
 from psbench.tables.spec import Contents, TableSpec
 from psbench.tables.store import Store
 from psbench_kernels import Array
 from psbench_kernels.hashing import DRAW_RANGE
 
-_STEPS, _KEYS_A_STEP = 6, 48
+STEPS, _KEYS_A_STEP = 6, 48
 _SHARING_SLACK = 1e-6  # workers that share only 1/N of a change deal in fractions
-# At this scale, new rows start as whole numbers.
-_TABLES = (
-    TableSpec(name="dense", sparse=False, width=37, dtype="float64"),
-    TableSpec(name="narrow", sparse=True, width=1, init_scale=DRAW_RANGE, dtype="float64"),
-    TableSpec(name="wide", sparse=True, width=9, init_scale=DRAW_RANGE, dtype="float64"),
-)
-_SPARSE = [spec for spec in _TABLES if spec.sparse]
+_ROUNDINGS = 2  # a gradient is compressed on its way to its owner, and again in their sum
+_FLOAT32_SLACK = 1e-5
+_WIDTHS = {"dense": 37, "narrow": 1, "wide": 9}
 
 
 class Script:
     """What each worker pushes at each step. Every rank can work it out."""
 
-    def __init__(self, workers: int, racy: bool) -> None:
-        self._workers, self._racy = workers, racy
+    def __init__(self, workers: int, racy: bool = False, whole: bool = False) -> None:
+        self._workers, self._racy, self._whole = workers, racy, whole
+        self.initial = {"dense": np.arange(_WIDTHS["dense"]) / (1 if whole else 64)}
         self.keys = np.random.default_rng(0).integers(
-            2**64, size=_STEPS * _KEYS_A_STEP, dtype=np.uint64
+            2**64, size=STEPS * _KEYS_A_STEP, dtype=np.uint64
         )
         self.keys[:2] = 0, 2**64 - 1
+
+    def tables(self, dtype: str) -> list[TableSpec]:
+        scale = DRAW_RANGE if self._whole else 1  # at the first, new rows start as whole numbers
+        return [
+            TableSpec(name=name, sparse=name != "dense", width=width, init_scale=scale, dtype=dtype)
+            for name, width in _WIDTHS.items()
+        ]
 
     def known(self, step: int) -> Array:
         return self.keys[: (step + 1) * _KEYS_A_STEP]
@@ -49,104 +60,125 @@ class Script:
         rng = np.random.default_rng([worker, step])
         own = self.known(step)[worker :: self._workers] if self._racy else self.known(step)
         keys = rng.choice(own, _KEYS_A_STEP if len(own) else 0)
-        shapes = {t.name: (len(keys), t.width) if t.sparse else (t.width,) for t in _TABLES}
+        shapes = {
+            n: (width,) if n == "dense" else (len(keys), width) for n, width in _WIDTHS.items()
+        }
         if self._racy and worker > 0:
             del shapes["dense"]
-        return keys, {
-            name: rng.integers(1, 4, shape).astype("f8") for name, shape in shapes.items()
-        }
+        grads = {name: rng.uniform(1, 4, shape) for name, shape in shapes.items()}
+        return keys, {name: np.floor(grad) if self._whole else grad for name, grad in grads.items()}
 
 
-def check_ledger(plan: Plan, entrant: Entrant) -> str:
-    workers = entrant.team.roles.workers
-    script = Script(len(workers), entrant.kind.racy)
-    # Short intervals, so that the few steps see several merges and exchanges.
-    settings = replace(
-        plan.settings, merge_steps=4, geo_steps=4, pull_tables=None, push_tables=None
-    )
-    job = entrant.job(_TABLES, {"dense": np.arange(_TABLES[0].width)}, settings)
-    expected = _expected(job, script, len(workers))
+def check_ledger(placement: Placement) -> str:
+    team, method = placement.team, compression(placement.compress)[0]
+    workers = len(team.roles.workers)
+    script = Script(workers, placement.kind.racy, whole=not method)
+    tables = script.tables("float32" if method else "float64")
+    job = for_checking(placement, interval=4).job(tables, script.initial)
+    # So many workers' pushes make one mean.
+    sharers = workers if placement.kind.synchronous else team.trainer.size if team.trainer else 1
     withheld: list[dict[str, Contents]] = []
 
     def work(strategy: Strategy) -> list[str]:
-        sharers = entrant.team.trainer.size if entrant.team.trainer else 1  # they push their mean
-        for step in range(_STEPS):
-            strategy.pull(_for_each_table(strategy, script.known(step)))
+        for step in range(STEPS):
+            _read(strategy, script.known(step), train=True)
             keys, grads = script.push(strategy.workers.rank, step)
-            _push(strategy, keys, {name: sharers * grad for name, grad in grads.items()})
+            take_step(strategy, keys, {name: sharers * grad for name, grad in grads.items()})
         strategy.flush()
-        withheld.extend(_gathered(strategy))
-        return strategy.workers.allgather(_digest(_read(strategy, expected["wide"].keys)))
+        withheld.extend(_gathered(strategy, 1 / sharers if method else 1))
+        reading = _digest(_read(strategy, np.unique(script.keys), train=False))
+        strategy.flush()
+        return strategy.workers.allgather(reading)
 
-    readings, held = run_job(entrant.kind, job, work, keep=True)
+    readings, held = run_job(placement.kind, job, work, keep=True)
     actual = assemble(job, held)
-    if plan.cluster.rank == workers[0]:
+    if placement.is_first_worker:
+        start, expected = _expected(job, script, workers)
         require_same_keys(actual, expected)
-        if set(readings or []) != {
-            _digest({name: table.weights for name, table in actual.items()})
-        }:
+        if set(readings or []) != {_digest({name: t.weights for name, t in actual.items()})}:
             raise Mismatch("ledger: after a flush, a worker did not read what the tables hold")
+        for changes in withheld:
+            add_withheld(actual, changes)
         for name, table in expected.items():
-            for changes in (part[name] for part in withheld if name in part):
-                actual[name].weights[np.searchsorted(table.keys, changes.keys)] += changes.weights
-            slack = _SHARING_SLACK if withheld else 0
+            slack = _SHARING_SLACK if withheld else 0.0
+            if method:
+                pushed = start[name].weights - table.weights
+                slack += (_ROUNDINGS * CODECS[method].precision + _FLOAT32_SLACK) * pushed
             if wrong := np.count_nonzero(~(abs(actual[name].weights - table.weights) <= slack)):
                 raise Mismatch(
-                    f"ledger, table {name!r}: {wrong} weights are not the start minus all pushes"
+                    f"ledger{f' under {method}' if method else ''}, table {name!r}: {wrong} "
+                    "weights are not the start minus all pushes"
                 )
-    balance = "balances with what workers still hold" if withheld else "is exact"
-    return f"ledger of {len(workers) * _STEPS} pushes {balance}, with no key lost or doubled"
+    balance = "balances to within their rounding" if method else "is exact"
+    if withheld:
+        balance = "balances with what workers still hold"
+    pushes = f"{workers * STEPS} {method} pushes" if method else f"{workers * STEPS} pushes"
+    return f"ledger of {pushes} {balance}, with no key lost or doubled"
 
 
-def _gathered(strategy: Strategy) -> Iterator[dict[str, Contents]]:
-    """On the first worker, what each worker withholds of each table."""
-    own = strategy.withheld()
-    for spec in _TABLES:
-        table = own.get(spec.name, Contents(*np.empty((3, 0))))
-        for parts in zip(*map(strategy.workers.gather, table), strict=True):
-            if len(parts[0]):
-                yield {spec.name: Contents(*parts)}
-
-
-def _push(strategy: Strategy, keys: Array, grads: Mapping[str, Array]) -> None:
-    """One step, with a sparse gradient for each occurrence of a key."""
-    backend = strategy.backend
-    params = strategy.pull(_for_each_table(strategy, keys))
-    merged = {name: backend.to_device(grad) for name, grad in grads.items()}
+def take_step(strategy: Strategy, keys: Array, grads: Mapping[str, Array]) -> dict[str, Array]:
+    """With a sparse gradient for each occurrence of a key. Returns the weights that it read."""
+    backend, pull = strategy.backend, _pull(strategy, keys, train=True)
+    params, read = pull.wait(), _weights(strategy, pull)
+    dtype = params.dense["dense"].dtype
+    merged = {name: backend.to_device(grad.astype(dtype)) for name, grad in grads.items()}
     for name, (values, inverse) in params.rows.items():
         bags = merged[name].reshape(len(keys), 1, values.shape[1])
-        merged[name] = backend.xp.zeros(values.shape, values.dtype)
+        merged[name] = backend.xp.zeros(values.shape, dtype)
         backend.kernels.merge(bags, inverse, None, None, 1.0, merged[name])
-    strategy.push(merged, samples=1)
+    strategy.push(merged, pull, samples=1)
     strategy.end_step()
+    return read
 
 
-def _for_each_table(strategy: Strategy, keys: Array) -> dict[str, Array]:
-    return {spec.name: strategy.backend.to_device(keys) for spec in _SPARSE}
-
-
-def _expected(job: Job, script: Script, workers: int) -> dict[str, Contents]:
+def untrained(job: Job, script: Script) -> Store:
+    """The script's tables in one process, on the NumPy reference kernels."""
     store = Store.private(job.tables, reference_backend())
-    store.set_dense(job.initial)
-    store.pull({spec.name: script.keys for spec in _SPARSE}, create=True)
-    tables = store.contents()
-    for worker, step in np.ndindex(workers, _STEPS):
+    store.set_dense(script.initial)
+    store.pull(dict.fromkeys(store.sparse, script.keys), create=True)
+    return store
+
+
+def _pull(strategy: Strategy, keys: Array, train: bool) -> Pull:
+    on_device = strategy.backend.to_device(keys)
+    return strategy.pull({name: on_device for name in _WIDTHS if name != "dense"}, train)
+
+
+def _weights(strategy: Strategy, pull: Pull) -> dict[str, Array]:
+    to_host, params = strategy.backend.to_host, pull.wait()
+    rows = {name: to_host(own.values)[to_host(own.inverse)] for name, own in params.rows.items()}
+    return rows | {"dense": to_host(params.dense["dense"])[:, None].copy()}
+
+
+def _read(strategy: Strategy, keys: Array, train: bool) -> dict[str, Array]:
+    with closing(_pull(strategy, keys, train)) as pull:
+        return _weights(strategy, pull)
+
+
+def _gathered(strategy: Strategy, scale: float) -> Iterator[dict[str, Contents]]:
+    """On the first worker, what each worker withholds of each table."""
+    own = strategy.withheld()
+    for name in _WIDTHS:
+        keys, weights, state = own.get(name, np.empty((3, 0)))
+        for parts in zip(
+            *map(strategy.workers.gather, (keys, scale * weights, state)), strict=True
+        ):
+            if len(parts[0]):
+                yield {name: Contents(*parts)}
+
+
+def _expected(job: Job, script: Script, workers: int) -> tuple[dict[str, Contents], ...]:
+    """The tables before and after all pushes."""
+    start = untrained(job, script).contents()
+    tables = {name: t._replace(weights=t.weights.astype(np.float64)) for name, t in start.items()}
+    for worker, step in np.ndindex(workers, STEPS):
         keys, grads = script.push(worker, step)
         for name, grad in grads.items():
             if name == "dense":
                 tables[name].weights[:, 0] -= grad
             else:
                 np.subtract.at(tables[name].weights, np.searchsorted(tables[name].keys, keys), grad)
-    return tables
-
-
-def _read(strategy: Strategy, keys: Array) -> dict[str, Array]:
-    to_host = strategy.backend.to_host
-    params = strategy.pull(_for_each_table(strategy, keys), train=False)
-    seen = {name: to_host(rows.values)[to_host(rows.inverse)] for name, rows in params.rows.items()}
-    seen["dense"] = to_host(params.dense["dense"]).copy()
-    strategy.flush()
-    return seen
+    return start, tables
 
 
 def _digest(weights: dict[str, Array]) -> str:

@@ -1,6 +1,7 @@
-"""Equals serial: a synchronous strategy against one process on the NumPy reference kernels.
+"""Equals serial: a strategy against one process on the NumPy reference kernels.
 
-Adaptive optimizers magnify rounding and hide a wrong scale, so three things are compared:
+Adaptive optimizers magnify rounding and hide a wrong scale, so a synchronous strategy has three
+things compared:
 
 1. Weights under SGD, after three steps on the same global batches.
 2. The chosen optimizer's state, after the same.
@@ -8,23 +9,32 @@ Adaptive optimizers magnify rounding and hide a wrong scale, so three things are
 
 The first two run in float64. In float32, rounding now and then tips a ReLU over and a correct
 strategy would fail. The third runs in float32, on the very code that is timed.
+
+Under an asynchronous strategy only the first worker trains, with a flush after each step. Its
+weights under the chosen optimizer are compared after three steps, and after one in float32.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from psbench.bench.checks.holdings import Mismatch, assemble, require_same_keys
-from psbench.bench.plan import Entrant, Plan
-from psbench.config import Settings
+from psbench.bench import RunPlan
+from psbench.bench.checks.tables import (
+    Mismatch,
+    add_withheld,
+    assemble,
+    for_checking,
+    require_same_keys,
+)
+from psbench.cluster.meter import Meter
 from psbench.data.batch import Batch
-from psbench.models.base import Model
-from psbench.strategies.base import Job, Strategy
-from psbench.strategies.loop import train
-from psbench.strategies.session import run_job
-from psbench.tables.backend import reference_backend
+from psbench.runtime.loop import train
+from psbench.runtime.placement import Placement, run_job
+from psbench.strategies.base import Job, Pull, Strategy
+from psbench.tables.backend import Backend, reference_backend
 from psbench.tables.keys import slices
 from psbench.tables.spec import Contents, Params, Push
 from psbench.tables.store import Store
@@ -43,38 +53,109 @@ _CTR_COLUMNS = {
 Tables = dict[str, Contents]
 
 
-def check_equals_serial(plan: Plan, entrant: Entrant) -> str:
+def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     # The user's rates may be 0 or may diverge; neither says anything about the strategy.
-    chosen = replace(plan.settings, lr=None, sparse_lr=None, l1=0.0, pass_steps=2)
-    chosen = replace(chosen, embedx_threshold=_EMBEDX_THRESHOLD)
-    sgd = replace(chosen, optimizer="sgd", sparse_optimizer="sgd")
-    steps = _unequal_batches(
-        len(entrant.team.roles.workers), min(entrant.batch_size, _LARGEST_BATCH)
-    )
-    trials = [
-        ("weights under SGD", "weights", sgd, "float64", steps),
-        ("optimizer state", "state", chosen, "float64", steps),
-        ("weights after one step", "weights", chosen, "float32", steps[:1]),
-    ]
+    chosen = plan.but(lr=None, sparse_lr=None, l1=0.0, embedx_threshold=_EMBEDX_THRESHOLD)
+    placement, in_step = for_checking(placement, interval=2), placement.kind.synchronous
+    workers = len(placement.team.roles.workers) if in_step else 1
+    steps = _unequal_batches(workers, min(placement.batch_size, _LARGEST_BATCH))
+    trials = [("a lone worker's weights", "weights", chosen, "float64", steps)]
+    if in_step:
+        sgd = chosen.but(optimizer="sgd", sparse_optimizer="sgd", l2=0.0)
+        trials = [
+            ("weights under SGD", "weights", sgd, "float64", steps),
+            ("optimizer state", "state", chosen, "float64", steps),
+        ]
+    trials.append(("weights after one step", "weights", chosen, "float32", steps[:1]))
     worst, mismatches = 0.0, []
-    for what, part, settings, dtype, batches in trials:
-        job, actual = _distributed(plan, entrant, settings, dtype, batches)
-        if plan.cluster.rank == entrant.team.roles.workers[0]:
+    for what, part, own, dtype, batches in trials:
+        job, actual = _distributed(own, placement, dtype, batches)
+        if placement.is_first_worker:
             if len(batches) > 1:
                 batches = [[slice(step[0].start, step[-1].stop)] for step in batches]
-            model = plan.model(reference_backend(), dtype)
-            rows = [
-                [plan.dataset.samples(b.start, b.stop, reference_backend()) for b in step]
-                for step in batches
-            ]
+            judge, model = _Judge(job), own.model(reference_backend(), dtype)
+            with threadpool_limits(placement.team.threads):
+                for step in batches:
+                    train(judge, model, _rows(plan, step, judge.backend))
             try:
-                worst = max(worst, _error(job, what, part, actual, *_serial(job, model, rows)))
+                worst = max(worst, _error(job, what, part, actual, *judge.before_and_after()))
             except Mismatch as mismatch:
                 mismatches.append(mismatch)
         plan.cluster.everyone.barrier()
     if mismatches:
         raise mismatches[0]
-    return f"equals one process on the NumPy reference, to {worst:.0e} of its change"
+    who = "equals" if in_step else "a lone worker equals"
+    return f"{who} one process on the NumPy reference, to {worst:.0e} of its change"
+
+
+class _Judge(Strategy):
+    """At each flush, it makes one update from the mean of the steps since the last."""
+
+    synchronous = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(replace(job, backend=reference_backend(), meter=Meter(), overlap=False))
+        self._untrained, self._store = (Store.private(job.tables, self.backend) for _ in range(2))
+        self._untrained.set_dense(job.initial)
+        self._store.set_dense(job.initial)
+        self._keys: dict[tuple[str, int], Array] = {}
+        self._pushes: list[tuple[Push, dict[str, Array]]] = []
+
+    def finish_pull(self, pull: Pull) -> Params:
+        self._untrained.pull(pull.keys, pull.train)
+        params = self._store.pull(pull.keys, pull.train, pull.id)
+        self._keys |= {(name, pull.id): keys.copy() for name, keys in params.keys.items()}
+        return params
+
+    def commit(self, push: Push) -> None:
+        sparse = self._store.sparse.keys() & push.grads.keys()
+        keys = {name: self._keys[name, push.pulls[name]] for name in sparse}
+        grads = {name: grad.copy() for name, grad in push.grads.items()}
+        self._pushes.append((push._replace(grads=grads), keys))
+
+    def flush(self) -> None:
+        pushes, self._pushes = self._pushes, []
+        samples, first = sum(push.samples for push, _ in pushes), pushes[0][0]
+        step = self._store.next_step(samples, first.lr_scale, first.hyperparameters)
+        for name in {name for push, _ in pushes for name in push.grads}:
+            own = [(push, keys) for push, keys in pushes if name in push.grads]
+            grads = [push.grads[name] * (push.samples / samples) for push, _ in own]
+            if name in self._store.dense:
+                self._store.update({name: np.sum(grads, axis=0)}, step)
+                continue
+            pulled = self._store.pull({name: np.concatenate([k[name] for _, k in own])}, True)
+            total = np.zeros_like(pulled.rows[name].values)
+            np.add.at(total, pulled.rows[name].inverse, np.concatenate(grads))
+            self._store.update({name: total}, step)
+
+    def before_and_after(self) -> tuple[Tables, Tables]:
+        return self._untrained.contents(), self._store.contents()
+
+
+def _rows(plan: RunPlan, batches: Sequence[slice], backend: Backend) -> list[Batch]:
+    return [plan.dataset.samples(batch.start, batch.stop, backend) for batch in batches]
+
+
+def _distributed(
+    plan: RunPlan, placement: Placement, dtype: str, steps: Sequence[Sequence[slice]]
+) -> tuple[Job, Tables]:
+    model = plan.model(placement.backend, dtype)
+    job = plan.job(placement, model, plan.settings.seed)
+
+    def work(strategy: Strategy) -> Tables:
+        rank = strategy.workers.rank
+        if placement.kind.synchronous:
+            train(strategy, model, _rows(plan, [step[rank] for step in steps], job.backend))
+        else:
+            for step in steps:
+                train(strategy, model, _rows(plan, [] if rank else step, job.backend))
+        return strategy.withheld()
+
+    withheld, held = run_job(placement.kind, job, work, keep=True)
+    tables = assemble(job, held)
+    if placement.is_first_worker and withheld:
+        add_withheld(tables, withheld)
+    return job, tables
 
 
 def _unequal_batches(workers: int, largest: int) -> list[list[slice]]:
@@ -85,48 +166,6 @@ def _unequal_batches(workers: int, largest: int) -> list[list[slice]]:
         sizes[1, -1] = 0
     bounds = slices(sizes.ravel().tolist())
     return [bounds[step * workers : (step + 1) * workers] for step in range(3)]
-
-
-def _distributed(
-    plan: Plan, entrant: Entrant, settings: Settings, dtype: str, steps: Sequence[Sequence[slice]]
-) -> tuple[Job, Tables]:
-    model = plan.model(entrant.backend, dtype)
-    job = plan.job(entrant, model, settings.seed, settings)
-
-    def work(strategy: Strategy) -> None:
-        own = (step[strategy.workers.rank] for step in steps)
-        train(
-            strategy, model, (plan.dataset.samples(b.start, b.stop, entrant.backend) for b in own)
-        )
-
-    return job, assemble(job, run_job(entrant.kind, job, work, keep=True)[1])
-
-
-def _serial(job: Job, model: Model, steps: Sequence[Sequence[Batch]]) -> tuple[Tables, Tables]:
-    """The tables without and with these steps, each the weighted mean of its batches."""
-    backend = reference_backend()
-    untrained, store = Store.private(job.tables, backend), Store.private(job.tables, backend)
-    untrained.set_dense(job.initial)
-    store.set_dense(job.initial)
-    for batches in steps:
-        store.apply_mean([_replayed(model, batch, store, untrained) for batch in batches])
-    return untrained.contents(), store.contents()
-
-
-def _replayed(
-    model: Model, batch: Batch, store: Store, untrained: Store
-) -> tuple[Push, dict[str, Array]]:
-    """A batch's gradients, and the keys of their rows."""
-    pulled: dict[str, Array] = {}
-
-    def pull(keys: Mapping[str, Array], train: bool) -> Params:
-        untrained.pull(keys, create=train)
-        params = store.pull(keys, create=train)
-        pulled.update({name: distinct.copy() for name, distinct in params.keys.items()})
-        return params._replace(more=pull)
-
-    _, grads = model.gradients(pull(model.keys(batch), True), batch)
-    return Push({name: grad.copy() for name, grad in grads.items()}, len(batch), 1.0), pulled
 
 
 def _error(job: Job, what: str, part: str, actual: Tables, start: Tables, serial: Tables) -> float:

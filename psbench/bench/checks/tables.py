@@ -1,10 +1,14 @@
-"""Putting together the tables that a job left on its ranks."""
+"""What the checks share: above all, putting together the tables that a job left on its ranks."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from psbench.strategies.base import Job
+from psbench.runtime.placement import Placement
+from psbench.strategies import declared
+from psbench.strategies.base import Interval, Job, TableNames
 from psbench.tables.spec import Contents
 
 
@@ -48,3 +52,18 @@ def require_same_keys(actual: dict[str, Contents], expected: dict[str, Contents]
         if not np.array_equal(keys, table.keys):
             lost, extra = len(np.setdiff1d(table.keys, keys)), len(np.setdiff1d(keys, table.keys))
             raise Mismatch(f"table {name!r}: {lost} keys are lost and {extra} are extra")
+
+
+def for_checking(placement: Placement, interval: int) -> Placement:
+    """With every table in use, and intervals so short that a few steps see several."""
+    options = dict(placement.options)
+    for name, option in declared(placement.kind).items():
+        if isinstance(option, Interval | TableNames):
+            options[name] = interval if isinstance(option, Interval) else None
+    return replace(placement, options=options)
+
+
+def add_withheld(tables: dict[str, Contents], withheld: Mapping[str, Contents]) -> None:
+    for name, changes in withheld.items():
+        places = np.searchsorted(tables[name].keys, changes.keys)
+        tables[name].weights[places] += changes.weights

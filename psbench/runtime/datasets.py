@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from psbench.bench import defaults
 from psbench.cluster.topology import Cluster
-from psbench.config import Settings
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
+from psbench.data.options import DataOptions
 from psbench.data.progress import Bar
 from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
+from psbench.runtime.settings import Settings, generated_rows, validation_rows
 
 
 def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
@@ -25,7 +25,7 @@ def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
         )
     dataset = share_dataset(cluster, settings.data, partial(_prepared, settings))
     rows = len(dataset.train)
-    set_aside = defaults.validation_rows(settings, rows, cluster.size)
+    set_aside = validation_rows(settings, rows, cluster.size)
     if set_aside >= rows:
         raise InputError(
             f"--validation-rows {set_aside} leaves none of {rows} training rows. Lower it."
@@ -50,15 +50,15 @@ def share_dataset(
 
         dataset = Dataset.open(Path(everyone.allgather(everyone.together(folder))[leader]))
         # This also keeps the folder until all have mapped it.
-        marks = everyone.allgather(
+        facts = everyone.allgather(
             [len(dataset.train), len(dataset.train.keys), len(dataset.test), dataset.crc32]
         )
-    if any(mark != marks[0] for mark in marks):
+    if any(theirs != facts[0] for theirs in facts):
         raise InputError(f"{source} differs between machines. Give each the same file.")
     return dataset
 
 
-def _prepared(settings: Settings, progress: Progress) -> AbstractContextManager[Path]:
+def _prepared(settings: DataOptions, progress: Progress) -> AbstractContextManager[Path]:
     from psbench.data.prepare import prepared  # only this rank pays for importing the readers
 
     return prepared(settings, progress)
@@ -67,7 +67,7 @@ def _prepared(settings: Settings, progress: Progress) -> AbstractContextManager[
 @contextmanager
 def _generated(settings: Settings, ranks: int) -> Iterator[Path]:
     assert settings.workload is not None
-    workload, rows = WORKLOADS[settings.workload], defaults.generated_rows(settings, ranks)
+    workload, rows = WORKLOADS[settings.workload], generated_rows(settings, ranks)
     if settings.skew is not None:
         workload = replace(workload, skew=settings.skew)
     if settings.eval_rows:

@@ -3,12 +3,16 @@
 State names tensors and not tables, so it fits any strategy and number of ranks.
 """
 
+import json
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from psbench.checkpoint.folder import claimed
 from psbench.checkpoint.manifest import Manifest, Training
@@ -16,13 +20,12 @@ from psbench.checkpoint.pieces import read_table
 from psbench.cluster.group import Group
 from psbench.errors import DivergedError, InputError
 from psbench.library.bundles import Bundle
-from psbench.library.trees import decoded, encoded
+from psbench.runtime import saving
 from psbench.tables.backend import cpu_backend
 from psbench.tables.dense import DenseTable
 from psbench.tables.optimizers import RULES
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Holding, Store
-from psbench.training import saving
 from psbench_kernels import Array
 from psbench_kernels.hashing import mix, shard_of
 
@@ -33,7 +36,7 @@ _PACKED = "psbench state"  # in a checkpoint, the table of bytes that holds all 
 _WHOLE = (0, 1)
 
 
-class Holder:
+class ModelState:
     """Every method is collective over the members. The first one's arguments count."""
 
     def __init__(self, members: Group, holding: Holding | None, bundles: Sequence[Bundle]) -> None:
@@ -107,8 +110,8 @@ class Holder:
 
     def _optimizer_state(self, bundle: Bundle) -> dict[str, Array]:
         table = self._store.dense[bundle.name]
-        if table.foreign:
-            return table.foreign.state()
+        if table.framework_optimizer:
+            return table.framework_optimizer.state()
         state = {f"{t.name}/step": np.array(self._store.updates[0], "f4") for t in bundle.tensors}
         return state | _state_views(bundle, table)
 
@@ -118,8 +121,8 @@ class Holder:
         table = self._store.dense[bundle.name]
         for name, view in bundle.views(table.weights).items():
             view[...] = weights.get(name, view)
-        if optimizer is not None and table.foreign:
-            table.foreign.load(optimizer)
+        if optimizer is not None and table.framework_optimizer:
+            table.framework_optimizer.load(optimizer)
         elif optimizer is not None:
             for name, view in _state_views(bundle, table).items():
                 view[...] = optimizer.get(name, 0)
@@ -175,3 +178,51 @@ def _joined(parts: list[State], sparse: Collection[str]) -> State:
         order = np.argsort(keys)
         state["rows"][name] = {"keys": keys[order], "values": values[order]}
     return state
+
+
+def encoded(tree: Any) -> bytes:
+    """Nested dicts, lists, numbers and arrays as safetensors, with the nesting as JSON."""
+    arrays: dict[str, Array] = {}
+
+    def nesting(node: Any, path: str) -> Any:
+        if node is None or isinstance(node, bool | int | float | str):
+            return node
+        if isinstance(node, Mapping):
+            return {
+                "dict": [[nesting(k, path), nesting(v, f"{path}/{k}")] for k, v in node.items()]
+            }
+        if isinstance(node, list | tuple):
+            items = [nesting(item, path) for item in node]
+            return {"list" if isinstance(node, list) else "tuple": items}
+        is_tensor = "torch" in sys.modules and sys.modules["torch"].is_tensor(node)
+        if not hasattr(node, "__array__"):
+            raise InputError(
+                f"cannot store {path}, a {type(node).__name__}. State may hold dicts, lists, "
+                "tuples, text, numbers, arrays and tensors."
+            )
+        name = str(len(arrays))
+        arrays[name] = np.asarray(node.detach() if is_tensor else node, order="C")
+        return {"tensor" if is_tensor else "array": name}
+
+    text = json.dumps(nesting(tree, "state"))
+    return safetensors.numpy.save(arrays | {"nesting": np.frombuffer(text.encode(), np.uint8)})
+
+
+def decoded(content: bytes) -> Any:
+    arrays = safetensors.numpy.load(content)
+
+    def built(node: Any) -> Any:
+        match node:
+            case {"dict": pairs}:
+                return {built(key): built(value) for key, value in pairs}
+            case {"list": items}:
+                return list(map(built, items))
+            case {"tuple": items}:
+                return tuple(map(built, items))
+            case {"array": name}:
+                return arrays[name]
+            case {"tensor": name}:
+                return import_module("torch").from_numpy(arrays[name])
+        return node
+
+    return built(json.loads(arrays["nesting"].tobytes()))

@@ -1,0 +1,155 @@
+"""What asynchronous servers must do while workers run freely, before any flush.
+
+Replay: each server's pushes, applied one by one in its order on the reference kernels, must give
+its weights and optimizer state, and every pull must have read one of the states on the way.
+
+Lead: with one worker held back, the others reach the bound on staleness and never pass it. Each
+worker counts its steps in a row of its own, so a pull shows how far everyone has got without
+asking the server's own bookkeeping.
+"""
+
+import time
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from psbench.bench.checks.ledger import STEPS, Script, take_step, untrained
+from psbench.bench.checks.tables import Mismatch, assemble, for_checking
+from psbench.runtime.placement import Placement, Session, run_job
+from psbench.strategies.base import Job, Pull, Strategy
+from psbench.tables.keys import dense_parts
+from psbench.tables.optimizers import Optimizer, OptimizerOptions
+from psbench.tables.spec import Contents, TableSpec
+from psbench_kernels import Array
+from psbench_kernels.hashing import mix, shard_of
+
+_LARGEST_BOUND = 16  # a larger one is the same code, and only takes longer to reach
+_PATIENCE_S = 10.0
+_TEMPTATION_S = 0.1  # time for a worker to pass the bound, if it can
+_close = partial(np.allclose, rtol=1e-9, atol=1e-12)
+
+
+def check_replay(settings: OptimizerOptions, placement: Placement) -> str:
+    placement = for_checking(_as_servers_see_it(placement), interval=1)
+    team, kind = placement.team, placement.kind
+    script = Script(len(team.roles.workers))
+    dense = Optimizer(name=settings.optimizer, lr=0.1)
+    sparse = replace(dense, name=settings.sparse_optimizer or dense.name)
+    tables = [replace(t, optimizer=sparse if t.sparse else dense) for t in script.tables("float64")]
+    job = placement.job(tables, script.initial)
+
+    def work(strategy: Strategy) -> dict[str, list[Array]]:
+        rank = strategy.workers.rank
+        steps = [take_step(strategy, *script.push(rank, step)) for step in range(STEPS)]
+        strategy.flush()
+        return {n: strategy.workers.gather(np.stack([s[n] for s in steps])) for n in steps[0]}
+
+    with Session(kind, job) as session:
+        reads = session.run(work)
+        actual = assemble(job, session.holding.store.contents() if session.holding else {})
+        order = list(session.server.order) if session.server else None
+    orders = placement.cluster.everyone.allgather(order)
+    if not (placement.is_first_worker and reads):
+        return ""
+    if kind.fetch is not Strategy.fetch:
+        reads = {}  # its own `fetch` may mix rows of many ages
+    for shard, server in enumerate(team.roles.servers):
+        if sorted(orders[server]) != sorted([*range(len(team.roles.workers))] * STEPS):
+            return "it regroups its pushes, so they were not replayed"
+        _replay(job, script, shard, orders[server], actual, reads, kind.delays_dense)
+    compared = "weights, state and every read" if reads else "weights and state"
+    return f"{compared} equal a replay in each server's order"
+
+
+def _replay(
+    job: Job,
+    script: Script,
+    shard: int,
+    order: list[int],
+    actual: dict[str, Contents],
+    reads: dict[str, list[Array]],
+    delays_dense: bool,
+) -> None:
+    store, shards = untrained(job, script), len(job.team.roles.servers)
+    history = [store.contents()]
+
+    def matches(
+        name: str, keys: Array, rows: Array, part: str, tables: dict[str, Contents]
+    ) -> bool:
+        """Whether those of these rows that this server holds are as in `tables`."""
+        own = shard_of(mix(keys), np.uint64(shards)) == shard
+        if name == "dense":
+            own = dense_parts(store.dense[name].spec, shards)[shard]
+        places = np.searchsorted(tables[name].keys, keys[own])
+        return _close(rows[own], getattr(tables[name], part)[places])
+
+    steps, earliest = Counter[int](), Counter[int]()  # by worker; a read includes its own pushes
+    for worker in order:
+        keys, grads = script.push(worker, steps[worker])
+        for name, by_worker in reads.items():
+            wanted = history[0][name].keys if name == "dense" else keys
+            read = partial(matches, name, wanted, by_worker[worker][steps[worker]], "weights")
+            first = 0 if name == "dense" and delays_dense else earliest[worker]
+            if not any(map(read, history[first:])):
+                raise Mismatch(f"replay, table {name!r}: a pull read weights that it should not")
+        for name, (values, inverse) in store.pull(
+            dict.fromkeys(store.sparse, keys), True
+        ).rows.items():
+            grads[name], by_occurrence = np.zeros_like(values), grads[name]
+            np.add.at(grads[name], inverse, by_occurrence)
+        store.update(grads, store.next_step(samples=1, lr_scale=1.0))
+        steps[worker], earliest[worker] = steps[worker] + 1, len(history)
+        history.append(store.contents())
+    for (name, table), part in product(actual.items(), ("weights", "state")):
+        if not matches(name, table.keys, getattr(table, part), part, history[-1]):
+            raise Mismatch(f"replay, table {name!r}: server {shard} ended with other {part}")
+
+
+def check_lead(placement: Placement) -> str:
+    bound = min(placement.options.get("staleness", _LARGEST_BOUND), _LARGEST_BOUND)
+    options = {**for_checking(placement, interval=1).options, "staleness": bound}
+    placement = replace(_as_servers_see_it(placement), options=options)
+    job = placement.job([TableSpec(name="steps", sparse=True, width=1)], {})
+
+    def work(strategy: Strategy) -> int:
+        rank, lead = strategy.workers.rank, 0
+        if rank == 0:
+            deadline = time.monotonic() + _PATIENCE_S
+            while time.monotonic() < deadline:
+                pull, steps, _ = _steps(strategy)
+                pull.close()
+                if (steps[1:] > bound).all():
+                    break
+                time.sleep(0.005)
+            time.sleep(_TEMPTATION_S)
+        for step in range(bound + 3):
+            pull, steps, places = _steps(strategy)
+            lead = max(lead, step - int(steps.min()))
+            grads = np.zeros((len(steps), 1), np.float32)
+            grads[places[rank]] = -1
+            strategy.push({"steps": strategy.backend.to_device(grads)}, pull, samples=1)
+            strategy.end_step()
+        strategy.flush()
+        return max(strategy.workers.allgather(lead))
+
+    lead, _ = run_job(placement.kind, job, work)
+    if len(placement.team.roles.workers) == 1:
+        return "a lone worker cannot lead"
+    if lead is not None and lead != bound:
+        raise Mismatch(f"a worker led the slowest by {lead} steps, where the bound is {bound}")
+    return f"a worker reached the bound of {bound} steps and none passed it"
+
+
+def _steps(strategy: Strategy) -> tuple[Pull, Array, Array]:
+    """A pull, each worker's applied steps, and where its row lies in the pull."""
+    backend, keys = strategy.backend, np.arange(strategy.workers.size, dtype=np.uint64)
+    pull = strategy.pull({"steps": backend.to_device(keys)})
+    values, places = map(backend.to_host, pull.wait().rows["steps"])
+    return pull, values[places, 0], places
+
+
+def _as_servers_see_it(placement: Placement) -> Placement:
+    return replace(placement, team=placement.team.leaders or placement.team)

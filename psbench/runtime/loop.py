@@ -1,0 +1,97 @@
+"""The one training loop, and its counterpart that only predicts."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import repeat
+
+import numpy as np
+
+from psbench.data.batch import Batch
+from psbench.models.base import Model
+from psbench.strategies.base import Pull, Strategy
+from psbench.tables.keys import even_slices
+from psbench_kernels import Array
+
+_EVALUATION_BATCH = 1024
+
+
+def train(
+    strategy: Strategy,
+    model: Model,
+    batches: Iterable[Batch],
+    lr_scales: Iterable[float] = repeat(1.0),
+) -> None:
+    """One step for each batch, with a schedule's factor on the learning rate for each."""
+    meter, scales = strategy.meter, iter(lr_scales)
+    _attach(model, strategy)
+    meter.enter("pull")
+    for batch, pull in _pulled(strategy, model, batches):
+        params = pull.wait()
+        meter.enter("compute")
+        _, grads = model.gradients(params, batch)
+        meter.enter("push")
+        strategy.push(grads, pull, samples=len(batch))
+        strategy.end_step(next(scales))
+        pull.close()
+        meter.enter("pull")
+    strategy.flush()
+    strategy.backend.synchronize()
+    meter.enter(None)
+
+
+def _pulled(
+    strategy: Strategy, model: Model, batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, Pull]]:
+    """Each batch with its pull, of which the strategy has as many open as it wants."""
+    opened: deque[tuple[Batch, Pull]] = deque()
+    for batch in batches:
+        opened.append((batch, strategy.pull(model.keys(batch))))
+        if len(opened) == strategy.lookahead:
+            yield opened.popleft()
+    yield from opened
+
+
+def _attach(model: Model, strategy: Strategy) -> None:
+    """A model that finds its keys only as it runs pulls and pushes their rows itself."""
+    if attach := getattr(model, "attach", None):
+        attach(strategy)
+
+
+def turns(
+    strategy: Strategy, start: int, stop: int, global_batch: int
+) -> Iterator[tuple[int, int]]:
+    """This worker's batches of the samples from `start` to `stop`, each as its bounds.
+
+    Over all workers, they cover each sample exactly once.
+    """
+    while True:
+        update, part, parts = strategy.next_turn()
+        first = start + update * global_batch
+        if first >= stop:
+            return
+        size = min(global_batch, stop - first)
+        yield first + size * part // parts, first + size * (part + 1) // parts
+
+
+def predict(strategy: Strategy, model: Model, rows: Batch, batch_size: int) -> Array:
+    """Collective. The logits of this worker's rows, on the host. It changes no table."""
+    parts = []
+    _attach(model, strategy)
+    for start in range(0, len(rows), batch_size):
+        batch = rows.slice(start, min(start + batch_size, len(rows))).on(strategy.backend)
+        with closing(strategy.pull(model.keys(batch), train=False)) as pull:
+            logits = model.logits(pull.wait(), batch)
+            parts.append(strategy.backend.to_host(logits).astype(np.float32))
+    strategy.flush()
+    return np.concatenate(parts or [np.empty(0, np.float32)])
+
+
+def gathered_logits(strategy: Strategy, model: Model, rows: Batch) -> Array:
+    """The workers share the rows; the first gets all logits, and the others none."""
+    parts = []
+    if len(rows):
+        own = even_slices(len(rows), strategy.workers.size)[strategy.workers.rank]
+        logits = predict(strategy, model, rows.slice(own.start, own.stop), _EVALUATION_BATCH)
+        parts = [part for part in strategy.workers.gather(logits) if len(part)]
+    return np.concatenate(parts) if parts else np.empty(0)

@@ -1,0 +1,209 @@
+"""A strategy on a cluster: each rank's role and device, and the session in which they run a job."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from psbench.cluster.codecs import compression
+from psbench.cluster.devices import Devices
+from psbench.cluster.launch import allows_threads
+from psbench.cluster.roles import RoleOptions
+from psbench.cluster.topology import Cluster, Team
+from psbench.config import choose, listed
+from psbench.errors import CannotRunError, InputError
+from psbench.runtime.settings import Settings
+from psbench.strategies import FLAGS, STRATEGIES, declared, require_strategy
+from psbench.strategies.base import Job, Strategy, TableNames
+from psbench.strategies.trainers import TrainerGroup, leaders_job
+from psbench.strategies.wrappers import Clipping, TopK, started
+from psbench.tables.backend import Backend, cpu_backend
+from psbench.tables.spec import Contents, TableSpec
+from psbench_kernels import Array
+
+Outcome = TypeVar("Outcome")
+
+_KEYWORDS = (*RoleOptions.declared(), *FLAGS, "compress", "seed")
+_LIBRARY_TIMEOUT_S = 1800.0  # a user's program may do much between two steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    name: str
+    kind: type[Strategy]
+    options: Mapping[str, Any]  # the strategy's own
+    compress: str | None
+    seed: int
+    cluster: Cluster
+    team: Team
+    backend: Backend  # this rank's, in its role
+    devices: Devices
+    batch_size: int  # per worker, at most
+    global_batch: int
+
+    @property
+    def is_first_worker(self) -> bool:
+        return self.cluster.rank == self.team.roles.workers[0]
+
+    def job(self, tables: Sequence[TableSpec], initial: Mapping[str, Array], **more: Any) -> Job:
+        """`more` are further fields of the job. It refuses what the strategy cannot do."""
+        job = Job(
+            team=self.team,
+            tables=[replace(table, seed=self.seed) for table in tables],
+            initial=initial,
+            backend=self.backend,
+            devices=self.devices,
+            options=self.options,
+            compress=self.compress,
+            **more,
+        )
+        names = [table.name for table in tables]
+        for option, kind in declared(self.kind).items():
+            chosen = listed(self.options[option] or "") if isinstance(kind, TableNames) else []
+            if unknown := [name for name in chosen if name not in names]:
+                raise InputError(
+                    f"the model has no table {unknown[0]!r}. Its tables: {', '.join(names)}."
+                )
+        if job.clip_norm is not None and not job.clip_norm > 0:
+            raise InputError(f"clip_norm is {job.clip_norm}, but must be above 0.")
+        clips_own = bool(job.clip_norm) and not self.kind.clips_mean(tables)
+        if clips_own and self.kind.synchronous and len(self.team.roles.workers) > 1:
+            raise InputError(
+                f"{self.name} cannot apply clip_norm to this model's mean gradient. Use allreduce, "
+                "sharded or ps-sync."
+            )
+        if self.compress and any(table.dtype != "float32" for table in tables):
+            raise InputError("compress needs float32 parameters: convert them, or drop it.")
+        # These two change a gradient once all of it is known, so none can leave before.
+        changed_late = clips_own or compression(self.compress)[0] == "topk"
+        return replace(job, overlap=job.overlap and not changed_late and allows_threads())
+
+
+def place(
+    cluster: Cluster,
+    settings: Settings,
+    name: str,
+    kind: type[Strategy],
+    devices: Devices,
+    backend: Backend,
+) -> Placement:
+    """Collective. Raises CannotRunError where the strategy does not suit the cluster."""
+    roles = kind.roles(cluster, settings)
+    devices = devices if kind.runs_on_gpus else Devices()
+    if devices.gpu_of:  # ranks without a GPU serve, or sleep
+        roles = replace(roles, workers=tuple(r for r in roles.workers if r in devices.gpu_of))
+    if settings.server_device == "cuda" and not devices.gpu_of.keys() >= set(roles.servers):
+        raise CannotRunError("a server has no GPU. Use --server-device auto, or --share-gpus on")
+    if roles.servers and settings.ranks_per_trainer > 1:
+        roles = replace(roles, ranks_per_trainer=settings.ranks_per_trainer)
+    team = cluster.team(roles)
+    team = replace(team, threads=settings.threads or team.threads)
+    sharers = min(roles.ranks_per_trainer, max(map(len, team.worker_nodes)))
+    if kind.synchronous:
+        sharers = len(roles.workers)
+    global_batch = settings.global_batch or sharers * (settings.batch_size or 0)
+    on_cpu = not kind.runs_on_gpus or (
+        cluster.rank in roles.servers and settings.server_device == "cpu"
+    )
+    return Placement(
+        name=name,
+        kind=kind,
+        options=settings.options_of(kind),
+        compress=settings.compress,
+        seed=settings.seed,
+        cluster=cluster,
+        team=team,
+        batch_size=math.ceil(global_batch / sharers),
+        global_batch=global_batch,
+        backend=cpu_backend() if on_cpu else backend,
+        devices=devices,
+    )
+
+
+@contextmanager
+def required(what: str) -> Iterator[None]:
+    """For a user who chose one strategy: it cannot be skipped."""
+    try:
+        yield
+    except CannotRunError as error:
+        raise InputError(f"{what} cannot run here: {error}.") from error
+
+
+def from_keywords(
+    strategy: str | type[Strategy], keywords: Mapping[str, Any]
+) -> tuple[str, type[Strategy], Settings]:
+    """The name, the class and the settings that a user's program asks for."""
+    if isinstance(strategy, str):
+        kind = STRATEGIES[name := STRATEGIES.spelled(strategy)]
+    else:
+        kind = require_strategy(strategy, name := getattr(strategy, "__name__", repr(strategy)))
+    own = [option for option, value in declared(kind).items() if value is not FLAGS.get(option)]
+    ours: dict[str, Any] = {"timeout": _LIBRARY_TIMEOUT_S}
+    for option in keywords.keys() - own:
+        ours[choose("option", option, [*_KEYWORDS, *own])] = keywords[option]
+    text = ",".join(f"{option}={keywords[option]}" for option in own if option in keywords)
+    return name, kind, Settings.of(strategy_options=text, device="cpu", **ours)
+
+
+class Session:
+    """One rank's role in a job. All is collective over the team's members.
+
+    Between calls of `run`, every push is applied and each rank may read or change its `holding`.
+    """
+
+    def __init__(self, kind: type[Strategy], job: Job) -> None:
+        team, self._limits = job.team, threadpool_limits(job.team.threads)
+        self.strategy = _worker(kind, job) if team.workers else None
+        self.server = kind.server(leaders_job(job)) if team.servers else None
+        holder = self.strategy or self.server
+        self.holding = holder.holding if holder else None
+        # Whether it may change its holding: of the workers that share one, only the first does.
+        firsts = [node[0] for node in team.worker_nodes]
+        self.first_on_node = not team.workers or team.workers.rank in firsts
+
+    def run(self, work: Callable[[Strategy], Outcome]) -> Outcome | None:
+        """Workers call `work`, while servers serve them."""
+        # Overflow is reported once, as divergence, and not by NumPy on every rank.
+        with np.errstate(all="ignore"):
+            if self.server:
+                self.server.serve()
+            if not self.strategy:
+                return None
+            outcome = work(self.strategy)
+            self.strategy.pause()
+            return outcome
+
+    def close(self) -> None:
+        self._limits.restore_original_limits()
+        if self.strategy:
+            self.strategy.close()
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # CannotRunError is raised on all workers alike. After any other error they cannot meet.
+        if error is None or isinstance(error, CannotRunError):
+            self.close()
+
+
+def run_job(
+    kind: type[Strategy], job: Job, work: Callable[[Strategy], Outcome], keep: bool = False
+) -> tuple[Outcome | None, dict[str, Contents]]:
+    """What `work` returned and, if `keep`, the tables that this rank ended with."""
+    with Session(kind, job) as session:
+        outcome = session.run(work)
+        return outcome, session.holding.store.contents() if keep and session.holding else {}
+
+
+def _worker(kind: type[Strategy], job: Job) -> Strategy:
+    strategy = TrainerGroup(job, kind) if job.team.trainer else started(kind, job)
+    if (share := compression(job.compress)[1]) and kind.sends_gradients:
+        strategy = TopK(job, strategy, share)
+    if job.clip_norm and not kind.clips_mean(job.tables):
+        strategy = Clipping(job, strategy, job.clip_norm)
+    return strategy

@@ -1,0 +1,121 @@
+"""What is trained, whatever the strategy: the data, the model, and settings that fit them."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self
+
+from psbench.cluster.devices import Devices, choose_devices
+from psbench.cluster.topology import Cluster
+from psbench.data.dataset import Dataset
+from psbench.errors import InputError
+from psbench.models import MODELS
+from psbench.models.base import Model
+from psbench.models.task import OwnRows, Task, load_task
+from psbench.runtime.datasets import load_dataset
+from psbench.runtime.placement import Placement, place
+from psbench.runtime.settings import AnySettings, learning_rates, sized_for, validation_rows
+from psbench.strategies.base import Job, Strategy
+from psbench.tables.backend import Backend
+from psbench.tables.optimizers import Optimizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Generic[AnySettings]):
+    cluster: Cluster
+    settings: AnySettings  # resolved
+    dataset: Dataset
+    backend: Backend  # this rank's GPU, if it has one
+    devices: Devices = field(default_factory=Devices)
+    task: Task | None = None  # the user's own model
+    checking: bool = False
+
+    def place(self, name: str, kind: type[Strategy]) -> Placement:
+        return place(self.cluster, self.settings, name, kind, self.devices, self.backend)
+
+    def but(self, **changes: Any) -> Self:
+        """With other values of these settings."""
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
+        if self.task:
+            return self.task._model(self.dataset.train, dtype, self.checking)
+        assert self.settings.model is not None
+        make = MODELS[self.settings.model]
+        ctr = self.settings.ctr_rule()
+        return make(self.dataset.train, backend or self.backend, dtype, self.settings.width, ctr)
+
+    def job(self, placement: Placement, model: Model, seed: int, **more: Any) -> Job:
+        """A fresh training of `model`."""
+        settings = self.settings
+        lr, sparse_lr = learning_rates(settings, placement.global_batch)
+        dense = Optimizer(name=settings.optimizer, lr=lr, l1=settings.l1, l2=settings.l2)
+        sparse = replace(dense, name=settings.sparse_optimizer or dense.name, lr=sparse_lr)
+        ctr = settings.ctr_rule(sparse_lr)
+        tables = [
+            replace(table, optimizer=sparse if table.sparse else dense, ctr=table.ctr and ctr)
+            for table in model.tables
+        ]
+        initial = model.initial_weights(seed) if placement.is_first_worker else {}
+        return replace(placement, seed=seed).job(tables, initial, **more)
+
+
+def make_plan(
+    cluster: Cluster, settings: AnySettings, dataset: Dataset | None = None
+) -> Plan[AnySettings]:
+    """Collective. `settings` must have known names."""
+    task = None
+    if settings.model and ":" in settings.model:
+        settings, dataset, task = _own_model(cluster, settings, dataset)
+    devices = choose_devices(cluster, settings)
+    settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
+    if devices.kind == "cuda-sim" and not settings.samples:  # it is slow, and there to check
+        settings = replace(settings, epochs=settings.epochs or 1)
+    dataset, backend = dataset or load_dataset(cluster, settings), devices.backend(cluster.rank)
+    settings = sized_for(settings, len(dataset.train), cluster.size)
+    settings = replace(settings, validation_rows=len(dataset.validation))
+    if dataset.train.size_bytes <= devices.room_for_data_bytes(cluster.rank):
+        dataset = replace(dataset, resident=dataset.train.on(backend))
+    plan = Plan(
+        cluster=cluster,
+        settings=settings,
+        dataset=dataset,
+        backend=backend,
+        devices=devices,
+        task=task,
+    )
+    cluster.everyone.together(plan.model)
+    return plan
+
+
+def _own_model(
+    cluster: Cluster, settings: AnySettings, given: Dataset | None
+) -> tuple[AnySettings, Dataset, Task]:
+    if settings.device == "cuda" or settings.table == "ctr":
+        raise InputError(
+            f"{settings.model} runs on the CPU with plain tables: drop --device and --table."
+        )
+    settings, reference = replace(settings, device="cpu"), settings.model or ""
+    if settings.data or settings.workload:
+        dataset = given or load_dataset(cluster, settings)
+        return (
+            settings,
+            dataset,
+            cluster.everyone.together(lambda: load_task(reference, dataset.train)),
+        )
+    task = cluster.everyone.together(lambda: load_task(reference, None))
+    if given:
+        return settings, given, task
+    rows = cluster.everyone.together(lambda: OwnRows.of(task.train or (), "train"))
+    test = cluster.everyone.together(lambda: OwnRows.of(task.test or (), "test"))
+    sums = [zlib.crc32(part.tobytes()) for part in (rows.labels, test.labels)]
+    if any(theirs != sums for theirs in cluster.everyone.allgather(sums)):
+        raise InputError(f"{reference} gives each rank other batches. Seed it, or do not shuffle.")
+    cut = len(rows) - validation_rows(settings, len(rows), cluster.size)
+    if cut < 1:
+        raise InputError(f"--validation-rows leaves none of the {len(rows)} rows to train on.")
+    test = test.slice(0, min(settings.eval_rows or len(test), len(test)))
+    return (
+        settings,
+        Dataset(train=rows.slice(0, cut), validation=rows.slice(cut, len(rows)), test=test),
+        task,
+    )

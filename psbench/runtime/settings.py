@@ -1,0 +1,189 @@
+"""All options of a job together, and values that fit the job wherever the user gave none."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from psbench.cluster.devices import DeviceOptions
+from psbench.cluster.roles import RoleOptions
+from psbench.config import COMMON, Options, choose, flag, option
+from psbench.data.generated import WORKLOADS
+from psbench.data.options import DataOptions, FileOptions
+from psbench.errors import InputError
+from psbench.models import MODELS, ModelOptions
+from psbench.models.task import brings_batches
+from psbench.strategies import FLAGS, StrategyOptions
+from psbench.strategies.base import Interval
+from psbench.tables.ctr import Ctr, CtrOptions
+from psbench.tables.optimizers import RULES, OptimizerOptions
+
+AnySettings = TypeVar("AnySettings", bound="Settings")
+
+_EXCLUSIVE = (
+    ("workload", "data"),
+    ("batch_size", "global_batch"),
+    ("samples", "epochs"),
+    ("skew", "data"),
+)
+_NEED_DATA = (*FileOptions.declared(), "test_data")
+_INTERVALS_A_RUN = 12  # at least, so that a short run is like a long one
+_GPU_FACTOR = 16  # on batches, and on samples
+_LARGEST_BATCH, _SMALLEST_BATCH = 1024, 32
+_STEPS_PER_EPOCH = 16  # at least, for a synchronous strategy on a small file
+_BATCHES_TO_TIME = 2304
+_SAMPLES_TO_TIME = 393_216
+_SYNCHRONOUS_STEPS_TO_LEARN = 48
+_MOST_GENERATED_SAMPLES = 16  # times a workload's default; past that, epochs repeat
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeOptions(Options):
+    title = "Length and batches"
+    samples: int | None = option(None, "Samples to train on.", least=1, most=2**53, group=COMMON)
+    epochs: int | None = option(None, "Passes over the training rows.", least=1, most=2**20)
+    batch_size: int | None = option(None, "Samples per worker and step.", least=1, most=2**22)
+    global_batch: int | None = option(
+        None, "Samples per update, the same under every strategy.", least=1, most=2**22
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    DataOptions,
+    ModelOptions,
+    SizeOptions,
+    OptimizerOptions,
+    StrategyOptions,
+    RoleOptions,
+    DeviceOptions,
+    CtrOptions,
+):
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """From values named as their flags are."""
+        return cls(strategy_flags={n: values.pop(n) for n in FLAGS if n in values}, **values)
+
+    def flat(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.declared()}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for first, second in _EXCLUSIVE:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise InputError(f"{flag(first)} and {flag(second)} conflict: give only one.")
+        for name in _NEED_DATA:
+            if getattr(self, name) is not None and self.data is None:
+                raise InputError(f"{flag(name)} describes a file: give --data too.")
+
+    if not TYPE_CHECKING:  # or mypy would take any name
+
+        def __getattr__(self, name):
+            if name not in FLAGS:
+                raise AttributeError(name)
+            return self.strategy_flags[name]
+
+
+def overlay(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Flags over a file's settings. A flag also displaces the setting that it conflicts with."""
+    displaced = {a for pair in _EXCLUSIVE for a, b in (pair, pair[::-1]) if b in given}
+    if "workload" in given:
+        displaced.update(_NEED_DATA)
+    return {name: value for name, value in stored.items() if name not in displaced} | given
+
+
+def with_known_names(settings: AnySettings) -> AnySettings:
+    """With the workload and the model named, and spelled as their registries have them."""
+    workload = None
+    if settings.model and ":" in settings.model and brings_batches(settings.model):
+        if settings.data or settings.workload:
+            raise InputError(
+                f"{settings.model} brings its own batches: drop --data and --workload."
+            )
+    elif settings.data is None:
+        workload = choose("workload", settings.workload or "ctr", WORKLOADS)
+    model = settings.model or (WORKLOADS[workload].model if workload else "deepfm")
+    sparse_optimizer = settings.sparse_optimizer or settings.optimizer
+    if settings.table == "ctr" and sparse_optimizer != settings.optimizer:
+        raise InputError("CTR rows have a rule of their own: drop --sparse-optimizer.")
+    for name, declared in CtrOptions.declared().items():
+        if settings.table != "ctr" and getattr(settings, name) != declared.default:
+            raise InputError(f"{flag(name)} describes CTR rows: add --table ctr, or drop it.")
+    model = model if ":" in model else choose("model", model, MODELS)
+    return replace(settings, workload=workload, model=model, sparse_optimizer=sparse_optimizer)
+
+
+def generated_rows(settings: Settings, ranks: int) -> int:
+    """Enough for one epoch of the run, within a bound on memory."""
+    assert settings.workload is not None
+    usual = WORKLOADS[settings.workload].samples
+    return min(
+        settings.samples or _default_samples(settings, 0, ranks), _MOST_GENERATED_SAMPLES * usual
+    )
+
+
+def validation_rows(settings: Settings, rows: int, ranks: int) -> int:
+    """A tenth of a file's training rows, where we would repeat epochs that may overfit."""
+    if settings.validation_rows is not None:
+        return settings.validation_rows
+    ours_to_choose = settings.samples is None and settings.epochs is None
+    return rows // 10 if ours_to_choose and _default_samples(settings, rows, ranks) > rows else 0
+
+
+def sized_for(settings: AnySettings, rows: int, ranks: int) -> AnySettings:
+    """With the batch, the samples and the intervals settled, for this many training rows."""
+    if settings.epochs:
+        samples = settings.epochs * rows
+    else:
+        samples = settings.samples or _default_samples(settings, rows, ranks)
+    batch_size = None if settings.global_batch else _batch_size(settings, rows, ranks)
+    steps = samples // (ranks * (batch_size or settings.global_batch or 1))
+    flags = dict(settings.strategy_flags)
+    for name, declared in FLAGS.items():
+        if isinstance(declared, Interval) and flags[name] is None:
+            flags[name] = max(1, min(declared.usual, steps // _INTERVALS_A_RUN))
+    return replace(
+        settings, batch_size=batch_size, samples=samples, epochs=None, strategy_flags=flags
+    )
+
+
+def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]:
+    """Dense and sparse. By default each suits its rule and the batches in an update."""
+    workload = WORKLOADS.get(settings.workload or "")
+    factor = workload.lr_factor if workload else 1
+    batches = global_batch / (settings.batch_size or global_batch)
+    dense_rule, sparse_rule = (
+        RULES[settings.optimizer],
+        RULES[settings.sparse_optimizer or settings.optimizer],
+    )
+    dense = factor * dense_rule.default_lr * batches ** dense_rule.batch_powers[0]
+    sparse = factor * sparse_rule.default_lr * batches ** sparse_rule.batch_powers[1]
+    if settings.table == "ctr":
+        sparse = factor * Ctr.lr * math.sqrt(batches)
+    if settings.lr is not None:
+        dense = sparse = settings.lr
+    return dense, sparse if settings.sparse_lr is None else settings.sparse_lr
+
+
+def _scale(settings: DeviceOptions) -> int:
+    return _GPU_FACTOR if settings.device == "cuda" else 1
+
+
+def _batch_size(settings: Settings, rows: int, ranks: int) -> int:
+    if settings.batch_size:
+        return settings.batch_size
+    if settings.global_batch:
+        return max(1, settings.global_batch // ranks)
+    if settings.workload:
+        return WORKLOADS[settings.workload].batch_size * _scale(settings)
+    fitting = max(
+        _SMALLEST_BATCH, min(rows // (ranks * _STEPS_PER_EPOCH), _LARGEST_BATCH * _scale(settings))
+    )
+    return 1 << (fitting.bit_length() - 1)
+
+
+def _default_samples(settings: Settings, rows: int, ranks: int) -> int:
+    if settings.workload:
+        return WORKLOADS[settings.workload].samples * math.ceil(ranks / 8) * _scale(settings)
+    batch_size = _batch_size(settings, rows, ranks)
+    to_time = min(_BATCHES_TO_TIME * batch_size, _SAMPLES_TO_TIME)
+    return max(rows, to_time, _SYNCHRONOUS_STEPS_TO_LEARN * ranks * batch_size)

@@ -1,0 +1,150 @@
+"""What can be added to any strategy, by wrapping it."""
+
+import math
+
+import numpy as np
+
+from psbench.strategies.base import Job, Pull, Strategy, Turn
+from psbench.tables.backend import cpu_backend
+from psbench.tables.optimizers import clip_factor, squares
+from psbench.tables.spec import Contents, Params, Push, Rows
+from psbench.tables.store import Store
+from psbench_kernels import Array
+
+
+class Wrapper(Strategy):
+    """Passes everything on to another strategy."""
+
+    def __init__(self, job: Job, inner: Strategy) -> None:
+        super().__init__(job)
+        self.inner, self.holding, self.lookahead = inner, inner.holding, inner.lookahead
+
+    def next_turn(self) -> Turn:
+        return self.inner.next_turn()
+
+    def start_pull(self, pull: Pull) -> None:
+        self.inner.start_pull(pull)
+
+    def finish_pull(self, pull: Pull) -> Params:
+        return self.inner.finish_pull(pull)
+
+    def start_push(self, name: str, grads: Array, samples: int) -> None:
+        self.inner.start_push(name, grads, samples)
+
+    def commit(self, push: Push) -> None:
+        self.inner.commit(push)
+
+    def flush(self) -> None:
+        self.inner.flush()
+
+    def pause(self) -> None:
+        self.inner.pause()
+
+    def withheld(self) -> dict[str, Contents]:
+        return self.inner.withheld()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class Fetching(Wrapper):
+    """Gives several open pulls to a strategy that writes `fetch`, and so knows only its last."""
+
+    def __init__(self, job: Job, inner: Strategy) -> None:
+        super().__init__(job, inner)
+        self.lookahead = 1
+        self._pulls: dict[tuple[str, int], Pull] = {}
+        self._fetched: dict[str, int] = {}  # by table, the id of the pull that it fetched last
+
+    def start_pull(self, pull: Pull) -> None:
+        pass
+
+    def finish_pull(self, pull: Pull) -> Params:
+        dense, rows, keys = self.inner.fetch(pull.keys, pull.train)
+        for name in pull.keys:
+            self._pulls[name, pull.id], self._fetched[name] = pull, pull.id
+        rows = {
+            name: Rows(values.copy(), inverse.copy()) for name, (values, inverse) in rows.items()
+        }
+        return Params(dense, rows, {name: distinct.copy() for name, distinct in keys.items()})
+
+    def commit(self, push: Push) -> None:
+        grads = dict(push.grads)
+        for name, grad in push.grads.items():
+            if name in self._fetched and self._fetched[name] != push.pulls.get(name, 0):
+                pull = self._pulls[name, push.pulls.get(name, 0)]
+                values, inverse = self.inner.fetch({name: pull.keys[name]}, True).rows[name]
+                self._fetched[name] = pull.id
+                grads[name] = self.backend.xp.zeros(values.shape, grad.dtype)
+                grads[name][inverse] = grad[pull.wait().rows[name].inverse]
+        self.inner.commit(push._replace(grads=grads, pulls={}))
+
+
+class Clipping(Wrapper):
+    """Clips each push by itself, for a strategy that never has the workers' mean."""
+
+    def __init__(self, job: Job, inner: Strategy, limit: float) -> None:
+        super().__init__(job, inner)
+        self._limit, self._flags = limit, {table.name: table.usage_flags for table in job.tables}
+
+    def commit(self, push: Push) -> None:
+        parts = [grad[self._flags[name] :] for name, grad in push.grads.items()]
+        if (factor := clip_factor(sum(map(squares, parts)), self._limit)) < 1:
+            for part in parts:
+                part *= factor
+        self.inner.commit(push)
+
+
+class TopK(Wrapper):
+    """Only the largest share of each table's gradient travels (top-k with error feedback).
+
+    The rest is kept by weight, on the host, and added to its next gradient.
+    """
+
+    def __init__(self, job: Job, inner: Strategy, share: float) -> None:
+        super().__init__(job, inner)
+        self._share, self._tables = share, {table.name: table for table in job.tables}
+        self._held = Store.private([t.plain(init_scale=0) for t in job.tables], cpu_backend())
+        self._keys: dict[tuple[str, int], Array] = {}
+
+    def finish_pull(self, pull: Pull) -> Params:
+        params = self.inner.finish_pull(pull)
+        self._keys |= {(name, pull.id): keys for name, keys in params.keys.items()}
+        return params
+
+    def commit(self, push: Push) -> None:
+        for name, grad in push.grads.items():
+            own, table = self.backend.to_host(grad), self._tables[name]
+            if table.sparse:
+                reader, keys = (
+                    self._held.readers[name, 0],
+                    self._keys[name, push.pulls.get(name, 0)],
+                )
+                held = reader.read(self.backend.to_host(keys), create=True)
+                self._split(own[:, table.counts :], held[:, table.counts :])
+                reader.table.write(reader.numbers, held)
+            else:
+                held = self._held.dense[name].weights
+                self._split(own[table.usage_flags :], held[table.usage_flags :])
+            if own is not grad:
+                grad[:] = self.backend.to_device(own)
+        self.inner.commit(push)
+
+    def withheld(self) -> dict[str, Contents]:
+        """As changes under SGD at a rate of 1."""
+        return {name: t._replace(weights=-t.weights) for name, t in self._held.contents().items()}
+
+    def _split(self, grad: Array, held: Array) -> None:
+        held += grad
+        sizes = np.abs(held).ravel()
+        if len(sizes):
+            dropped = len(sizes) - math.ceil(self._share * len(sizes))
+            # Written so that NaN counts as large: divergence must reach the weights.
+            waits = np.abs(held) < np.partition(sizes, dropped)[dropped]
+            np.multiply(held, ~waits, out=grad)
+            held *= waits
+
+
+def started(kind: type[Strategy], job: Job) -> Strategy:
+    strategy = kind(job)
+    return strategy if kind.fetch is Strategy.fetch else Fetching(job, strategy)
