@@ -48,7 +48,7 @@ def test_share_of_a_step_in_python(benchmark, cluster, capsys):
         assert strategy.holding.store.is_finite()
 
     run_job(placement.kind, plan.job(placement, model, seed=0), work)
-    share = sorted(issuing_s)[len(issuing_s) // 2] / benchmark.stats["median"]
+    share = median(issuing_s[2:]) / benchmark.stats["median"]
     benchmark.extra_info["figure"] = share
     with capsys.disabled():
         print(f"\nsingle on {device.device_name()}: Python is busy for {share:.0%} of a step")
