@@ -2,6 +2,8 @@
 
 import importlib.util
 import re
+import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -75,3 +77,16 @@ def test_doctor_tries_every_link():
         "messages +whole between 2",
     ):
         assert len(re.findall(f"^{line}", done.stdout, re.MULTILINE)) == 1
+
+
+def test_gpu_check_uses_the_wheels_and_fails_where_nothing_was_tested(tmp_path):
+    with zipfile.ZipFile(tmp_path / "pytest-0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("pytest.py", "print('7 skipped by the wheel')")
+    script = Path(__file__).parents[2] / "scripts" / "gpu-check"
+    flags = "--wheels", tmp_path, "--only", "kernels", tmp_path / "out"
+    done = launch(*flags, program=(script,), page=True)
+    assert done.returncode == 1
+    assert "by the wheel" in (tmp_path / "out" / "kernels.log").read_text()
+    summary = (tmp_path / "out" / "summary.txt").read_text()
+    assert "FAILED: every test was skipped" in summary
+    assert re.search("PyTorch's speed +> 3 +- +not measured", summary)
