@@ -64,7 +64,8 @@ class NcclTransport(Transport):
         kind = self._nccl.NCCL_FLOAT32 if array.itemsize == 4 else self._nccl.NCCL_FLOAT64
         at, stream = device.address(array), device.stream_handle()
         self._gpus.allReduce(at, at, array.size, kind, self._nccl.NCCL_SUM, stream)
-        return lambda: self._waiter.until(device.is_idle, "an allreduce")
+        self._waiter.until(device.is_idle, "an allreduce")  # now, before any plain wait
+        return lambda: None
 
     def _copy_first(self, array: Array) -> None:
         at, stream = device.address(array), device.stream_handle()

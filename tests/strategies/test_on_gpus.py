@@ -280,7 +280,7 @@ def test_a_collective_that_nccl_never_ends_times_out(cluster, devices, monkeypat
     monkeypatch.setattr(usable_device(), "is_idle", lambda: False)
     array = usable_device().xp.zeros(4)
     calls = {
-        "allreduce": lambda: transport.start_allreduce(array)(),
+        "allreduce": lambda: transport.start_allreduce(array),
         "broadcast": lambda: transport.broadcast(array),
         "exchange": lambda: transport.exchange(Lane([array], [array])),
     }
