@@ -12,7 +12,7 @@ from thinc.api import Model, Optimizer
 
 from psbench.config import choose
 from psbench.errors import InputError
-from psbench.library.bundles import Bundle, Tensor, bundled
+from psbench.library.tables import Bundle, Tensor, bundled
 from psbench.library.worker import Worker, placed
 from psbench.strategies.base import Strategy
 from psbench.tables.optimizers import Step

@@ -1,4 +1,7 @@
-"""Latency and bandwidth by size. One harness owns the warm-up, the clock and the check."""
+"""Latency and bandwidth by size: each operation as a strategy does it, and as plain MPI would.
+
+One harness owns the warm-up, the clock and the check.
+"""
 
 import gc
 import math
@@ -6,17 +9,225 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
+from typing import Any, Protocol
 
-from psbench.bench.operations import Allgather, DenseSum, RoundTrip, Timed
+import numpy as np
+
 from psbench.bench.recording import cluster_facts
 from psbench.cluster.devices import choose_devices
+from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
+from psbench.cluster.transport import Lane
 from psbench.errors import InputError
+from psbench.ps import Flag
+from psbench.ps.server import Server
 from psbench.record import CommRecord, CommResult
 from psbench.runtime.placement import Placement, place, required
 from psbench.runtime.settings import Settings
 from psbench.strategies import STRATEGIES
-from psbench.tables.optimizers import OptimizerOptions
+from psbench.strategies.base import Job
+from psbench.strategies.parameter_server import SynchronousServer
+from psbench.tables.keys import even_slices
+from psbench.tables.optimizers import Optimizer, OptimizerOptions
+from psbench.tables.spec import Push, TableSpec
+from psbench_kernels import Array
+
+_TABLE = "dense"
+_WEIGHTS = -1  # the sender of the pattern that servers hold
+
+Ways = dict[str, Callable[[int], None]]
+_VALUE_BYTES = 4
+_TRIAL_S, _MOST_TIMES = 0.05, 2000  # a trial repeats its operation for about this long
+_COPIES = 12  # of the largest size, for each rank: an upper bound on buffers and patterns
+
+
+class Timed(Protocol):
+    """All is collective over a team's members. Buffers are made beforehand."""
+
+    # By name, the ways to do it so many times: psbench, mpi, and updating if it has an optimizer.
+    ways: Ways
+
+    def wrong_values(self) -> int:
+        """Do it once with known values, psbench's way. Counts those that arrive here wrong."""
+
+
+def pattern(values: int, sender: int) -> Array:
+    """Small whole numbers, whose sums are exact. They differ by sender and by place."""
+    return (np.arange(values, dtype=np.uint32) % 251 + (sender + 2)).astype(np.float32)
+
+
+class _Receiver(Server):
+    def update(self, peers: Any) -> None:
+        """Leaves the pushes as they came, so that only their transport is timed."""
+
+
+class _WithoutUpdate(SynchronousServer):
+    server_class = _Receiver
+
+
+class RoundTrip:
+    """Every worker pushes a dense table to the servers of ps-sync, pulls it, or both at once."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        settings: OptimizerOptions,
+        values: int,
+        *,
+        push: bool,
+        pull: bool,
+    ) -> None:
+        optimizer = Optimizer(name=settings.optimizer, lr=0.01)
+        table = TableSpec(name=_TABLE, sparse=False, width=values, optimizer=optimizer)
+        job, team = (
+            placement.job([table], {_TABLE: pattern(values, _WEIGHTS)}),
+            placement.team,
+        )
+        assert team.members is not None
+        self._members, self._backend, self._values = team.members, job.backend, values
+        self._pushes, self._pulls = push, pull
+        self._grads = job.backend.to_device(np.ones(values if team.workers else 0, np.float32))
+        self._end = self._start(_WithoutUpdate, job)
+        self.ways: Ways = {"psbench": partial(self._through, self._end), "mpi": self._plain}
+        if push:
+            self.ways["updating"] = partial(self._through, self._start(SynchronousServer, job))
+
+        # For plain MPI: by peer, what goes to the server and what comes back. A direction that
+        # carries no table carries one value, as a request or a receipt.
+        workers, parts = len(team.roles.workers), even_slices(values, len(team.roles.servers))
+        self._part = parts[team.servers.rank] if team.servers else slice(0, 0)
+        shares = enumerate(parts, workers) if team.workers else enumerate([self._part] * workers)
+        sizes = {peer: part.stop - part.start for peer, part in shares}
+        self._up = {peer: np.ones(n if push else 1, np.float32) for peer, n in sizes.items()}
+        self._down = {peer: np.ones(n if pull else 1, np.float32) for peer, n in sizes.items()}
+        if team.servers:  # one copy of the weights serves all
+            self._down = dict.fromkeys(self._down, self._down[0])
+
+    def wrong_values(self) -> int:
+        end, backend = self._end, self._backend
+        if isinstance(end, Server):
+            end.serve()
+            return sum(
+                _differing(
+                    backend.to_host(peer.grads[_TABLE]),
+                    pattern(self._values, peer.rank)[self._part],
+                )
+                for peer in end.peers
+                if self._pushes
+            )
+        self._grads = backend.to_device(pattern(self._values, self._members.rank))
+        end.dense[_TABLE].fill(0)
+        self._through(end, 1)
+        pulled = backend.to_host(end.dense[_TABLE])
+        return _differing(pulled, pattern(self._values, _WEIGHTS)) if self._pulls else 0
+
+    @staticmethod
+    def _start(kind: type[SynchronousServer], job: Job) -> SynchronousServer | Server:
+        return kind(job) if job.team.workers else kind.server(job)
+
+    def _through(self, end: SynchronousServer | Server, times: int) -> None:
+        if isinstance(end, Server):
+            end.serve()
+            return
+        push = Push({_TABLE: self._grads}, samples=1, lr_scale=1.0) if self._pushes else None
+        for left in reversed(range(times)):
+            flags = Flag.TRAIN if left else Flag.FLUSH | Flag.STOP
+            end.client.wait(end.client.request(flags, push, dense=end.dense if self._pulls else {}))
+
+    def _plain(self, times: int) -> None:
+        members, comm = self._members, self._members.comm
+        for _ in range(times):
+            if isinstance(self._end, Server):
+                _finish(members, [comm.Irecv(array, peer) for peer, array in self._up.items()])
+                _finish(members, [comm.Isend(array, peer) for peer, array in self._down.items()])
+            else:
+                requests = [comm.Irecv(array, peer) for peer, array in self._down.items()]
+                requests += [comm.Isend(array, peer) for peer, array in self._up.items()]
+                _finish(members, requests)
+
+
+class _Collective:
+    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
+        job = placement.job([], {})
+        assert job.team.workers is not None
+        self._workers, self._backend = job.team.workers, job.backend
+        self._transport = job.transport(self._workers, collective=True)
+        # Zeros, so that repeated sums stay finite; written, so that their pages exist.
+        self._host = np.full(values, 0, np.float32)
+        self._array = job.backend.to_device(self._host.copy())
+
+
+class DenseSum(_Collective):
+    """The sum of a dense gradient over all ranks."""
+
+    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
+        super().__init__(placement, settings, values)
+        self.ways: Ways = {"psbench": self._through, "mpi": self._plain}
+
+    def wrong_values(self) -> int:
+        values, ranks = len(self._host), self._workers.size
+        self._array = self._backend.to_device(pattern(values, self._workers.rank))
+        self._through(1)
+        expected = ranks * pattern(values, 0) + sum(range(ranks))
+        return _differing(self._backend.to_host(self._array), expected)
+
+    def _through(self, times: int) -> None:
+        for _ in range(times):
+            self._transport.start_allreduce(self._array)()
+
+    def _plain(self, times: int) -> None:
+        workers = self._workers
+        for _ in range(times):  # None is MPI's "in place"
+            if workers.waiter.spin:
+                workers.comm.Allreduce(None, self._host)
+            else:
+                _finish(workers, [workers.comm.Iallreduce(None, self._host)])
+
+
+class Allgather(_Collective):
+    """Each rank sends its part of an array to all, as allreduce spreads merged sparse rows."""
+
+    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
+        super().__init__(placement, settings, values)
+        self._parts = even_slices(values, self._workers.size)
+        self._counts = [part.stop - part.start for part in self._parts]
+        self._host_own = pattern(values, self._workers.rank)[self._parts[self._workers.rank]].copy()
+        self._own = self._backend.to_device(self._host_own.copy())
+        self.ways: Ways = {"psbench": self._through, "mpi": self._plain}
+
+    def wrong_values(self) -> int:
+        self._array.fill(0)
+        self._through(1)
+        gathered, first = self._backend.to_host(self._array), pattern(len(self._host), 0)
+        return sum(
+            _differing(gathered[part], first[part] + rank) for rank, part in enumerate(self._parts)
+        )
+
+    def _through(self, times: int) -> None:
+        lane = Lane([self._own] * self._workers.size, [self._array[part] for part in self._parts])
+        for _ in range(times):
+            self._transport.exchange(lane)
+
+    def _plain(self, times: int) -> None:
+        workers, gathered = self._workers, (self._host, self._counts)
+        for _ in range(times):
+            if workers.waiter.spin:
+                workers.comm.Allgatherv(self._host_own, gathered)
+            else:
+                _finish(workers, [workers.comm.Iallgatherv(self._host_own, gathered)])
+
+
+def _finish(group: Group, requests: list[Any]) -> None:
+    """Plain MPI at its best: it blocks on a core of its own, and polls on a shared one."""
+    if group.waiter.spin:
+        requests[0].Waitall(requests)
+    else:
+        group.waiter.until(partial(requests[0].Testall, requests), "plain MPI")
+
+
+def _differing(found: Array, expected: Array) -> int:
+    return int(np.count_nonzero(found != expected))
+
 
 # Each operation's maker, and the strategy whose roles it takes.
 OPERATIONS: dict[str, tuple[Callable[[Placement, OptimizerOptions, int], Timed], str]] = {
@@ -26,9 +237,6 @@ OPERATIONS: dict[str, tuple[Callable[[Placement, OptimizerOptions, int], Timed],
     "allreduce": (DenseSum, "allreduce"),
     "allgather": (Allgather, "allreduce"),
 }
-_VALUE_BYTES = 4
-_TRIAL_S, _MOST_TIMES = 0.05, 2000  # a trial repeats its operation for about this long
-_COPIES = 12  # of the largest size, for each rank: an upper bound on buffers and patterns
 
 
 def benchmark(

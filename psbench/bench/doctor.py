@@ -8,8 +8,7 @@ from psbench import machine
 from psbench.cluster.devices import Devices, choose_devices, load_device
 from psbench.cluster.launch import library_name
 from psbench.cluster.meter import Meter
-from psbench.cluster.roles import RoleOptions, with_servers
-from psbench.cluster.topology import Cluster
+from psbench.cluster.topology import Cluster, RoleOptions, with_servers
 from psbench.cluster.transport import Transfers
 from psbench.errors import CannotRunError
 from psbench.runtime.settings import Settings

@@ -75,7 +75,7 @@ def target_auc(entries: list[Entry], settings: RunSettings) -> float | None:
     return round(start + _TARGET_SHARE * (end - start), 4)
 
 
-def result(entry: Entry, settings: RunSettings, target: float | None) -> Result:
+def result_of(entry: Entry, settings: RunSettings, target: float | None) -> Result:
     placement, runs = entry.placement, entry.measurements
     found = Result(
         strategy=entry.name,

@@ -16,8 +16,7 @@ from typing import TypeVar
 import numpy as np
 import safetensors.numpy
 
-from psbench.checkpoint.folder import piece_name
-from psbench.checkpoint.manifest import Piece, SavedTable, Shape, damaged
+from psbench.checkpoint.folder import Piece, SavedTable, Shape, damaged, piece_name
 from psbench.errors import DivergedError, InputError
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import even_slices, slices

@@ -5,10 +5,8 @@ from collections.abc import Callable
 
 import typer
 
-from psbench.cli.cluster import comm, doctor
-from psbench.cli.data import data
-from psbench.cli.predict import predict
-from psbench.cli.report import compare, report
+from psbench.cli.inspecting import comm, data, doctor
+from psbench.cli.records import compare, predict, report
 from psbench.cli.run import infer, run, sweep, train
 from psbench.cluster.launch import launch, wait_for_first_rank
 from psbench.errors import PsbenchError

@@ -9,8 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from psbench.cluster.failing import ending_all_ranks
-from psbench.cluster.launch import start_mpi
+from psbench.cluster.launch import ending_all_ranks, start_mpi
 from psbench.cluster.topology import Cluster
 from psbench.config import COMMON, Option, Options, flag, read_config
 from psbench.runtime.settings import overlay

@@ -8,7 +8,7 @@ import typer
 
 from psbench.bench import RunSettings
 from psbench.cli.flags import flags_of, on_all_ranks, taken, with_flags
-from psbench.cli.report import save
+from psbench.cli.records import save
 from psbench.config import COMMON, Options, option
 from psbench.files import require_writable
 from psbench.record import Record

@@ -7,8 +7,7 @@ import numpy as np
 
 from psbench.config import choose
 from psbench.errors import InputError
-from psbench.library.bundles import Tensor, bundled
-from psbench.library.lookups import Lookup
+from psbench.library.tables import Lookup, Tensor, bundled
 from psbench.library.worker import Worker, checked_samples, placed
 from psbench.strategies.base import Strategy
 from psbench.tables.optimizers import RULES, Optimizer

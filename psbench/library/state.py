@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from psbench.checkpoint.folder import claimed
-from psbench.checkpoint.manifest import Manifest, Training
+from psbench.checkpoint.folder import Manifest, Training, claimed
 from psbench.checkpoint.pieces import read_table
 from psbench.cluster.group import Group
 from psbench.errors import DivergedError, InputError
-from psbench.library.bundles import Bundle
+from psbench.library.tables import Bundle
 from psbench.runtime import saving
 from psbench.tables.backend import cpu_backend
 from psbench.tables.dense import DenseTable

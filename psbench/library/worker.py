@@ -14,9 +14,8 @@ from typing import Any, Protocol, Self, TypeVar
 from psbench.cluster.devices import Devices
 from psbench.cluster.topology import cluster_of
 from psbench.errors import CannotRunError, InputError, PsbenchError, ServerDone
-from psbench.library.bundles import Bundle
-from psbench.library.lookups import Lookup
 from psbench.library.state import VERSION, ModelState, State, decoded, encoded
+from psbench.library.tables import Bundle, Lookup
 from psbench.runtime.placement import Placement, Session, from_keywords, place, required
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Job, Strategy

@@ -5,10 +5,9 @@ from typing import Protocol
 
 from psbench.config import COMMON, Options, option
 from psbench.data.batch import Batch
-from psbench.models.additive import Additive
+from psbench.models.additive import Additive, FusedDeepFm
 from psbench.models.base import Model
 from psbench.models.dlrm import Dlrm
-from psbench.models.fused import FusedDeepFm
 from psbench.tables.backend import Backend
 from psbench.tables.ctr import Ctr
 from psbench_kernels.reference.deepfm import HIDDEN, TOP

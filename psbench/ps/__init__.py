@@ -1,1 +1,66 @@
-"""The parameter server: its loop, its client, and what travels between them."""
+"""What a worker and a server say to each other.
+
+A request is a header followed by arrays, which travel straight from where they lie: first a
+step's gradients, then a pull's keys, each in table order. The reply is a header, then the weights
+in table order. Gradients need no keys: they name their pull, whose row numbers the server has kept.
+A server answers each worker's requests in order.
+
+Ranks are numbered within the team: workers first, then servers.
+"""
+
+from collections.abc import Sequence
+from enum import IntFlag
+from typing import NamedTuple
+
+import numpy as np
+
+from psbench_kernels import Array
+
+ABSENT = -1
+
+
+class Flag(IntFlag):
+    STEP = 1  # a step has ended: its gradients follow
+    TRAIN = 2  # the pull is for training: make missing rows
+    TURN = 4  # hand out the next batch number
+    FLUSH = 8  # reply once every worker has flushed
+    STOP = 16  # the worker asks nothing more until the server serves again
+    TRADE = 32  # the keys are the push's own; reply with the rows that changed, and their keys
+    EARLY = 64  # dense gradients of a step that has not ended; there is no reply
+
+
+class Request(NamedTuple):
+    """A request's header. It travels as float64, which holds whole numbers exactly."""
+
+    flags: Flag
+    samples: int
+    steps: int
+    pull: int  # the id of the pull that it asks for
+    # By table: the rows (or weights, if dense) that are pushed, or ABSENT; the id of the pull that
+    # they belong to; and the rows that are pulled, or ABSENT.
+    pushed: list[int]
+    pushed_pulls: list[int]
+    pulled: list[int]
+    lr_scale: float
+    hyperparameters: Sequence[float]
+
+    @staticmethod
+    def size(tables: int, hyperparameters: int) -> int:
+        return 5 + 3 * tables + hyperparameters
+
+    def header(self) -> Array:
+        by_table = *self.pushed, *self.pushed_pulls, *self.pulled
+        return np.array([*self[:4], *by_table, self.lr_scale, *self.hyperparameters], np.float64)
+
+    @classmethod
+    def read(cls, header: Array, tables: int) -> "Request":
+        values = header.tolist()
+        flags, samples, steps, pull, *counts = map(int, values[: 4 + 3 * tables])
+        lr_scale, *hyperparameters = values[4 + 3 * tables :]
+        by_table = counts[:tables], counts[tables : 2 * tables], counts[2 * tables :]
+        return cls(Flag(flags), samples, steps, pull, *by_table, lr_scale, hyperparameters)
+
+
+def blank_reply(tables: int) -> Array:
+    """A reply's header: the next turn, then for each table how many changed rows follow."""
+    return np.zeros(1 + tables, np.int64)

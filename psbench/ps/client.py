@@ -6,7 +6,7 @@ import numpy as np
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transfers, Transport
-from psbench.ps.wire import ABSENT, Flag, Request, blank_reply
+from psbench.ps import ABSENT, Flag, Request, blank_reply
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import dense_parts, slices
 from psbench.tables.spec import NO_PULL, ByPull, Params, Push, TableSpec

@@ -11,10 +11,9 @@ from markupsafe import Markup
 
 from psbench.record import Result
 from psbench.report import terminal
-from psbench.report.bottlenecks import bottlenecks
 from psbench.report.study import Study, outcome
 from psbench.report.terminal import printable
-from psbench.report.verdict import ranking, scope, verdict, winners
+from psbench.report.verdict import bottlenecks, ranking, scope, verdict, winners
 
 _MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
 _PLAIN_COLUMNS = (

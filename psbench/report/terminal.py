@@ -12,10 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 from psbench.record import Estimate, Record, Result
-from psbench.report.bottlenecks import bottlenecks
 from psbench.report.compare import Change
 from psbench.report.study import Study, outcome
-from psbench.report.verdict import LEAST_REPEATS, counted, next_command, scope, verdict
+from psbench.report.verdict import LEAST_REPEATS, bottlenecks, counted, next_command, scope, verdict
 
 WIDTH = 100
 PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}

@@ -12,8 +12,7 @@ from threadpoolctl import threadpool_limits
 from psbench.cluster.codecs import compression
 from psbench.cluster.devices import Devices
 from psbench.cluster.launch import allows_threads
-from psbench.cluster.roles import RoleOptions
-from psbench.cluster.topology import Cluster, Team
+from psbench.cluster.topology import Cluster, RoleOptions, Team
 from psbench.config import choose, listed
 from psbench.errors import CannotRunError, InputError
 from psbench.runtime.settings import Settings

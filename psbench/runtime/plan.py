@@ -1,19 +1,34 @@
 """What is trained, whatever the strategy: the data, the model, and settings that fit them."""
 
+import tempfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Generic, Self
 
 from psbench.cluster.devices import Devices, choose_devices
 from psbench.cluster.topology import Cluster
 from psbench.data.dataset import Dataset
+from psbench.data.generated import WORKLOADS, generate
+from psbench.data.options import DataOptions
+from psbench.data.progress import Bar
+from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
 from psbench.models import MODELS
 from psbench.models.base import Model
 from psbench.models.task import OwnRows, Task, load_task
-from psbench.runtime.datasets import load_dataset
 from psbench.runtime.placement import Placement, place
-from psbench.runtime.settings import AnySettings, learning_rates, sized_for, validation_rows
+from psbench.runtime.settings import (
+    AnySettings,
+    Settings,
+    generated_rows,
+    learning_rates,
+    sized_for,
+    validation_rows,
+)
 from psbench.strategies.base import Job, Strategy
 from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Optimizer
@@ -119,3 +134,72 @@ def _own_model(
         Dataset(train=rows.slice(0, cut), validation=rows.slice(cut, len(rows)), test=test),
         task,
     )
+
+
+def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
+    """Collective. One rank of each machine prepares the data, and all of them map it."""
+    if settings.workload:
+        return share_dataset(
+            cluster, settings.workload, lambda _: _generated(settings, cluster.size)
+        )
+    dataset = share_dataset(cluster, settings.data, partial(_prepared, settings))
+    rows = len(dataset.train)
+    set_aside = validation_rows(settings, rows, cluster.size)
+    if set_aside >= rows:
+        raise InputError(
+            f"--validation-rows {set_aside} leaves none of {rows} training rows. Lower it."
+        )
+    if settings.model == "fm" and dataset.encoding and dataset.encoding.format == "libsvm":
+        note = "LIBSVM rows are one slot, so fm has no pairs of slots and learns what logistic does"
+        dataset = replace(dataset, notes=[*dataset.notes, note])
+    return dataset.setting_aside(set_aside)
+
+
+def share_dataset(
+    cluster: Cluster, source: object, provide: Callable[[Progress], AbstractContextManager[Path]]
+) -> Dataset:
+    """Collective. `provide` gives the folder of the data set that comes from `source`."""
+    everyone, leader = cluster.everyone, cluster.host[0]
+    with ExitStack() as cleanup:
+
+        def folder() -> str | None:
+            if cluster.rank != leader:
+                return None
+            return str(cleanup.enter_context(provide(Bar() if cluster.rank == 0 else quiet)))
+
+        dataset = Dataset.open(Path(everyone.allgather(everyone.together(folder))[leader]))
+        # This also keeps the folder until all have mapped it.
+        facts = everyone.allgather(
+            [len(dataset.train), len(dataset.train.keys), len(dataset.test), dataset.crc32]
+        )
+    if any(theirs != facts[0] for theirs in facts):
+        raise InputError(f"{source} differs between machines. Give each the same file.")
+    return dataset
+
+
+def _prepared(settings: DataOptions, progress: Progress) -> AbstractContextManager[Path]:
+    from psbench.data.prepare import prepared  # only this rank pays for importing the readers
+
+    return prepared(settings, progress)
+
+
+@contextmanager
+def _generated(settings: Settings, ranks: int) -> Iterator[Path]:
+    assert settings.workload is not None
+    workload, rows = WORKLOADS[settings.workload], generated_rows(settings, ranks)
+    if settings.skew is not None:
+        workload = replace(workload, skew=settings.skew)
+    if settings.eval_rows:
+        workload = replace(workload, test_rows=min(workload.test_rows, settings.eval_rows))
+    with ExitStack() as cleanup:
+        try:
+            folder = Path(
+                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="psbench-data-"))
+            )
+            generate(folder, workload, rows, settings.validation_rows or 0, settings.seed)
+        except OSError as error:
+            raise InputError(
+                f"cannot prepare the data in {tempfile.gettempdir()}: {error}. Set TMPDIR to a "
+                "local folder with room for it."
+            ) from error
+        yield folder

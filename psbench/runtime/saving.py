@@ -5,8 +5,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from psbench.checkpoint.folder import begin_generation, commit, tidy
-from psbench.checkpoint.manifest import Manifest, Piece, SavedTable, Shape, Training
+from psbench.checkpoint.folder import (
+    Manifest,
+    Piece,
+    SavedTable,
+    Shape,
+    Training,
+    begin_generation,
+    commit,
+    tidy,
+)
 from psbench.checkpoint.pieces import PIECE_BYTES, read_table, shape_of, write_table
 from psbench.cluster.group import Group
 from psbench.errors import DivergedError, InputError, PsbenchError

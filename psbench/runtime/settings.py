@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from psbench.cluster.devices import DeviceOptions
-from psbench.cluster.roles import RoleOptions
+from psbench.cluster.topology import RoleOptions
 from psbench.config import COMMON, Options, choose, flag, option
 from psbench.data.generated import WORKLOADS
 from psbench.data.options import DataOptions, FileOptions

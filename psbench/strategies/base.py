@@ -9,8 +9,7 @@ from psbench.cluster.codecs import CODECS, Codec, compression
 from psbench.cluster.devices import Devices
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
-from psbench.cluster.roles import RoleOptions, Roles, all_workers, with_servers
-from psbench.cluster.topology import Cluster, Team
+from psbench.cluster.topology import Cluster, RoleOptions, Roles, Team, all_workers, with_servers
 from psbench.cluster.transport import Transport
 from psbench.config import Option
 from psbench.ps.server import Server

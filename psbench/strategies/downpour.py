@@ -8,8 +8,8 @@ up between two steps.
 from typing import ClassVar
 
 from psbench.config import Option, listed
+from psbench.ps import Flag
 from psbench.ps.client import Reply
-from psbench.ps.wire import Flag
 from psbench.strategies.base import Interval, Job, Pull, TableNames
 from psbench.strategies.parameter_server import AsynchronousServer, asynchronous_amounts
 from psbench.tables.spec import Params, Push

@@ -156,7 +156,7 @@ class PassTable:
     """A host table, with the rows of the current pass copied to a device."""
 
     def __init__(self, home: SparseTable, backend: Backend) -> None:
-        self._backend, self._spec, host = backend, home.spec, cpu_backend()
+        self._backend, host = backend, cpu_backend()
         self._home, self._peeker = Reader(home, host), Reader(home, host)
         self._device = SparseTable(home.spec, backend)
         self._built, self._stepper = Reader(self._device, backend), Reader(self._device, backend)

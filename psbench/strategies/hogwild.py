@@ -1,8 +1,7 @@
 """Parameters and optimizer state lie in the shared memory of one node or one GPU, and each worker
 updates them in place, without locks. Nothing travels, and nobody waits."""
 
-from psbench.cluster.roles import RoleOptions, Roles
-from psbench.cluster.topology import Cluster
+from psbench.cluster.topology import Cluster, RoleOptions, Roles
 from psbench.cluster.windows import GpuWindows, Windows
 from psbench.errors import CannotRunError
 from psbench.importing import Lazy

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from psbench.config import Option
+from psbench.ps import Flag
 from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
-from psbench.ps.wire import Flag
 from psbench.strategies.base import Job, Pull, Strategy, Turn
 from psbench.tables.spec import Params, Push, TableSpec
 from psbench.traffic import Amounts, Layout, Sizes, computing, round_trip, with_buffers

@@ -1,7 +1,6 @@
 """One process holds everything. Nothing travels, and nobody waits."""
 
-from psbench.cluster.roles import RoleOptions, Roles
-from psbench.cluster.topology import Cluster
+from psbench.cluster.topology import Cluster, RoleOptions, Roles
 from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.spec import Params, Push
 from psbench.tables.store import Holding, Store

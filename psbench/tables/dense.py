@@ -5,8 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from psbench.tables.backend import Backend
-from psbench.tables.memory import zeros
+from psbench.tables.backend import Backend, table_zeros
 from psbench.tables.optimizers import Held, Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
@@ -26,7 +25,9 @@ class DenseTable:
         self._optimizer = spec.optimizer.for_dense()
         size = self._part.stop - self._part.start
         if memory is None:
-            memory = zeros(spec, backend, 0, (1, self._optimizer.row_width(size)), spec.dtype)
+            memory = table_zeros(
+                spec.name, backend, 0, (1, self._optimizer.row_width(size)), spec.dtype
+            )
         self._row, self._number = memory, backend.xp.zeros(1, np.int64)
         self.weights: Array = self._row[0, :size]
         self.framework_optimizer = (

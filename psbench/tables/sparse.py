@@ -5,8 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from psbench.tables import memory
-from psbench.tables.backend import Backend
+from psbench.tables.backend import STEP_BYTES, Backend, refusal, require_room, table_zeros
 from psbench.tables.optimizers import Held, Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
@@ -167,7 +166,7 @@ class SparseTable:
         capacity = capacity_for(size + more)
         if capacity > len(self._index):
             shape = capacity, 2
-            larger = memory.zeros(self.spec, self._backend, self._bytes(size), shape, np.uint64)
+            larger = table_zeros(self.spec.name, self._backend, self._bytes(size), shape, np.uint64)
             self._backend.kernels.reindex(self._index, larger)
             self._index = larger
         if size + more > self._affordable_rows:
@@ -175,14 +174,14 @@ class SparseTable:
 
     def _afford_rows(self, size: int, more: int) -> None:
         backend, row_bytes = self._backend, self._rows.strides[0]
-        ahead = memory.STEP_BYTES // row_bytes
-        memory.require(self.spec, backend, self._bytes(size), (more + ahead) * row_bytes)
+        ahead = STEP_BYTES // row_bytes
+        require_room(self.spec.name, backend, self._bytes(size), (more + ahead) * row_bytes)
         if size + more > len(self._rows):
             try:
                 self._rows = backend.extended(self._rows, size + more)
             except MemoryError as error:  # there is no room for a copy beside the old rows
                 copy_bytes = (size + more) * row_bytes
-                raise memory.refusal(self.spec, backend, self._bytes(size), copy_bytes) from error
+                raise refusal(self.spec.name, backend, self._bytes(size), copy_bytes) from error
         self._affordable_rows = len(self._rows)
         if backend.on_host:  # its rows are only reserved so far
             self._affordable_rows = min(len(self._rows), size + more + ahead)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from psbench.errors import InputError
-from psbench.library.lookups import Lookup
+from psbench.library.tables import Lookup
 from psbench.tables.backend import cpu_backend
 from psbench_kernels import Array
 

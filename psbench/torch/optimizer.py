@@ -10,17 +10,24 @@ from typing import Any
 import torch
 
 from psbench.errors import InputError
-from psbench.library.bundles import Bundle, bundled
 from psbench.library.state import State
+from psbench.library.tables import Bundle, bundled
 from psbench.library.worker import Item, Worker, checked_samples, placed
 from psbench.runtime.placement import Placement
 from psbench.strategies.base import Strategy
 from psbench.tables.spec import TableSpec
-from psbench.torch import states
 from psbench.torch.embeddings import MirroredTable
-from psbench.torch.overlap import Overlap
-from psbench.torch.parameters import Bound, split, tensor
-from psbench.torch.rules import Groups, OwnOptimizer
+from psbench.torch.parameters import Bound, Overlap, split, tensor
+from psbench.torch.rules import (
+    Groups,
+    Hyperparameters,
+    OwnOptimizer,
+    States,
+    Untrained,
+    rows_of,
+    slots_of,
+    states_of,
+)
 from psbench_kernels import Array
 
 _BUNDLE_VALUES = 2**20  # enough to hide a message's cost, and few enough to leave early
@@ -75,9 +82,9 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self._bounds = [Bound(bundle, self._dense) for bundle in bundles]
         watched = self._bounds if job.overlap else []
         self._overlap = Overlap(watched, backward_passes_per_step, self._push_early)
-        self._untrained = states.Untrained(model, self._trained)
+        self._untrained = Untrained(model, self._trained)
         self.register("torch.untrained", self._untrained)
-        self.register("torch.groups", states.Hyperparameters(groups.groups))
+        self.register("torch.groups", Hyperparameters(groups.groups))
         self._hooks = [  # a deep copy of the model keeps them, but is not the one being trained
             model.register_state_dict_pre_hook(
                 lambda m, *_: self._fill_caches() if m is model else None
@@ -151,8 +158,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             zip(self._groups.number, (n for g in saved for n in g["params"]), strict=True)
         )
         slots = {n: state_dict["state"].get(numbers[p], {}) for n, p in self._trained.items()}
-        self._put("load_state_dict", states.states_of(slots, self._mirrors, self._sparse))
-        states.Hyperparameters(self.param_groups).load_state_dict(saved)
+        self._put("load_state_dict", states_of(slots, self._mirrors, self._sparse))
+        Hyperparameters(self.param_groups).load_state_dict(saved)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise InputError("add_param_group cannot follow DistributedOptimizer: call it before.")
@@ -211,25 +218,23 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
     def _first_state(self) -> Iterator[State]:
         """The first worker's sparse weights, and any state that its optimizers already had."""
         for table in self._mirrors:
-            yield from states.rows_of(table, table.parameter)
-        yield from states.states_of(self._slots_of_originals(), self._mirrors, self._sparse)
+            yield from rows_of(table, table.parameter)
+        yield from states_of(self._slots_of_originals(), self._mirrors, self._sparse)
         for original in self._originals:
             original.state.clear()
 
-    def _slots_of_originals(self) -> states.Slots:
+    def _slots_of_originals(self) -> States:
         state = {p: own for original in self._originals for p, own in original.state.items()}
         return {name: state[p] for name, p in self._trained.items() if p in state}
 
-    def _slots(self, call: str) -> states.Slots:
-        return states.slots_of(self._get(call, [t.name for t in self._mirrors]), self._sparse)
+    def _slots(self, call: str) -> States:
+        return slots_of(self._get(call, [t.name for t in self._mirrors]), self._sparse)
 
     def _put_model(self) -> None:
         weights = {
             name: parameter.detach().numpy().copy() for name, parameter in self._dense.items()
         }
-        rows = (
-            state for table in self._mirrors for state in states.rows_of(table, table.parameter)
-        )
+        rows = (state for table in self._mirrors for state in rows_of(table, table.parameter))
         self._put("the model's load_state_dict", chain([{"weights": weights}], rows))
 
     def _share_untrained(self) -> None:

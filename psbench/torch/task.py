@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from psbench.data import batch as data
-from psbench.library.bundles import bundled
+from psbench.library.tables import bundled
 from psbench.models import task
 from psbench.strategies.base import Strategy
 from psbench.tables.spec import Params, TableSpec

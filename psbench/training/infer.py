@@ -16,10 +16,9 @@ from psbench.data.unseen import prepared_unseen
 from psbench.errors import DivergedError, InputError, PsbenchError
 from psbench.files import replacing, require_writable
 from psbench.models.base import Model
-from psbench.runtime.datasets import share_dataset
 from psbench.runtime.loop import predict
 from psbench.runtime.placement import Placement
-from psbench.runtime.plan import Plan, make_plan
+from psbench.runtime.plan import Plan, make_plan, share_dataset
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy

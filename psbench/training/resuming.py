@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from psbench.checkpoint.manifest import Manifest, Training
+from psbench.checkpoint.folder import Manifest, Training
 from psbench.cluster.topology import Cluster
 from psbench.config import flag
 from psbench.data.dataset import Dataset

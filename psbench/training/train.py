@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from psbench.checkpoint.folder import claimed, has_checkpoint
-from psbench.checkpoint.manifest import Manifest, Training
+from psbench.checkpoint.folder import Manifest, Training, claimed, has_checkpoint
 from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch

@@ -11,8 +11,8 @@ from psbench.bench.checks import audit, check
 from psbench.bench.measure import measure
 from psbench.cluster.codecs import CODECS
 from psbench.errors import CannotRunError
+from psbench.ps import Flag
 from psbench.ps.server import Server
-from psbench.ps.wire import Flag
 from psbench.strategies import STRATEGIES
 from psbench.strategies.wrappers import TopK
 from psbench.tables.optimizers import Optimizer, Step

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from psbench.checkpoint.manifest import Manifest, Training
+from psbench.checkpoint.folder import Manifest, Training
 from psbench.runtime.saving import load, save
 from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import TableSpec

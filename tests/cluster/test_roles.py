@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from psbench.cluster.roles import Roles, with_servers
+from psbench.cluster.topology import Roles, with_servers
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.tables.keys import slices
 

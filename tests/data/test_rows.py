@@ -11,7 +11,7 @@ from psbench.data.generated import WORKLOADS, generate
 from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
 from psbench.data.store import map_rows, write_rows
-from psbench.runtime.datasets import load_dataset
+from psbench.runtime.plan import load_dataset
 from psbench.tables.backend import reference_backend
 
 

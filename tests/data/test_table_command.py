@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from psbench.cli.data import data
+from psbench.cli.inspecting import data
 
 
 @pytest.fixture

@@ -6,8 +6,7 @@ import pytest
 
 from helpers import RECORD_1, invoke, random_rows, small_plan
 from psbench.errors import InputError
-from psbench.predict.costs import PREDICTABLE, Calibration
-from psbench.predict.forecast import best_servers, crossovers, forecast, predict
+from psbench.predict import PREDICTABLE, Calibration, best_servers, crossovers, forecast, predict
 from psbench.record import Record, TableFacts
 from psbench.traffic import Layout, Site, distinct_keys
 

@@ -11,8 +11,8 @@ from helpers import RECORD_1, invoke
 from psbench.errors import InputError
 from psbench.record import Check, Load, Record
 from psbench.report import documents
-from psbench.report.bottlenecks import bottlenecks
 from psbench.report.study import Study
+from psbench.report.verdict import bottlenecks
 
 RECORD = Record.read(RECORD_1)
 HOGWILD, PS_SYNC = RECORD.results[2], RECORD.results[3]

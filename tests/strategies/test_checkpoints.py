@@ -16,7 +16,7 @@ from helpers import (
     saved_tables,
     small_plan,
 )
-from psbench.checkpoint.manifest import Manifest, Training
+from psbench.checkpoint.folder import Manifest, Training
 from psbench.errors import InputError
 from psbench.runtime import loop
 from psbench.runtime.saving import save

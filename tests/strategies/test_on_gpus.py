@@ -12,10 +12,9 @@ from mpi4py import MPI
 from helpers import assert_passes, measured, placed_or_skip, random_rows, small_plan, step
 from kernels.cuda_twins import usable_device
 from psbench.cluster.devices import choose_devices
-from psbench.cluster.group import Group
+from psbench.cluster.group import Group, Waiter
 from psbench.cluster.meter import Meter
 from psbench.cluster.transport import Lane, Transfers
-from psbench.cluster.waiting import Waiter
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models import MODELS
 from psbench.runtime.loop import train

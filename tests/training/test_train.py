@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from helpers import VERSION_1, quiet, saved_tables, write_table
-from psbench.checkpoint.folder import claimed
-from psbench.checkpoint.manifest import Manifest
+from psbench.checkpoint.folder import Manifest, claimed
 from psbench.errors import DivergedError, InputError, PsbenchError
 from psbench.training.schedule import Schedule
 from psbench.training.train import train

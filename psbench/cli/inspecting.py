@@ -1,17 +1,19 @@
-"""`psbench doctor` and `psbench comm`: is this cluster fit, and how fast does it move bytes?"""
+"""The commands that look before a run: `data` at a file, `doctor` and `comm` at the cluster."""
 
 import re
 import textwrap
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from json import dumps
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from psbench.cli.flags import flags_of, on_all_ranks, taken, with_flags
 from psbench.cluster.devices import DeviceOptions
-from psbench.cluster.roles import RoleOptions
+from psbench.cluster.topology import RoleOptions
 from psbench.config import COMMON, Options, choose, listed, option
+from psbench.data.options import DataOptions
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.runtime.settings import Settings
@@ -19,6 +21,50 @@ from psbench.runtime.settings import Settings
 _SHARED = flags_of(RoleOptions, but=("ranks_per_trainer", "threads")) | flags_of(DeviceOptions)
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 _UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+def _as_in_run(name: str, metavar: str, **limits: Any) -> Any:
+    help = DataOptions.declared()[name].help
+    return typer.Option(metavar=metavar, help=help, **limits)
+
+
+def data(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a pattern.")],
+    format: Annotated[str | None, _as_in_run("format", "NAME")] = None,
+    label: Annotated[str | None, _as_in_run("label", "NAME|NUMBER")] = None,
+    dense: Annotated[str | None, _as_in_run("dense", "COLUMNS")] = None,
+    categorical: Annotated[str | None, _as_in_run("categorical", "COLUMNS")] = None,
+    ignore: Annotated[str | None, _as_in_run("ignore", "COLUMNS")] = None,
+    slots: Annotated[str | None, _as_in_run("slots", "SCHEMA")] = None,
+    max_rows: Annotated[int | None, _as_in_run("max_rows", "N", min=1)] = None,
+    cache_dir: Annotated[str | None, _as_in_run("cache_dir", "DIR")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how data is read: its rows, its label and the role of each column."""
+    # Imported here, so that --help starts without Numba.
+    from psbench.data.conversion import converted
+    from psbench.data.options import FileOptions
+    from psbench.data.progress import Bar
+    from psbench.data.source import Source
+    from psbench.data.summary import summarise
+    from psbench.report.data import print_summary
+
+    options = FileOptions(
+        format=format,
+        label=label,
+        dense=dense,
+        categorical=categorical,
+        ignore=ignore,
+        slots=slots,
+        max_rows=max_rows,
+    )
+    source = Source.at(path, options, Bar())
+    with converted(source, cache_dir) as rows:
+        summary = summarise(source, rows)
+    if json:
+        print(dumps(asdict(summary), indent=2))
+    else:
+        print_summary(summary)
 
 
 @with_flags({name: declared for name, declared in _SHARED.items() if name != "server_device"})
@@ -66,7 +112,7 @@ def comm(given: dict[str, Any]) -> None:
         record = benchmark(cluster, settings, names, sizes, flags.repeats, progress)
 
         def show() -> None:
-            from psbench.report.comm import print_comm
+            from psbench.report.printouts import print_comm
 
             print_comm(record)
             if out:

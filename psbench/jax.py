@@ -1,0 +1,305 @@
+"""JAX: any pytree of parameters, with any optax optimizer."""
+
+import os
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from psbench.data import batch as data
+from psbench.errors import InputError
+from psbench.library.tables import Bundle, Tensor, bundled
+from psbench.library.worker import Worker, placed
+from psbench.models import task
+from psbench.models.slots import Slots
+from psbench.strategies.base import Strategy
+from psbench.tables.backend import cpu_backend
+from psbench.tables.optimizers import Step
+from psbench.tables.spec import Params
+from psbench_kernels import Array
+
+__all__ = ["Batch", "DistributedOptimizer", "Task"]
+
+# JAX reads this at its first computation. Otherwise each rank's takes three quarters of a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def named(tree: Any, prefix: str = "params") -> dict[str, Any]:
+    return {
+        prefix + jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+class Structure:
+    """What a tree of parameters is, without its values."""
+
+    def __init__(self, params: Any) -> None:
+        self._tree = jax.tree.structure(params)
+        self.leaves = {n: jax.eval_shape(jnp.asarray, leaf) for n, leaf in named(params).items()}
+        for name, leaf in self.leaves.items():
+            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                raise InputError(f"{name} is {leaf.dtype}, and has no gradient. Keep it outside.")
+        self.dtype = (
+            "float64" if any(t.dtype == np.float64 for t in self.leaves.values()) else "float32"
+        )
+
+    def tensors(self, dtype: str | None = None) -> list[Tensor]:
+        return [Tensor(name, leaf.shape, dtype or self.dtype) for name, leaf in self.leaves.items()]
+
+    def tree(self, leaves: Mapping[str, Any]) -> Any:
+        return self._tree.unflatten(leaves[name] for name in self.leaves)
+
+    def copied(self, arrays: Mapping[str, Array]) -> Any:
+        """JAX takes arrays to be immutable, and a table is not."""
+        return self.tree(
+            {n: jnp.asarray(np.array(arrays[n], t.dtype)) for n, t in self.leaves.items()}
+        )
+
+
+def dependencies(
+    optimizer: Any, structure: Structure, own: Collection[str]
+) -> tuple[set[str], set[str]]:
+    """The parameters, and the parts of the state, that can ever affect these parameters."""
+    params = structure.tree(structure.leaves)
+    try:
+        state = jax.eval_shape(optimizer.init, params)
+        program = jax.make_jaxpr(optimizer.update)(params, state, params).jaxpr
+    except TypeError as error:
+        raise InputError(
+            f"the optimizer needs more than gradients and parameters ({error}). Choose another."
+        ) from error
+    leaves, slots = list(structure.leaves), list(named(state, "state"))
+    needed: set[str] = set()
+    while True:
+        used = dce_jaxpr(program, [n in own for n in leaves] + [slot in needed for slot in slots])[
+            1
+        ]
+        inputs = {
+            name for name, is_used in zip(leaves + slots + leaves, used, strict=True) if is_used
+        }
+        if inputs.intersection(slots) <= needed:
+            return inputs.intersection(leaves), needed
+        needed |= inputs.intersection(slots)
+
+
+class OwnOptimizer:
+    """It sees the whole tree, for masks and labels, but others' leaves as single zeros."""
+
+    def __init__(
+        self, optimizer: Any, structure: Structure, bundle: Bundle, weights: Array
+    ) -> None:
+        self._optimizer, self._structure, self._bundle = optimizer, structure, bundle
+        self._weights = bundle.views(weights)
+        self._slots = dependencies(optimizer, structure, self._weights)[1]
+        self._state: Any = None  # made at first use, when the weights have come
+        self._step = jax.jit(self._stepped, donate_argnums=3)
+
+    def update(self, grads: Array, scale: float, step: Step) -> None:
+        own = self._bundle.views(grads)
+        fresh, self._state = jax.block_until_ready(
+            self._step(self._weights, own, scale, self._current())
+        )
+        for name, view in self._weights.items():
+            view[...] = fresh[name]
+
+    def state(self) -> dict[str, Array]:
+        slots = named(self._current(), "state").items()
+        return {slot: _portable(leaf) for slot, leaf in slots if slot in self._slots}
+
+    def load(self, state: Mapping[str, Array]) -> None:
+        self._state = None
+        slots = named(self._current(), "state")
+        leaves = [
+            _like(v, state[s]) if s in self._slots and s in state else v for s, v in slots.items()
+        ]
+        self._state = jax.tree.structure(self._state).unflatten(leaves)
+
+    def _current(self) -> Any:
+        if self._state is None:
+            # Copies: the state is donated, so it must share memory with nothing.
+            self._state = jax.tree.map(jnp.copy, self._optimizer.init(self._whole(self._weights)))
+        return self._state
+
+    def _whole(self, own: Mapping[str, Any]) -> Any:
+        return self._structure.tree(
+            {
+                name: jnp.asarray(own[name] if name in own else np.zeros((1,) * t.ndim), t.dtype)
+                for name, t in self._structure.leaves.items()
+            }
+        )
+
+    def _stepped(self, weights: Any, grads: Any, scale: float, state: Any) -> tuple[Any, Any]:
+        params, mean = self._whole(weights), self._whole({n: g * scale for n, g in grads.items()})
+        updates, state = self._optimizer.update(mean, state, params)
+        fresh = named(optax.apply_updates(params, updates))
+        return {name: fresh[name] for name in weights}, state
+
+
+def _portable(leaf: Any) -> Array:
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return np.array(jax.random.key_data(leaf))
+    return np.array(leaf, np.float32 if leaf.dtype == jnp.bfloat16 else None)
+
+
+def _like(leaf: Any, saved: Array) -> Any:
+    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
+    return jnp.array(saved, leaf.dtype)
+
+
+class DistributedOptimizer(Worker):
+    """Trains a pytree under a strategy. The optax optimizer runs where the weights are."""
+
+    params: Any  # as of the last step, load or validation
+
+    def __init__(
+        self,
+        optimizer: Any,
+        params: Any,
+        *,
+        strategy: str | type[Strategy] = "allreduce",
+        comm: object = None,
+        **options: Any,
+    ) -> None:
+        placement = placed(strategy, comm, options)
+        if placement.kind.racy:
+            raise InputError(
+                f"{placement.name} keeps optimizer state in shared memory, and optax's cannot lie "
+                "there. Choose another strategy."
+            )
+        self._structure = structure = placement.cluster.everyone.together(lambda: Structure(params))
+        placement.cluster.everyone.require_same(
+            {name: f"{t.shape} {t.dtype}" for name, t in structure.leaves.items()}
+        )
+        bundles = bundled(structure.tensors(), len(placement.team.roles.servers))
+        shares = [{tensor.name for tensor in bundle.tensors} for bundle in bundles]
+        if not all(dependencies(optimizer, structure, own)[0] <= own for own in shares):
+            bundles = bundled(structure.tensors(), 1)
+            if placement.cluster.rank == 0:
+                warnings.warn(
+                    "the optimizer looks at all parameters at once, so one server holds them all.",
+                    stacklevel=2,
+                )
+        rule, weights = partial(OwnOptimizer, optimizer, structure), named(params)
+        first = placement.is_first_worker
+        initial = {bundle.name: bundle.packed(weights) for bundle in bundles if first}
+        self._join(placement, bundles, placement.job([b.spec(rule) for b in bundles], initial))
+        self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
+        self._refresh()
+
+    def step(self, grads: Any, samples: int = 1) -> Any:
+        """Take the mean gradient over so many samples, and return the new parameters."""
+        leaves = named(grads)
+        for name in self._structure.leaves | leaves:
+            ours, theirs = (
+                np.shape(t[name]) if name in t else "absent"
+                for t in (self._structure.leaves, leaves)
+            )
+            if ours != theirs:
+                raise InputError(f"{name} is {ours}, but its gradient is {theirs}.")
+        for bundle in self._bundles:
+            for name, view in bundle.views(self._grads[bundle.name]).items():
+                view[...] = leaves[name]
+        self._step(self._grads, samples)
+        return self.params
+
+    def _refresh(self, train: bool = True) -> None:
+        self.params = self._structure.copied(self._pull_weights(train))
+
+
+class Batch(NamedTuple):
+    """Rows of `--data`."""
+
+    dense: jax.Array  # [rows, features]
+    embeddings: jax.Array  # [rows, slots, width]: each slot's sum of rows, from a sparse table
+
+
+@dataclass(frozen=True)
+class Task(task.Task):
+    """`apply(params, batch)` or, if the task has batches of its own, `apply(params, *inputs)`."""
+
+    apply: Callable[..., jax.Array]
+    params: Any
+    width: int = 16  # of the embeddings
+
+    def _model(self, example: data.Batch, dtype: str, checking: bool) -> "_Model":
+        return _Model(self, example, dtype)
+
+    def _own_loss(self, outputs: Array, targets: Array) -> float:
+        return float(self._loss(outputs, targets))
+
+    def _loss(self, outputs: Any, targets: Any) -> Any:
+        if self.loss:
+            return self.loss(outputs, targets)
+        return optax.sigmoid_binary_cross_entropy(outputs.reshape(targets.shape), targets).mean()
+
+    @cached_property
+    def _structure(self) -> Structure:
+        return Structure(self.params)
+
+    @cached_property
+    def _outputs(self) -> Callable[..., Any]:
+        def outputs(leaves: Any, embeddings: Any, inputs: Any) -> Any:
+            arguments = inputs if self.train is not None else [Batch(inputs[0], embeddings)]
+            return self.apply(self._structure.tree(leaves), *arguments)
+
+        return jax.jit(outputs)
+
+    @cached_property
+    def _gradients(self) -> Callable[..., Any]:
+        def loss(leaves: Any, embeddings: Any, inputs: Any, targets: Any, shares: Any) -> Any:
+            outputs = self._outputs(leaves, embeddings, inputs)
+            return jax.vmap(self._loss)(outputs[:, None], targets[:, None]) @ shares
+
+        return jax.jit(jax.value_and_grad(loss, argnums=(0, 1)))
+
+
+class _Model:
+    def __init__(self, owner: Task, example: data.Batch, dtype: str) -> None:
+        self._task, self._dtype = owner, dtype
+        [self._bundle] = bundled(owner._structure.tensors(dtype), 1)
+        self._slots = Slots(
+            example, cpu_backend(), dtype, width=owner.width, linear=False, ctr=None
+        )
+        self.tables = [self._bundle.plain_spec(), *self._slots.tables]
+        self._grads, self._most_rows = self._bundle.zeros(), 0
+
+    def initial_weights(self, seed: int) -> dict[str, Array]:
+        return {self._bundle.name: self._bundle.packed(named(self._task.params))}
+
+    def keys(self, batch: data.Batch) -> dict[str, Array]:
+        return self._slots.keys(batch)
+
+    def logits(self, params: Params, batch: data.Batch) -> Array:
+        return np.asarray(self._task._outputs(*self._arguments(params, batch)))
+
+    def gradients(self, params: Params, batch: data.Batch) -> tuple[Array, dict[str, Array]]:
+        if not (rows := len(batch)):
+            return np.zeros(()), {}
+        # Each new shape would be compiled on the clock, so a short batch is padded.
+        self._most_rows = most = max(self._most_rows, rows)
+        leaves, *by_row = *self._arguments(params, batch), batch.labels
+        if rows < most:
+            by_row = jax.tree.map(lambda part: part[np.arange(most) % rows], by_row)
+        shares = ((np.arange(most) < rows) / rows).astype(self._dtype)
+        with jax.enable_x64(self._dtype == "float64"):
+            loss, (dense, embedded) = self._task._gradients(leaves, *by_row, shares)
+        for name, view in self._bundle.views(self._grads).items():
+            view[...] = dense[name]
+        sparse = self._slots.backward(params, batch, np.array(embedded)[:rows], shares)
+        return np.asarray(loss), {self._bundle.name: self._grads} | sparse
+
+    def _arguments(self, params: Params, batch: data.Batch) -> tuple[Any, Array, list[Array]]:
+        embeddings = np.empty((len(batch), self._slots.count, self._slots.width), self._dtype)
+        features = np.empty(batch.dense.shape, self._dtype)
+        self._slots.forward(params, batch, embeddings, features, np.empty(0))
+        inputs = batch.inputs if isinstance(batch, task.OwnRows) else [features]
+        inputs = [p.astype(self._dtype, copy=False) if p.dtype.kind == "f" else p for p in inputs]
+        return self._bundle.views(params.dense[self._bundle.name]), embeddings, inputs
