@@ -114,9 +114,8 @@ class Reader(ABC):
         labels = np.zeros(len(cells), np.float32)
         if inputs.label is not None:
             values, bags = cells.select([inputs.label])
-            labels[np.diff(bags) > 0] = values.map(
-                lambda text: label_class(text) == inputs.positive
-            )
+            positive = values.map(lambda text: label_class(text) == inputs.positive)
+            labels[np.diff(bags) > 0] = positive
         values, bags = cells.select(inputs.slots)
         return Batch(
             labels=labels,
