@@ -74,11 +74,12 @@ class Profile:
         values, bags, _, forms = cells.numbers(self._columns, self.reader.decimal_mark)
         columns = np.repeat(np.tile(np.array(self._columns, int), len(cells)), np.diff(bags))
         counts = np.bincount(columns * len(FORMS) + forms, minlength=self._forms.size)
-        self._forms += counts.reshape(self._forms.shape)
+        counts = counts.reshape(self._forms.shape)
+        self._forms += counts
         others = np.flatnonzero(forms == OTHER)
-        values, columns = values[others], columns[others]
-        for column in np.flatnonzero(np.bincount(columns)).tolist():
-            for text, count in values[columns == column].counts().items():
+        by_column = np.split(others[np.argsort(columns[others])], counts[:, OTHER].cumsum())
+        for column in np.flatnonzero(counts[:, OTHER]).tolist():
+            for text, count in values[by_column[column]].counts().items():
                 self._others[column][kind_of(text, self.reader.decimal_mark)] += count
 
     def _follow_row_numbers(self, cells: Cells) -> None:
@@ -215,11 +216,12 @@ def known_roles(reader: Reader) -> dict[int, Decision]:
     """The roles that a type, a schema or a published layout fixes, whatever the columns hold."""
     names = [name.lower().replace(" ", "_") for name in reader.names]
     criteo = {name.lower() for name in CRITEO_NAMES[1:]}
+    is_criteo, is_avazu = criteo.issubset(names), _AVAZU_NAMES.issubset(names)
     roles = dict(reader.declared)
     for at, name in enumerate(names):
-        if name in criteo and criteo <= set(names):
+        if is_criteo and name in criteo:
             roles[at] = "dense" if name[0] == "i" else "categorical", "Criteo's layout"
-        elif _AVAZU_NAMES.issubset(names) and (name == "id" or _AVAZU_FEATURE.fullmatch(name)):
+        elif is_avazu and (name == "id" or _AVAZU_FEATURE.fullmatch(name)):
             roles[at] = "ignored" if name == "id" else "categorical", "Avazu's layout"
     return roles
 

@@ -78,7 +78,8 @@ def read_table(
     label = trained.positions("label")[0] if trained else find_label(reader, given)
     check_head(reader, label)
     fixed = known_roles(reader) | given
-    maybe_dense = [at for at in range(len(reader.names)) if fixed.get(at, ["dense"])[0] == "dense"]
+    everything = range(len(reader.names))
+    maybe_dense = [at for at in everything if at not in fixed or fixed[at][0] == "dense"]
     profile = Profile(reader, label, maybe_dense)
 
     blocks = profile.counted_blocks()
@@ -107,10 +108,10 @@ def _decide(
     classes = choose_classes(reader, label, profile.labels, trained.classes if trained else None)
     roles, notes = known_roles(reader) | given, list(reader.notes)
     for at in everything:
-        typed = reader.format == "parquet" and roles.get(at) == reader.declared.get(at)
+        by_type = reader.format == "parquet" and roles.get(at) == reader.declared.get(at)
         if at not in roles:
             roles[at] = profile.decide_role(at, notes)
-        elif typed and profile.is_row_id(at):
+        elif by_type and profile.is_row_id(at):
             roles[at] = ROW_ID
         if roles[at][0] == "dense":
             profile.require_numbers(at, at in given)

@@ -36,7 +36,8 @@ _QUERY = """
         SELECT concat({fields}) AS text, concat('', {extra_fields}) AS extra,
             #{width} IS NULL AS short, #2 IS NOT NULL AS separated
         FROM read_csv($path, columns = $columns, sep = $separator, quote = '"', escape = '"',
-            header = false, auto_detect = false, null_padding = true, nullstr = chr(10)))
+            header = false, auto_detect = false, null_padding = true, nullstr = chr(10),
+            max_line_size = $most_bytes, buffer_size = $most_bytes))
 """
 
 
@@ -123,6 +124,7 @@ class Delimited(Reader):
             parameters = {
                 "path": f"/dev/fd/{block.fileno()}",
                 "columns": {f"c{at}": "VARCHAR" for at in range(self.most_fields)},
+                "most_bytes": 2 * block.tell(),  # so that no line is too long
                 "separator": self.separator,
                 "empty_row": f"[\\x00{_SPACES}]*",
                 "keeps_empty_rows": self.keeps_empty_rows,

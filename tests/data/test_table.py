@@ -284,6 +284,10 @@ def test_a_field_is_unquoted_and_trimmed(write, written, text):
     assert rows[0] == (1, [], [[key(0, text)]])
 
 
+def test_a_line_may_be_megabytes_long(write):
+    assert open_table(write(LONG + f"1,{'c' * 3_000_000},0\n")).rows == 1501
+
+
 def test_a_folder_or_a_pattern_is_its_files_in_order(write, tmp_path):
     write(",x,label\n0,9,0\n1,4,1\n", "day_10.csv")
     write(gzip.compress(b"Title\n,X,label\r\n0,5,1\r\n1,7,0\r\n"), "day_2.csv.gz")
