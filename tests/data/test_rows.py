@@ -12,6 +12,7 @@ from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
 from psbench.data.store import map_rows, write_rows
 from psbench.runtime.plan import load_dataset
+from psbench.runtime.settings import Settings
 from psbench.tables.backend import reference_backend
 
 
@@ -111,5 +112,5 @@ def test_max_rows_and_eval_rows_bound_the_rows(cluster, tmp_path):
         ({"data": path, "max_rows": 50, "epochs": 1, "test_data": path}, (50, 7)),
         ({"workload": "dense", "samples": 20}, (20, 7)),
     ]:
-        dataset = load_dataset(cluster, DataOptions(eval_rows=7, **settings))
+        dataset = load_dataset(cluster, Settings(eval_rows=7, **settings))
         assert (len(dataset.train), len(dataset.test)) == expected
