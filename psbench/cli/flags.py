@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ import typer
 from psbench.cluster.launch import ending_all_ranks, start_mpi
 from psbench.cluster.topology import Cluster
 from psbench.config import COMMON, Option, Options, flag, read_config
+from psbench.data.source import Progress, progress_line, quiet
 from psbench.runtime.settings import overlay
 
 Taken = TypeVar("Taken", bound=Options)
@@ -78,15 +80,17 @@ def _was_given(context: typer.Context, name: str) -> bool:
 
 
 @contextmanager
-def on_all_ranks(timeout_s: float) -> Iterator[tuple[Cluster, Callable[[str, float], None]]]:
+def on_all_ranks(timeout_s: float) -> Iterator[tuple[Cluster, Progress]]:
     """The cluster, and a way to report progress that only the first rank heeds."""
     world = start_mpi()
     gc.set_threshold(100_000)  # every rank imports Numba, and collections double what that takes
     with ending_all_ranks(world):
         cluster = Cluster(world, timeout_s)
-        if cluster.rank == 0:
-            from psbench.report.terminal import ProgressLines
+        if cluster.rank:
+            yield cluster, quiet
+            return
+        from psbench.report.terminal import console
 
-            yield cluster, ProgressLines()
-        else:
-            yield cluster, lambda doing, done: None
+        # A line for each step: under mpirun output is a pipe, where redrawing would be noise.
+        show, started = console(stderr=True).print, time.monotonic()
+        yield cluster, lambda *step: show(progress_line(*step, time.monotonic() - started))

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +13,8 @@ from psbench.cli.flags import flags_of, on_all_ranks, taken, with_flags
 from psbench.cluster.devices import DeviceOptions
 from psbench.cluster.topology import RoleOptions
 from psbench.config import COMMON, Options, choose, listed, option
-from psbench.data.options import DataOptions
+from psbench.data.options import DataOptions, FileOptions
+from psbench.data.source import Bar, Source
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.runtime.settings import Settings
@@ -29,6 +30,7 @@ def _as_in_run(name: str, metavar: str, **limits: Any) -> Any:
 
 
 def data(
+    context: typer.Context,
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a pattern.")],
     format: Annotated[str | None, _as_in_run("format", "NAME")] = None,
     label: Annotated[str | None, _as_in_run("label", "NAME|NUMBER")] = None,
@@ -43,26 +45,13 @@ def data(
     """Show how data is read: its rows, its label and the role of each column."""
     # Imported here, so that --help starts without Numba.
     from psbench.data.conversion import converted
-    from psbench.data.options import FileOptions
-    from psbench.data.progress import Bar
-    from psbench.data.source import Source
-    from psbench.data.summary import summarise
-    from psbench.report.data import print_summary
+    from psbench.report.data import print_summary, summarise
 
-    options = FileOptions(
-        format=format,
-        label=label,
-        dense=dense,
-        categorical=categorical,
-        ignore=ignore,
-        slots=slots,
-        max_rows=max_rows,
-    )
-    source = Source.at(path, options, Bar())
-    with converted(source, cache_dir) as rows:
-        summary = summarise(source, rows)
+    source = Source.at(path, taken(FileOptions, dict(context.params)), Bar())
+    with converted(source, cache_dir) as (table, rows):
+        summary = summarise(source, table, rows)
     if json:
-        print(dumps(asdict(summary), indent=2))
+        print(dumps(summary, indent=2))
     else:
         print_summary(summary)
 

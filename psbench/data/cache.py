@@ -37,7 +37,8 @@ def cached(
     write: Callable[[Path], None],
 ) -> Iterator[Path]:
     """The entry's folder, which `write` fills unless it exists. It stays until the block ends."""
-    root = cache_root(cache_dir)
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "psbench", "data")
+    root = Path(os.path.expanduser(cache_dir or usual)).absolute()  # noqa: PTH111
     purpose = [(os.path.realpath(source.name), asdict(source.options)) for source in sources]
     states, stamps = root / _VERSION / f"{kind}-{_digest(purpose)}", _stamps(sources)
     entry = states / _digest([stamps, details, _code_digest()])
@@ -62,11 +63,6 @@ def cached(
                 "local folder with room for it."
             ) from error
         yield entry
-
-
-def cache_root(cache_dir: str | None) -> Path:
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "psbench", "data")  # noqa: PTH118
-    return Path(os.path.expanduser(cache_dir or usual)).absolute()  # noqa: PTH111
 
 
 def _create(entry: Path, write: Callable[[Path], None]) -> None:

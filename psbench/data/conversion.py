@@ -22,7 +22,7 @@ from psbench.data.store import StoredRows, write_rows
 from psbench.errors import InputError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Table:
     """What a source's rows turned out to be."""
 
@@ -39,16 +39,14 @@ class Table:
         return Inputs(dense, positions("categorical"), label, self.encoding.classes[1])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Converted(Table):
-    rows: StoredRows  # in file order; dense values are raw, and NaN where missing
-
-
 @contextmanager
 def converted(
     source: Source, cache_dir: str | None, trained: Encoding | None = None
-) -> Iterator[Converted]:
-    """`trained` describes the training rows, if these are test rows."""
+) -> Iterator[tuple[Table, StoredRows]]:
+    """The rows are in file order; dense values are raw, and NaN where missing.
+
+    `trained` describes the training rows, if these are test rows.
+    """
 
     def write(folder: Path) -> None:
         def store(batches: Iterator[Batch]) -> None:
@@ -62,7 +60,7 @@ def converted(
         facts = json.loads((folder / "facts.json").read_text())
         facts["encoding"] = Encoding(**facts["encoding"])
         facts["columns"] = [Column(**column) for column in facts["columns"]]
-        yield Converted(rows=StoredRows(folder / "rows"), **facts)
+        yield Table(**facts), StoredRows(folder / "rows")
 
 
 def read_table(
@@ -135,14 +133,8 @@ def _decide(
     )
     examples = [next(filter(None, texts), "") for texts in reader.head]
     positives = [text for text in profile.labels if label_class(text) == classes[1]]
-    return Table(
-        encoding=encoding,
-        columns=[
-            Column(reader.names[at], *roles[at], examples[at], widths[at]) for at in everything
-        ],
-        positive_label=min(positives, default=classes[1]),
-        notes=notes + profile.notes,
-    )
+    columns = [Column(reader.names[at], *roles[at], examples[at], widths[at]) for at in everything]
+    return Table(encoding, columns, min(positives, default=classes[1]), notes + profile.notes)
 
 
 def require_lists_fit(reader: Reader, trained: Encoding) -> None:

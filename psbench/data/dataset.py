@@ -27,7 +27,7 @@ class Dataset:
     def open(cls, folder: Path) -> "Dataset":
         """`folder` holds the rows `train` and `test`, and what `describe` wrote."""
         facts = json.loads((folder / "facts.json").read_text())
-        facts["encoding"] = facts["encoding"] and Encoding(**facts["encoding"])
+        facts["encoding"] = Encoding(**facts["encoding"]) if "encoding" in facts else None
         rows = map_rows(folder / "train")
         validation_rows = facts.pop("validation_rows")
         whole = cls(train=rows, validation=rows, test=map_rows(folder / "test"), **facts)
@@ -49,14 +49,7 @@ class Dataset:
         return self.train.slice(first, first + stop - start).on(backend)
 
 
-def describe(
-    folder: Path,
-    validation_rows: int,
-    notes: list[str],
-    best_auc: float | None,
-    encoding: Encoding | None = None,
-    crc32: int | None = None,
-) -> None:
-    facts = {"validation_rows": validation_rows, "notes": notes, "best_auc": best_auc}
-    facts |= {"encoding": encoding and asdict(encoding), "crc32": crc32}
-    (folder / "facts.json").write_text(json.dumps(facts))
+def describe(folder: Path, validation_rows: int = 0, **facts: object) -> None:
+    """`facts` are the fields of `Dataset` that hold no rows."""
+    facts["validation_rows"] = validation_rows
+    (folder / "facts.json").write_text(json.dumps(facts, default=asdict))

@@ -9,15 +9,6 @@ LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "class")
 POSITIVE_WORDS = ("yes", "y", "true", "t", "positive", "pos", "click", "clicked")
 NEGATIVE_WORDS = ("no", "n", "false", "f", "negative", "neg")
 
-INFINITY = r"[-+]?inf(inity)?"
-# Reads as a number, but nobody writes a quantity so: 007, 1e5, more digits than a float64 holds.
-NUMERIC_ID = r"0[0-9]+|-?[0-9]{16,}|[0-9]+e[0-9]+"
-HEX_ID = r"[0-9a-f]{8,}"
-# A quantity formatted for people: 1,234.5, 1 234, $5, 12%, (3).
-FORMATTED_NUMBER = (
-    "[-+\u2212(]?[$€£]?([0-9]{1,3}([,.' \xa0\u202f][0-9]{3})+|[0-9]+)([.,][0-9]+)?[ \xa0]?[-)%€]?"
-)
-
 
 def number_pattern(decimal_marks: str) -> str:
     return rf"[-+]?([0-9]+([{decimal_marks}][0-9]*)?|[{decimal_marks}][0-9]+)(e[-+]?[0-9]+)?"
@@ -26,12 +17,15 @@ def number_pattern(decimal_marks: str) -> str:
 @functools.cache
 def _kinds(decimal_mark: str) -> re.Pattern[str]:
     patterns = {
-        "numeric_id": NUMERIC_ID,
+        # Nobody writes a quantity so: 007, 1e5, more digits than a float64 holds.
+        "numeric_id": r"0[0-9]+|-?[0-9]{16,}|[0-9]+e[0-9]+",
         "number": number_pattern(decimal_mark),
         "missing": "|".join(map(re.escape, MISSING)),
-        "hex_id": HEX_ID,
-        "infinity": INFINITY,
-        "formatted_number": FORMATTED_NUMBER,
+        "hex_id": r"[0-9a-f]{8,}",
+        "infinity": r"[-+]?inf(inity)?",
+        # A quantity formatted for people: 1,234.5, 1 234, $5, 12%, (3).
+        "formatted_number": "[-+\u2212(]?[$€£]?([0-9]{1,3}([,.' \xa0\u202f][0-9]{3})+|[0-9]+)"
+        "([.,][0-9]+)?[ \xa0]?[-)%€]?",
     }
     return re.compile("|".join(f"(?P<{kind}>{text})" for kind, text in patterns.items()))
 

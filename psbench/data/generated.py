@@ -19,9 +19,9 @@ _CHUNK_ROWS = 16_384
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     model: str
-    batch_size: int
     samples: int  # by default, on up to 8 ranks
-    test_rows: int
+    batch_size: int = 1024
+    test_rows: int = 16_384
     lr_factor: float = 1.0  # times the optimizer's default
     slots: int = 0
     ids_per_slot: int = 1
@@ -37,9 +37,7 @@ class Workload:
 WORKLOADS = {
     "ctr": Workload(
         model="deepfm",
-        batch_size=1024,
         samples=393_216,
-        test_rows=16_384,
         slots=26,
         ids_per_slot=100_000,
         features=13,
@@ -49,9 +47,7 @@ WORKLOADS = {
     ),
     "sparse": Workload(
         model="logistic",
-        batch_size=1024,
         samples=196_608,
-        test_rows=16_384,
         lr_factor=2,
         slots=10,
         ids_per_slot=1_000_000,
@@ -100,12 +96,11 @@ class HiddenModel:
         dense = rng.standard_normal((rows, workload.features), np.float32)
 
         keys_per_row = max(workload.slots * mean, 1)
+        weights = np.bincount(sample, self._weights[slot, ids], rows)
         factors = self._factors[slot, ids]
         pairs = np.bincount(sample, factors, rows) ** 2 - np.bincount(sample, factors**2, rows)
         logits = (
-            workload.key_signal
-            * np.bincount(sample, self._weights[slot, ids], rows)
-            / keys_per_row**0.5
+            workload.key_signal * weights / keys_per_row**0.5
             + workload.pair_signal * pairs / (2**0.5 * keys_per_row)
             + workload.feature_signal * (dense @ self._feature_weights)
             - 1
@@ -127,6 +122,5 @@ def generate(folder: Path, workload: Workload, rows: int, validation_rows: int, 
     write_rows(folder / "train", (batch for batch, _ in train))
     batches, logits = zip(*hidden.chunks(workload.test_rows, stream=2), strict=True)
     write_rows(folder / "test", batches)
-    describe(
-        folder, validation_rows, [], auc(map_rows(folder / "test").labels, np.concatenate(logits))
-    )
+    best_auc = auc(map_rows(folder / "test").labels, np.concatenate(logits))
+    describe(folder, validation_rows, best_auc=best_auc)

@@ -2,8 +2,14 @@
 
 from collections import Counter
 
-from psbench.data import fields
-from psbench.data.fields import is_number, is_value, label_class
+from psbench.data.fields import (
+    LABEL_NAMES,
+    NEGATIVE_WORDS,
+    POSITIVE_WORDS,
+    is_number,
+    is_value,
+    label_class,
+)
 from psbench.data.reader import Decision, Reader
 from psbench.errors import InputError
 
@@ -30,7 +36,7 @@ def _named_column(reader: Reader, given: str | None) -> int:
     names = [name.lower() for name in reader.names]
     if given is None:
         named = [at for at, (role, _) in reader.declared.items() if role == "label"]
-        named = named or [at for at, name in enumerate(names) if name in fields.LABEL_NAMES]
+        named = named or [at for at, name in enumerate(names) if name in LABEL_NAMES]
         # Beside `label`, a column `y` or `class` is a feature.
         named = [at for at in named if names[at] not in ("y", "class")] or named
     else:
@@ -87,10 +93,8 @@ def choose_classes(
     def positiveness(name: str) -> tuple[float, ...]:
         if all(map(is_number, classes)):
             return (float(name),)
-        says_yes = name in (*fields.POSITIVE_WORDS, "1", "+") or name.startswith(">")
-        says_no = name in (*fields.NEGATIVE_WORDS, "0", "-") or name.startswith(
-            ("<", "no ", "not ")
-        )
+        says_yes = name in (*POSITIVE_WORDS, "1", "+") or name.startswith(">")
+        says_no = name in (*NEGATIVE_WORDS, "0", "-") or name.startswith(("<", "no ", "not "))
         return says_yes - says_no, -rows[name]
 
     return sorted(sorted(classes), key=positiveness)

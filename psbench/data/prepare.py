@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,12 +22,11 @@ _TRAINING_SHARE = 0.8
 _RUNS_PER_CHUNK = 256
 
 
-@dataclass(frozen=True)
-class Scaling:
+class Scaling(NamedTuple):
     """Dense features become sign(x)·log(1 + |x|), standardised. A missing value counts as 0."""
 
-    mean: Array
-    deviation: Array
+    mean: list[float]
+    deviation: list[float]
 
     @classmethod
     def fit(cls, rows: StoredRows, count: int) -> "Scaling":
@@ -39,7 +39,7 @@ class Scaling:
             mean = mean + shift * share
             squares = squares + values.var(axis=0) * len(values) + shift**2 * start * share
         deviation = np.sqrt(squares / count)
-        return cls(mean, np.where(deviation > 1e-9, deviation, 1))
+        return cls(mean.tolist(), np.where(deviation > 1e-9, deviation, 1).tolist())
 
     def apply(self, batch: Batch) -> Batch:
         return replace(batch, dense=(_compressed(batch.dense) - self.mean) / self.deviation)
@@ -48,9 +48,7 @@ class Scaling:
 def prepared(settings: DataOptions, progress: Progress = quiet) -> AbstractContextManager[Path]:
     """The folder of the data set, with no rows set aside for validation."""
     assert settings.data is not None
-    options = FileOptions(
-        **{entry.name: getattr(settings, entry.name) for entry in fields(FileOptions)}
-    )
+    options = FileOptions(**{name: getattr(settings, name) for name in FileOptions.declared()})
     sources = [Source.at(settings.data, options, progress)]
     if settings.test_data is not None:
         test_options = FileOptions(format=settings.format, max_rows=settings.eval_rows)
@@ -63,24 +61,22 @@ def prepared(settings: DataOptions, progress: Progress = quiet) -> AbstractConte
 
 def _write(folder: Path, settings: DataOptions, source: Source, held: Source | None = None) -> None:
     with ExitStack() as stack:
-        train = test = stack.enter_context(converted(source, settings.cache_dir))
-        notes = list(train.notes)
-        count = first_test_row = int(train.rows.count * _TRAINING_SHARE)
+        table, train = stack.enter_context(converted(source, settings.cache_dir))
+        test, notes = train, list(table.notes)
+        count = first_test_row = int(train.count * _TRAINING_SHARE)
         if held:
-            test = stack.enter_context(converted(held, settings.cache_dir, train.encoding))
-            notes += [f"In the test data, {note}" for note in test.notes]
-            count, first_test_row = train.rows.count, 0
-        test_end = min(test.rows.count, first_test_row + (settings.eval_rows or test.rows.count))
+            theirs, test = stack.enter_context(converted(held, settings.cache_dir, table.encoding))
+            notes += [f"In the test data, {note}" for note in theirs.notes]
+            count, first_test_row = train.count, 0
+        test_end = min(test.count, first_test_row + (settings.eval_rows or test.count))
 
-        scaling = Scaling.fit(train.rows, count)
-        shuffled = _shuffled(train.rows, count, settings.seed, source.progress)
+        scaling = Scaling.fit(train, count)
+        shuffled = _shuffled(train, count, settings.seed, source.progress)
         write_rows(folder / "train", map(scaling.apply, ahead(shuffled)), lasting=True)
-        in_order = test.rows.chunks(first_test_row, test_end)
+        in_order = test.chunks(first_test_row, test_end)
         write_rows(folder / "test", map(scaling.apply, ahead(in_order)), lasting=True)
-        encoding = replace(
-            train.encoding, mean=scaling.mean.tolist(), deviation=scaling.deviation.tolist()
-        )
-        describe(folder, 0, notes, None, encoding, train.rows.crc32(count))
+        encoding = replace(table.encoding, **scaling._asdict())
+        describe(folder, notes=notes, encoding=encoding, crc32=train.crc32(count))
 
 
 def _shuffled(rows: StoredRows, count: int, seed: int, progress: Progress) -> Iterator[Batch]:

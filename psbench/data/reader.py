@@ -167,9 +167,5 @@ def database() -> Any:
     """DuckDB, offline. Our SQL names columns by position; a user's text is only a parameter."""
     import duckdb  # A run that finds its rows in the cache does not pay for it.
 
-    off = [
-        "autoinstall_known_extensions",
-        "autoload_known_extensions",
-        "enable_external_file_cache",
-    ]
-    return duckdb.connect(config={"threads": 1, **dict.fromkeys(off, False)})
+    offline = dict.fromkeys(("autoinstall_known_extensions", "autoload_known_extensions"), False)
+    return duckdb.connect(config={"threads": 1, "enable_external_file_cache": False, **offline})

@@ -1,16 +1,17 @@
-"""The files that a path or a pattern names, and how the user asked for them to be read."""
+"""The files that a path or a pattern names, how they are to be read, and how far that has got."""
 
 import csv
 import glob
 import gzip
 import os
 import re
+import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, Self, TextIO
 
 from psbench.config import listed
 from psbench.data.options import FileOptions
@@ -19,30 +20,45 @@ from psbench.errors import InputError
 # Told what is being done, and what share of it is done.
 Progress = Callable[[str, float], None]
 
+_USUAL = FileOptions()
 _RANGE = re.compile(r"(\D*)(\d{1,5})\.\.\1(\d{1,5})(:\w+)?")
+_BAR_WIDTH = 20
+_INTERVAL_S = 2.0
 
 
 def quiet(doing: str, done: float) -> None:
     pass
 
 
-@dataclass(frozen=True, kw_only=True)
-class Source:
+class Bar:
+    """A line now and then, and none for a small file. Under mpirun, output cannot be redrawn."""
+
+    def __init__(self) -> None:
+        self._started = self._shown = time.monotonic()
+        self._last = ""
+
+    def __call__(self, doing: str, done: float) -> None:
+        now, state = time.monotonic(), f"{doing}: {done:.0%}"
+        if now - self._shown >= _INTERVAL_S and state != self._last:
+            self._shown, self._last = now, state
+            print(progress_line(state, done, now - self._started), file=sys.stderr, flush=True)
+
+
+def progress_line(doing: str, done: float, elapsed_s: float) -> str:
+    return f"[{'#' * round(done * _BAR_WIDTH):.<{_BAR_WIDTH}}] {elapsed_s:4.0f} s  {doing}"
+
+
+class Source(NamedTuple):
     name: str  # as the user gave it
     files: list[Path]
-    options: FileOptions = field(default_factory=FileOptions)
-    progress: Progress = quiet
+    options: FileOptions
+    progress: Progress
 
     @classmethod
     def at(
-        cls, name: str | Path, options: FileOptions | None = None, progress: Progress = quiet
-    ) -> "Source":
-        return cls(
-            name=str(name),
-            files=find_files(name),
-            options=options or FileOptions(),
-            progress=progress,
-        )
+        cls, name: str | Path, options: FileOptions = _USUAL, progress: Progress = quiet
+    ) -> Self:
+        return cls(str(name), find_files(name), options, progress)
 
 
 def find_files(name: str | Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,11 +36,12 @@ def open_sparse(source: Source, lines: list[str], format: str, trained: Encoding
     if format == "multislot":
         schema = dict.fromkeys(trained.names, True) if trained else _schema(source.options.slots)
         of_ids = {name for name, dense in schema.items() if not dense}
-        parse: Parser = partial(_multislot, _present(list(schema), lines, trained), of_ids)
+        present = _present(trained, lines) if trained else list(schema)
+        parse: Parser = partial(_multislot, present, of_ids)
     elif format == "libsvm":
         parse, schema = _libsvm, {_LABEL: False, _FEATURES: False}
     else:
-        parse = {"libffm": _libffm, "slot:id": _slot_id, "id:slot": _id_slot}[format]
+        parse = _libffm if format == "libffm" else partial(_pairs, format)
         schema = _find_slots(source, format, parse)
     names = trained.names if trained else list(schema)
     reader = _Sparse(source=source, format=format, names=names, parse=parse)
@@ -136,16 +138,12 @@ def _schema(text: str | None) -> dict[str, bool]:
     return schema
 
 
-def _present(names: list[str], lines: list[str], trained: Encoding | None) -> list[str]:
+def _present(trained: Encoding, lines: list[str]) -> list[str]:
     """The slots on each MultiSlot line. Rows to predict may all lack the label."""
-    filled = [line for line in lines if line.strip()]
-    try:
-        if trained and all(len(_counted_values(line)) == len(names) - 1 for line in filled):
-            return [
-                name for name, role in zip(names, trained.roles, strict=True) if role != "label"
-            ]
-    except ValueError:
-        pass  # The pass over the rows reports it, with its line.
+    names, [label] = trained.names, trained.positions("label")
+    with suppress(ValueError):  # The pass over the rows reports it, with its line.
+        if all(len(_counted_values(line)) == len(names) - 1 for line in lines if line.strip()):
+            return names[:label] + names[label + 1 :]
     return names
 
 
@@ -202,12 +200,14 @@ def _libffm(line: str) -> list[Entry]:
     return entries
 
 
-def _slot_id(line: str) -> list[Entry]:
-    return [(slot, text, 1) for slot, text in _pairs(line, 0, "slot:id")]
-
-
-def _id_slot(line: str) -> list[Entry]:
-    return [(slot, text, 1) for text, slot in _pairs(line, 1, "id:slot")]
+def _pairs(form: str, line: str) -> list[Entry]:
+    """`form` is slot:id or id:slot."""
+    entries, slot_side = list[Entry](), form.split(":").index("slot")
+    for token in line.split():
+        if len(pair := token.split(":")) != 2 or not pair[slot_side]:
+            raise ValueError(f"{token[:50]!r} is not {form}")
+        entries.append((pair[slot_side], pair[1 - slot_side], 1))
+    return entries
 
 
 def _multislot(names: list[str], of_ids: set[str], line: str) -> list[Entry]:
@@ -245,14 +245,6 @@ def _labelled(line: str) -> tuple[list[Entry], list[str]]:
     if not _REAL.fullmatch(tokens[0]):
         raise ValueError(f"the label is {tokens[0][:50]!r}, which is not one number")
     return [(_LABEL, tokens[0], 1)], tokens[1:]
-
-
-def _pairs(line: str, slot_side: int, form: str) -> list[list[str]]:
-    pairs = [token.split(":") for token in line.split()]
-    for pair in pairs:
-        if len(pair) != 2 or not pair[slot_side]:
-            raise ValueError(f"{':'.join(pair)[:50]!r} is not {form}")
-    return pairs
 
 
 def _index(digits: str) -> str:

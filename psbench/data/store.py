@@ -74,9 +74,8 @@ class StoredRows:
             shifts = np.cumsum(np.diff(places)) - places[:, 1]
             moved = [part[1:] + shift for part, shift in zip(parts, shifts, strict=True)]
             offsets = np.concatenate([[0], *moved])
-        labels = self.array("labels", rows)
         return Batch(
-            labels=labels,
+            labels=self.array("labels", rows),
             dense=self.dense(rows),
             keys=self.array("keys", places),
             slots=self._slots,
@@ -118,13 +117,10 @@ def map_rows(folder: Path) -> Batch:
     """The rows stay readable after the folder is deleted."""
     shape = json.loads((folder / "shape.json").read_text())
     arrays = {name: _mapped(folder / name, dtype) for name, dtype in _DTYPES.items()}
+    dense = arrays.pop("dense").reshape(len(arrays["labels"]), shape["features"])
+    optional = {name: arrays[name] for name in ("offsets", "values") if len(arrays[name])}
     return Batch(
-        labels=arrays["labels"],
-        dense=arrays["dense"].reshape(len(arrays["labels"]), shape["features"]),
-        keys=arrays["keys"],
-        slots=shape["slots"],
-        offsets=arrays["offsets"] if len(arrays["offsets"]) else None,
-        values=arrays["values"] if len(arrays["values"]) else None,
+        labels=arrays["labels"], dense=dense, keys=arrays["keys"], slots=shape["slots"], **optional
     )
 
 

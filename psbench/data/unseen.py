@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-
 from psbench.data import formats, header
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
@@ -52,7 +50,7 @@ def _write(folder: Path, source: Source, encoding: Encoding) -> None:
     dense = {places[at]: encoding.width(at) for at in encoding.positions("dense")}
     slots = [places[at] for at in encoding.positions("categorical")]
     profile = Profile(reader, None, list(dense))
-    scaling = Scaling(np.array(encoding.mean), np.array(encoding.deviation))
+    scaling = Scaling(encoding.mean, encoding.deviation)
 
     def batches() -> Iterator[Batch]:
         for cells in profile.counted_blocks():
@@ -65,7 +63,7 @@ def _write(folder: Path, source: Source, encoding: Encoding) -> None:
     notes = reader.notes + profile.notes
     for at in dense:
         profile.check_points(at, True, notes)
-    describe(folder, 0, notes, None)
+    describe(folder, notes=notes)
 
 
 def _open_delimited(source: Source, lines: list[str], encoding: Encoding) -> tuple[Reader, Places]:

@@ -1,29 +1,67 @@
-"""The output of `psbench data`."""
+"""What `psbench data` shows of a table, counted from the batches that training would get."""
 
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
 from rich.console import Console
 from rich.table import Column, Table
 
-from psbench.data.summary import Summary
+from psbench.data import conversion
+from psbench.data.header import SEPARATORS
+from psbench.data.source import Source
+from psbench.data.store import StoredRows
 from psbench.report.terminal import printable
 
 
-def print_summary(summary: Summary) -> None:
+def summarise(source: Source, table: conversion.Table, rows: StoredRows) -> dict[str, Any]:
+    """As --json prints it."""
+    positives = keys = 0
+    seen = [np.empty(0, np.uint64)]
+    for batch in rows.chunks(0, rows.count):
+        positives += int(np.count_nonzero(batch.labels))
+        keys += len(batch.keys)
+        seen.append(np.unique(batch.keys))
+        # Merging only when the new keys outnumber the merged ones keeps the work linear.
+        if sum(map(len, seen[1:])) > len(seen[0]):
+            seen = [np.unique(np.concatenate(seen))]
+    return {
+        "path": source.name,
+        "files": len(source.files),
+        "format": table.encoding.format,
+        "separator": SEPARATORS.get(table.encoding.separator),  # of delimited text
+        "header": table.encoding.header,
+        "rows": rows.count,
+        "positives": positives,
+        "positive_label": table.positive_label,
+        "dense_features": sum(table.inputs.dense.values()),
+        "slots": len(table.inputs.slots),
+        "keys": keys,  # occurrences
+        "unique_keys": len(np.unique(np.concatenate(seen))),
+        "columns": [asdict(column) for column in table.columns],
+        "notes": table.notes,
+    }
+
+
+def print_summary(summary: dict[str, Any]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = min(console.width, 100) if console.is_terminal else 100
-    header = "with a header" if summary.header else "no header"
-    layout = f", {summary.separator}-separated, {header}" if summary.separator else ""
-    share = summary.positives / summary.rows
+    header = "with a header" if summary["header"] else "no header"
+    layout = f", {summary['separator']}-separated, {header}" if summary["separator"] else ""
+    share = summary["positives"] / summary["rows"]
     facts = {
-        "File": summary.path + (f" ({summary.files:,} files)" if summary.files > 1 else ""),
-        "Format": summary.format + layout,
-        "Rows": f"{summary.rows:,}",
-        "Positives": f"{summary.positives:,} ({share:.1%}), labelled {summary.positive_label}",
-        "Features": f"{summary.dense_features} dense, {summary.slots} categorical",
-        "Keys": f"{summary.keys:,}, of which {summary.unique_keys:,} are unique",
+        "File": "{path} ({files:,} files)" if summary["files"] > 1 else "{path}",
+        "Format": "{format}" + layout,
+        "Rows": "{rows:,}",
+        "Positives": "{positives:,} ({share:.1%}), labelled {positive_label}",
+        "Features": "{dense_features} dense, {slots} categorical",
+        "Keys": "{keys:,}, of which {unique_keys:,} are unique",
     }
     grid = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
-    for name, value in [*facts.items(), *(("Note", note) for note in summary.notes)]:
-        grid.add_row(name, printable(value))
+    for name, template in facts.items():
+        grid.add_row(name, printable(template.format(share=share, **summary)))
+    for note in summary["notes"]:
+        grid.add_row("Note", printable(note))
 
     columns = Table(box=None, pad_edge=False)
     columns.add_column("#", justify="right")
@@ -31,10 +69,9 @@ def print_summary(summary: Summary) -> None:
     columns.add_column("Role")
     columns.add_column("Reason")
     columns.add_column("Example", overflow="fold", max_width=20)
-    for number, column in enumerate(summary.columns, start=1):
-        example = column.example if len(column.example) <= 20 else column.example[:17] + "..."
-        role = column.role + (f" ×{column.width}" if column.width > 1 else "")
-        columns.add_row(
-            str(number), printable(column.name), role, column.reason, printable(example)
-        )
+    for number, column in enumerate(summary["columns"], start=1):
+        name, example = printable(column["name"]), column["example"]
+        example = example if len(example) <= 20 else example[:17] + "..."
+        role = column["role"] + (f" ×{column['width']}" if column["width"] > 1 else "")
+        columns.add_row(str(number), name, role, column["reason"], printable(example))
     console.print(grid, "", columns)

@@ -1,7 +1,6 @@
 """Records as tables for the terminal, within 100 columns."""
 
 import textwrap
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -25,7 +24,6 @@ _LEGEND = (
     "running the model, pulling weights, pushing gradients, applying them, waiting for "
     "others. check: whether a separate test proved the strategy's arithmetic."
 )
-_BAR_WIDTH = 20
 
 
 def console(stderr: bool = False) -> Console:
@@ -218,21 +216,6 @@ def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list
 
 
 def _short(count: float) -> str:
-    return (
-        f"{count:,.0f}"
-        if count < 99_999
-        else f"{count / 1e3:.0f}k"
-        if count < 1e7
-        else f"{count / 1e6:.0f}M"
-    )
-
-
-class ProgressLines:
-    """A line for each step. Under mpirun output is a pipe, where redrawing would be noise."""
-
-    def __init__(self) -> None:
-        self._console, self._started = console(stderr=True), time.monotonic()
-
-    def __call__(self, doing: str, done: float) -> None:
-        bar = ("#" * round(done * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
-        self._console.print(f"[{bar}] {time.monotonic() - self._started:4.0f} s  {doing}")
+    if count < 99_999:
+        return f"{count:,.0f}"
+    return f"{count / 1e3:.0f}k" if count < 1e7 else f"{count / 1e6:.0f}M"

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from psbench.data import conversion, progress
+from psbench.data import conversion
 from psbench.data.cache import cached
 from psbench.data.dataset import Dataset
 from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
-from psbench.data.source import Source
+from psbench.data.source import Bar, Source
 from psbench.errors import InputError
 
 TABLE = "x,city,label\n" + "5,a,0\n7,b,1\n" * 5
@@ -102,8 +102,8 @@ def test_a_failed_conversion_leaves_no_rows(entry, write, tmp_path):
 
 
 def test_the_bar_shows_each_stage_on_standard_error(write, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_INTERVAL_S", 0)
-    with prepared(DataOptions(data=str(write(TABLE))), progress.Bar()):
+    monkeypatch.setattr("psbench.data.source._INTERVAL_S", 0)
+    with prepared(DataOptions(data=str(write(TABLE))), Bar()):
         output = capsys.readouterr()
     stages = [line.split()[-2:] for line in output.err.splitlines()]
     assert stages == [[f"{stage}:", "100%"] for stage in ("checking", "converting", "shuffling")]
