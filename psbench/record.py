@@ -14,12 +14,8 @@ from psbench.files import replacing
 SCHEMA = 1
 # Settings that say where results go or how long to wait, and change no result.
 INCIDENTAL = ("out", "html", "trace", "dry_run", "timeout", "cache_dir")
-_SETTINGS_SHOWN = {
-    "samples": int,
-    "repeats": int,
-    "batch_size": int | None,
-    "global_batch": int | None,
-}
+_SETTINGS_SHOWN: dict[str, Any] = {"samples": int, "repeats": int}
+_SETTINGS_SHOWN |= dict.fromkeys(("batch_size", "global_batch"), int | None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,8 +207,16 @@ class Estimate(NamedTuple):
     seconds: float = 0.0  # of all its trainings
 
 
+@dataclass(frozen=True)
+class _JsonFile:
+    def write(self, path: Path) -> None:
+        """Atomically, so that a run that is killed leaves its last whole record."""
+        with replacing(path) as file:
+            file.write(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
+
+
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class Record(_JsonFile):
     schema: int = SCHEMA
     started: str
     complete: bool
@@ -250,10 +254,6 @@ class Record:
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}. Restore it, or run again.") from error
 
-    def write(self, path: Path) -> None:
-        """Atomically, so that a run that is killed leaves its last whole record."""
-        _write(asdict(self), path)
-
 
 @dataclass(frozen=True, kw_only=True)
 class CommResult:
@@ -272,19 +272,11 @@ class CommResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommRecord:
+class CommRecord(_JsonFile):
     comm_schema: int = 1
     cluster: ClusterFacts
     optimizer: str
     results: list[CommResult]
-
-    def write(self, path: Path) -> None:
-        _write(asdict(self), path)
-
-
-def _write(content: dict[str, Any], path: Path) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
 def _typed(kind: Any, value: Any, where: str) -> Any:

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import truediv
 from statistics import median
 from typing import Any, Protocol
 
@@ -28,7 +29,7 @@ from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Job
 from psbench.strategies.parameter_server import SynchronousServer
 from psbench.tables.keys import even_slices
-from psbench.tables.optimizers import Optimizer, OptimizerOptions
+from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import Push, TableSpec
 from psbench_kernels import Array
 
@@ -68,24 +69,12 @@ class _WithoutUpdate(SynchronousServer):
 class RoundTrip:
     """Every worker pushes a dense table to the servers of ps-sync, pulls it, or both at once."""
 
-    def __init__(
-        self,
-        placement: Placement,
-        settings: OptimizerOptions,
-        values: int,
-        *,
-        push: bool,
-        pull: bool,
-    ) -> None:
-        optimizer = Optimizer(name=settings.optimizer, lr=0.01)
+    def __init__(self, placement: Placement, values: int, name: str, optimizer: Optimizer) -> None:
         table = TableSpec(name=_TABLE, sparse=False, width=values, optimizer=optimizer)
-        job, team = (
-            placement.job([table], {_TABLE: pattern(values, _WEIGHTS)}),
-            placement.team,
-        )
+        job, team = placement.job([table], {_TABLE: pattern(values, _WEIGHTS)}), placement.team
         assert team.members is not None
         self._members, self._backend, self._values = team.members, job.backend, values
-        self._pushes, self._pulls = push, pull
+        self._pushes, self._pulls = push, pull = "push" in name, "pull" in name
         self._grads = job.backend.to_device(np.ones(values if team.workers else 0, np.float32))
         self._end = self._start(_WithoutUpdate, job)
         self.ways: Ways = {"psbench": partial(self._through, self._end), "mpi": self._plain}
@@ -107,14 +96,10 @@ class RoundTrip:
         end, backend = self._end, self._backend
         if isinstance(end, Server):
             end.serve()
-            return sum(
-                _differing(
-                    backend.to_host(peer.grads[_TABLE]),
-                    pattern(self._values, peer.rank)[self._part],
-                )
-                for peer in end.peers
-                if self._pushes
-            )
+            if not self._pushes:
+                return 0
+            pushed = [(peer.rank, backend.to_host(peer.grads[_TABLE])) for peer in end.peers]
+            return sum(_differing(got, pattern(self._values, r)[self._part]) for r, got in pushed)
         self._grads = backend.to_device(pattern(self._values, self._members.rank))
         end.dense[_TABLE].fill(0)
         self._through(end, 1)
@@ -147,7 +132,7 @@ class RoundTrip:
 
 
 class _Collective:
-    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
+    def __init__(self, placement: Placement, values: int) -> None:
         job = placement.job([], {})
         assert job.team.workers is not None
         self._workers, self._backend = job.team.workers, job.backend
@@ -156,13 +141,22 @@ class _Collective:
         self._host = np.full(values, 0, np.float32)
         self._array = job.backend.to_device(self._host.copy())
 
+    def _plain(self, blocking: Any, nonblocking: Any, buffers: tuple[Any, ...], times: int) -> None:
+        for _ in range(times):
+            if self._workers.waiter.spin:
+                blocking(*buffers)
+            else:
+                _finish(self._workers, [nonblocking(*buffers)])
+
 
 class DenseSum(_Collective):
     """The sum of a dense gradient over all ranks."""
 
-    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
-        super().__init__(placement, settings, values)
-        self.ways: Ways = {"psbench": self._through, "mpi": self._plain}
+    def __init__(self, placement: Placement, values: int) -> None:
+        super().__init__(placement, values)
+        comm, in_place = self._workers.comm, (None, self._host)
+        plain = partial(self._plain, comm.Allreduce, comm.Iallreduce, in_place)
+        self.ways: Ways = {"psbench": self._through, "mpi": plain}
 
     def wrong_values(self) -> int:
         values, ranks = len(self._host), self._workers.size
@@ -175,25 +169,19 @@ class DenseSum(_Collective):
         for _ in range(times):
             self._transport.start_allreduce(self._array)()
 
-    def _plain(self, times: int) -> None:
-        workers = self._workers
-        for _ in range(times):  # None is MPI's "in place"
-            if workers.waiter.spin:
-                workers.comm.Allreduce(None, self._host)
-            else:
-                _finish(workers, [workers.comm.Iallreduce(None, self._host)])
-
 
 class Allgather(_Collective):
     """Each rank sends its part of an array to all, as allreduce spreads merged sparse rows."""
 
-    def __init__(self, placement: Placement, settings: OptimizerOptions, values: int) -> None:
-        super().__init__(placement, settings, values)
+    def __init__(self, placement: Placement, values: int) -> None:
+        super().__init__(placement, values)
         self._parts = even_slices(values, self._workers.size)
-        self._counts = [part.stop - part.start for part in self._parts]
-        self._host_own = pattern(values, self._workers.rank)[self._parts[self._workers.rank]].copy()
-        self._own = self._backend.to_device(self._host_own.copy())
-        self.ways: Ways = {"psbench": self._through, "mpi": self._plain}
+        counts = [part.stop - part.start for part in self._parts]
+        host_own = pattern(values, self._workers.rank)[self._parts[self._workers.rank]].copy()
+        self._own = self._backend.to_device(host_own.copy())
+        comm, buffers = self._workers.comm, (host_own, (self._host, counts))
+        plain = partial(self._plain, comm.Allgatherv, comm.Iallgatherv, buffers)
+        self.ways: Ways = {"psbench": self._through, "mpi": plain}
 
     def wrong_values(self) -> int:
         self._array.fill(0)
@@ -208,14 +196,6 @@ class Allgather(_Collective):
         for _ in range(times):
             self._transport.exchange(lane)
 
-    def _plain(self, times: int) -> None:
-        workers, gathered = self._workers, (self._host, self._counts)
-        for _ in range(times):
-            if workers.waiter.spin:
-                workers.comm.Allgatherv(self._host_own, gathered)
-            else:
-                _finish(workers, [workers.comm.Iallgatherv(self._host_own, gathered)])
-
 
 def _finish(group: Group, requests: list[Any]) -> None:
     """Plain MPI at its best: it blocks on a core of its own, and polls on a shared one."""
@@ -229,14 +209,8 @@ def _differing(found: Array, expected: Array) -> int:
     return int(np.count_nonzero(found != expected))
 
 
-# Each operation's maker, and the strategy whose roles it takes.
-OPERATIONS: dict[str, tuple[Callable[[Placement, OptimizerOptions, int], Timed], str]] = {
-    "push": (partial(RoundTrip, push=True, pull=False), "ps-sync"),
-    "pull": (partial(RoundTrip, push=False, pull=True), "ps-sync"),
-    "push+pull": (partial(RoundTrip, push=True, pull=True), "ps-sync"),
-    "allreduce": (DenseSum, "allreduce"),
-    "allgather": (Allgather, "allreduce"),
-}
+_COLLECTIVES: dict[str, Callable[..., Timed]] = {"allreduce": DenseSum, "allgather": Allgather}
+OPERATIONS = ("push", "pull", "push+pull", *_COLLECTIVES)
 
 
 def benchmark(
@@ -255,19 +229,19 @@ def benchmark(
     needed = _COPIES * max(sizes) * len(cluster.host)
     if any(cluster.everyone.allgather(needed > backend.free_bytes())):
         raise InputError(f"buffers of {max(sizes):,} bytes may not fit in memory. Lower --sizes.")
+    optimizer = Optimizer(name=settings.optimizer, lr=0.01)
     for name in names:
-        make, strategy = OPERATIONS[name]
+        make = _COLLECTIVES.get(name) or partial(RoundTrip, name=name, optimizer=optimizer)
+        kind = STRATEGIES["allreduce" if name in _COLLECTIVES else "ps-sync"]  # for its roles
         with required(name):
-            placement = place(cluster, settings, name, STRATEGIES[strategy], devices, backend)
+            placement = place(cluster, settings, name, kind, devices, backend)
         for size in sizes:
             progress(f"{name}, {size:,} bytes", len(results) / (len(names) * len(sizes)))
             values, own = math.ceil(size / _VALUE_BYTES), None
             if placement.team.members:
-                own = _measured(make(placement, settings, values), placement, repeats)
+                own = _measured(make(placement, values), placement, repeats)
             seconds, wrong = next(filter(None, cluster.everyone.allgather(own)))
-            ratios = [
-                mpi / ours for mpi, ours in zip(seconds["mpi"], seconds["psbench"], strict=True)
-            ]
+            ratios = map(truediv, seconds["mpi"], seconds["psbench"])
             results.append(
                 CommResult(
                     operation=name,

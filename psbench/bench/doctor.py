@@ -1,5 +1,6 @@
 """Whether this cluster is fit for a run, and what to do where it is not."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,64 +25,51 @@ class Finding(NamedTuple):
     fatal: bool = False
 
 
-def examine(cluster: Cluster, settings: Settings) -> list[Finding]:
+def examine(cluster: Cluster, settings: Settings) -> Iterator[Finding]:
     """Collective."""
     devices = choose_devices(cluster, settings)
-    shared_bytes = min(cluster.everyone.allgather(machine.free_shared_bytes()))
+    yield Finding("MPI", library_name())
+
     sizes = ", ".join(str(len(node)) for node in cluster.nodes)
-    cores_remedy = None
+    fact = f"{len(cluster.nodes)}, with {sizes} rank(s), on {len(cluster.hosts)} machine(s)"
+    remedy = "Start it under mpirun to compare strategies." if cluster.size == 1 else None
+    yield Finding("nodes", fact, remedy)
+
+    remedy = None
     if cluster.oversubscribed:
-        cores_remedy = f"Ranks share cores. To see scaling, start {cluster.cores} or fewer."
+        remedy = f"Ranks share cores. To see scaling, start {cluster.cores} or fewer."
     elif cluster.cores_of(cluster.hosts[0]) > cluster.cores_of([0]):
-        cores_remedy = "Ranks are bound, so single cannot use all cores. Use --bind-to none."
-    return [
-        Finding("MPI", library_name()),
-        Finding(
-            "nodes",
-            f"{len(cluster.nodes)}, with {sizes} rank(s), on {len(cluster.hosts)} machine(s)",
-            "Start it under mpirun to compare strategies." if cluster.size == 1 else None,
-        ),
-        Finding("cores", f"{cluster.cores} ({machine.processor_name()})", cores_remedy),
-        Finding(
-            "shared memory",
-            f"{shared_bytes / 1e6:,.0f} MB free",
-            "hogwild may run out. Enlarge /dev/shm (with Docker: --shm-size)."
-            if shared_bytes < _ENOUGH_SHARED_BYTES
-            else None,
-        ),
-        *_gpus(devices),
-        _messages(cluster, settings, devices),
-    ]
+        remedy = "Ranks are bound, so single cannot use all cores. Use --bind-to none."
+    yield Finding("cores", f"{cluster.cores} ({machine.processor_name()})", remedy)
+
+    shared_bytes = min(cluster.everyone.allgather(machine.free_shared_bytes()))
+    fact = f"{shared_bytes / 1e6:,.0f} MB free"
+    remedy = "hogwild may run out. Enlarge /dev/shm (with Docker: --shm-size)."
+    yield Finding("shared memory", fact, remedy if shared_bytes < _ENOUGH_SHARED_BYTES else None)
+
+    yield from _gpus(devices)
+    yield _messages(cluster, settings, devices)
 
 
-def _gpus(devices: Devices) -> list[Finding]:
+def _gpus(devices: Devices) -> Iterator[Finding]:
     if not devices.gpu_of:
         lack = load_device()[1]
-        return [
-            Finding("GPUs", "none in use", lack and f"To use one: {lack}."),
-            Finding("CUDA-aware MPI", "not needed"),
-        ]
-    shared = len(devices.gpu_of) > devices.gpus
-    return [
-        Finding(
-            "GPUs",
-            f"{devices.gpus} × {devices.model}, for {len(devices.gpu_of)} rank(s)",
-            "Ranks take turns on a GPU. Give each worker its own." if shared else None,
-        ),
-        Finding(
-            "CUDA-aware MPI",
-            "yes" if devices.mpi_says_aware else "no",
-            None
-            if devices.mpi_says_aware
-            else "Messages go through the host. Load a CUDA-aware MPI, and switch it on (Open MPI: "
-            "OMPI_MCA_opal_cuda_support=true; Cray: MPICH_GPU_SUPPORT_ENABLED=1).",
-        ),
-        Finding(
-            "collectives",
-            "NCCL" if devices.nccl else "MPI",
-            None if devices.nccl else "For NCCL, install it and give each rank a GPU of its own.",
-        ),
-    ]
+        yield Finding("GPUs", "none in use", lack and f"To use one: {lack}.")
+        yield Finding("CUDA-aware MPI", "not needed")
+        return
+    fact = f"{devices.gpus} × {devices.model}, for {len(devices.gpu_of)} rank(s)"
+    remedy = "Ranks take turns on a GPU. Give each worker its own."
+    yield Finding("GPUs", fact, remedy if len(devices.gpu_of) > devices.gpus else None)
+
+    remedy = (
+        "Messages go through the host. Load a CUDA-aware MPI, and switch it on (Open MPI: "
+        "OMPI_MCA_opal_cuda_support=true; Cray: MPICH_GPU_SUPPORT_ENABLED=1)."
+    )
+    aware = devices.mpi_says_aware
+    yield Finding("CUDA-aware MPI", "yes") if aware else Finding("CUDA-aware MPI", "no", remedy)
+
+    remedy = "For NCCL, install it and give each rank a GPU of its own."
+    yield Finding("collectives", "NCCL") if devices.nccl else Finding("collectives", "MPI", remedy)
 
 
 def _messages(cluster: Cluster, settings: RoleOptions, devices: Devices) -> Finding:
@@ -101,18 +89,13 @@ def _messages(cluster: Cluster, settings: RoleOptions, devices: Devices) -> Find
         for peer in peers:
             transport.receive(incoming[peer], ranks.index(peer), transfers)
             transport.send(outgoing, ranks.index(peer), transfers)
-        transport.wait(
-            transfers, "a test message (check the firewall, and MPI's network interface)"
-        )
-        wrong = [
-            f"{p} to {cluster.rank}"
-            for p in peers
-            if (backend.to_host(incoming[p]) != pattern + p).any()
-        ]
+        awaited = "a test message (check the firewall, and MPI's network interface)"
+        transport.wait(transfers, awaited)
+        for peer in peers:
+            if (backend.to_host(incoming[peer]) != pattern + peer).any():
+                wrong.append(f"{peer} to {cluster.rank}")
     if damaged := [pair for pairs in cluster.everyone.allgather(wrong) for pair in pairs]:
         remedy = "Try --cuda-aware off, or another MPI library."
         return Finding("messages", f"damaged from rank {', '.join(damaged)}", remedy, fatal=True)
-    return Finding(
-        "messages",
-        f"whole between {len(roles.workers)} worker(s) and {len(roles.servers)} server(s)",
-    )
+    fact = f"whole between {len(roles.workers)} worker(s) and {len(roles.servers)} server(s)"
+    return Finding("messages", fact)

@@ -66,9 +66,8 @@ def target_auc(entries: list[Entry], settings: RunSettings) -> float | None:
                 start = max(start, 0.5)
             if end - start >= _LEAST_GAIN and not any(run.diverged for run in entry.measurements):
                 serial = entry.placement.kind.synchronous
-                baselines.append(
-                    (serial and len(entry.placement.team.roles.workers) == 1, serial, end, start)
-                )
+                alone = serial and len(entry.placement.team.roles.workers) == 1
+                baselines.append((alone, serial, end, start))
     if not baselines:
         return None
     *_, end, start = max(baselines)
@@ -103,7 +102,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None) -> Resu
         return found
     repeats = [_repeat(run, target) for run in runs]
     tallies = [tally for run in runs for tally in run.workers + run.servers]
-    pushes = sum(tally.staleness_count for tally in tallies)
+    by_staleness = np.sum([tally.staleness_histogram for tally in tallies], axis=0)
     times = [math.inf if r.time_to_target_s is None else r.time_to_target_s for r in repeats]
     return replace(
         found,
@@ -122,7 +121,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None) -> Resu
         server_phases_s=_phases([[t.wall_s for t in run.servers] for run in runs]),
         server_phases_cpu_s=_phases([[t.cpu_s for t in run.servers] for run in runs]),
         staleness={
-            "mean": sum(tally.staleness_sum for tally in tallies) / max(pushes, 1),
+            "mean": sum(tally.staleness_sum for tally in tallies) / max(int(by_staleness.sum()), 1),
             "max": max(tally.staleness_max for tally in tallies),
         },
         peak_rss_bytes={
@@ -133,15 +132,8 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None) -> Resu
         server_loads=_loads(roles.servers, [run.servers for run in runs]),
         exchange_s=median(fmean(map(_exchange_s, run.workers)) for run in runs),
         straggling_s=max(0.0, median(run.straggling_s for run in runs)),
-        staleness_histogram=np.trim_zeros(
-            np.sum([tally.staleness_histogram for tally in tallies], axis=0), "b"
-        ).tolist(),
+        staleness_histogram=np.trim_zeros(by_staleness, "b").tolist(),
     )
-
-
-def time_to_target(curve: list[Point], target: float | None) -> float | None:
-    reached = crossing(curve, target)
-    return reached[0] if reached else None
 
 
 def _loads(ranks: tuple[int, ...], runs: list[list[Tally]]) -> list[Load]:
@@ -163,13 +155,14 @@ def _exchange_s(worker: Tally) -> float:
 
 
 def _repeat(run: Measurement, target: float | None) -> Repeat:
+    best, reached = _chosen(run.curve), crossing(run.curve, target)
     return Repeat(
         seed=run.seed,
         seconds=run.seconds,
         samples_per_s=run.samples / run.seconds,
-        auc=_chosen(run.curve).auc,
-        log_loss=_chosen(run.curve).log_loss,
-        time_to_target_s=time_to_target(run.curve, target),
+        auc=best.auc,
+        log_loss=best.log_loss,
+        time_to_target_s=reached[0] if reached else None,
         curve=run.curve,
     )
 

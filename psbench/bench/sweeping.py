@@ -2,12 +2,12 @@
 
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from psbench.bench import RunSettings, runner
@@ -25,8 +25,7 @@ _MOST_POINTS = 10_000
 _TRUTHS = {"true": True, "on": True, "false": False, "off": False}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Point:
+class _Point(NamedTuple):
     """One point of the sweep."""
 
     sweep: Sweep
@@ -134,12 +133,9 @@ def _points(
         named = (f"{name}={quote(str(point[name]), safe='')}" for name in sorted(point))
         path = folder / f"{','.join(named)}.json"
         settings = replace(RunSettings.of(**overlay(given, own)), out=str(path), html="none")
-        yield _Point(
-            sweep=Sweep(point=point, scaling=scaling if "ranks" in axes else None, shared=shared),
-            ranks=point.get("ranks", ranks),
-            settings=runner.checked(settings, point.get("ranks", ranks)),
-            path=path,
-        )
+        at = Sweep(point=point, scaling=scaling if "ranks" in axes else None, shared=shared)
+        own_ranks = point.get("ranks", ranks)
+        yield _Point(at, own_ranks, runner.checked(settings, own_ranks), path)
 
 
 def _finished(folder: Path, at: _Point) -> list[str]:

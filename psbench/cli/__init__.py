@@ -1,7 +1,6 @@
 """The command line: flags in, exit codes out."""
 
 import sys
-from collections.abc import Callable
 
 import typer
 
@@ -11,18 +10,7 @@ from psbench.cli.run import infer, run, sweep, train
 from psbench.cluster.launch import launch, wait_for_first_rank
 from psbench.errors import PsbenchError
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "run": run,
-    "sweep": sweep,
-    "report": report,
-    "compare": compare,
-    "predict": predict,
-    "comm": comm,
-    "train": train,
-    "infer": infer,
-    "data": data,
-    "doctor": doctor,
-}
+_COMMANDS = (run, sweep, report, compare, predict, comm, train, infer, data, doctor)
 _WITHOUT_MPI = ("data", "report", "compare", "predict")
 
 app = typer.Typer(
@@ -32,8 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, command in COMMANDS.items():
-    app.command(name)(command)
+for command in _COMMANDS:
+    app.command()(command)
 
 
 def main() -> None:
@@ -48,7 +36,7 @@ def main() -> None:
     except PsbenchError as error:
         message, exit_code = str(error), error.exit_code
     except typer.TyperException as error:
-        name = arguments[0] if arguments[0] in COMMANDS else "run"
+        name = next((c.__name__ for c in _COMMANDS if c.__name__ == arguments[0]), "run")
         message, exit_code = f"{error.format_message()} See psbench {name} --help.", 2
     if first_rank:
         print(f"psbench: {message}", file=sys.stderr, flush=True)

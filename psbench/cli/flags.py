@@ -31,15 +31,14 @@ def flags_of(kind: type[Options], but: Collection[str] = ()) -> dict[str, Option
     return {name: declared for name, declared in ordered if name not in but}
 
 
-def typer_option(name: str, declared: Option) -> Any:
+def _annotation(name: str, declared: Option) -> Any:
     metavar = "|".join(declared.choices) if len(declared.choices) < 4 else ""
     choices = "" if metavar or not declared.choices else f" One of {', '.join(declared.choices)}."
-    return typer.Option(
-        flag(name),
-        help=declared.help + choices,
-        metavar=metavar or None,
-        rich_help_panel=declared.group,
+    help = declared.help + choices
+    shown = typer.Option(
+        flag(name), help=help, metavar=metavar or None, rich_help_panel=declared.group
     )
+    return Annotated[declared.type or declared.kind, shown]
 
 
 def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Callable[..., None]]:
@@ -56,14 +55,11 @@ def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Callable[..
 
         parameters = [parameter("context", typer.Context, inspect.Parameter.empty)]
         for name, declared in options.items():
-            annotation: Any = Annotated[
-                declared.type or declared.kind, typer_option(name, declared)
-            ]
-            parameters.append(parameter(name, annotation, declared.default))
+            parameters.append(parameter(name, _annotation(name, declared), declared.default))
         parameters.append(parameter("config", Annotated[Path | None, _CONFIG], None))
         parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         parsed.__annotations__ = {p.name: p.annotation for p in parameters}
-        parsed.__doc__ = command.__doc__
+        parsed.__name__, parsed.__doc__ = command.__name__, command.__doc__
         return parsed
 
     return decorated
@@ -93,4 +89,4 @@ def on_all_ranks(timeout_s: float) -> Iterator[tuple[Cluster, Progress]]:
 
         # A line for each step: under mpirun output is a pipe, where redrawing would be noise.
         show, started = console(stderr=True).print, time.monotonic()
-        yield cluster, lambda *step: show(progress_line(*step, time.monotonic() - started))
+        yield cluster, lambda doing, done: show(progress_line(doing, done, started))

@@ -63,7 +63,7 @@ def doctor(given: dict[str, Any]) -> None:
     with on_all_ranks(settings.timeout) as (cluster, _):
         from psbench.bench.doctor import examine
 
-        findings = examine(cluster, settings)
+        findings = list(examine(cluster, settings))
 
         def show() -> None:
             for topic, fact, remedy, _fatal in findings:

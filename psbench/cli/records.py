@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,8 @@ from psbench.config import choose, listed
 from psbench.errors import InputError
 from psbench.predict import PREDICTABLE, Calibration, crossovers, forecast, measured_error
 from psbench.record import Record
+from psbench.report.compare import changes, differences
+from psbench.report.study import Study
 from psbench.traffic import Site
 
 _Records = Annotated[
@@ -23,22 +25,19 @@ _SECONDS = {"us": 1e-6, "ms": 1e-3}
 _MOST_NODES, _MOST_PER_NODE, _MOST_SITES = 4096, 1024, 256
 
 
+def _file(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help)
+
+
 def report(
     records: _Records,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="One page, with plots.")] = None,
-    markdown: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Verdicts and tables.")
-    ] = None,
-    csv: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A row for each run and strategy.")
-    ] = None,
-    picture: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="One overview, as .svg or .png.")
-    ] = None,
+    html: Annotated[Path | None, _file("One page, with plots.")] = None,
+    markdown: Annotated[Path | None, _file("Verdicts and tables.")] = None,
+    csv: Annotated[Path | None, _file("A row for each run and strategy.")] = None,
+    picture: Annotated[Path | None, _file("One overview, as .svg or .png.")] = None,
 ) -> None:
     """Make reports from one record or many. Without a file to write, print the verdict."""
     from psbench.report import documents, terminal
-    from psbench.report.study import Study
 
     paths = [path for path in (html, markdown, csv, picture) if path]
     if picture and picture.suffix.lower() not in (".svg", ".png"):
@@ -51,26 +50,15 @@ def report(
     makers = ((html, documents.html), (markdown, documents.markdown), (csv, documents.spreadsheet))
     for path, make in makers:
         if path:
-            save(path, make(study).encode())
+            documents.save(path, make(study).encode())
     if picture:
         from psbench.report.figures import overview
 
-        save(picture, overview(study, picture.suffix.lower()[1:]))
+        documents.save(picture, overview(study, picture.suffix.lower()[1:]))
     if not paths and len(study.runs) == 1:
         terminal.print_record(study.runs[0].record)
     elif not paths:
         terminal.print_study(study)
-
-
-def save(path: Path, content: bytes) -> None:
-    from psbench.report.terminal import printable
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Give another file.") from error
-    print(f"Report: {printable(str(path))}", flush=True)
 
 
 def compare(
@@ -81,7 +69,6 @@ def compare(
     ] = 0.05,
 ) -> None:
     """Compare two records, and exit with 1 if the new one is worse beyond noise."""
-    from psbench.report.compare import changes, differences
     from psbench.report.terminal import print_changes
 
     if not 0 <= tolerance <= 10:
@@ -106,25 +93,17 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Estimate speed and memory on other clusters. A flag that describes one may be a list."""
-    grid = product(
-        _counts("--nodes", nodes, 1, _MOST_NODES),
-        _quantities("--bandwidth", bandwidth, _BITS_PER_S),
-        _quantities("--latency", latency, _SECONDS),
-        _counts("--ranks-per-node", ranks_per_node, 1, _MOST_PER_NODE),
-        _counts("--cores-per-node", cores_per_node, 1, _MOST_PER_NODE) if cores_per_node else [0],
-        _counts("--server-nodes", server_nodes, 0, _MOST_NODES),
-    )
-    sites = [
-        Site(
-            nodes=count,
-            bits_per_s=bits_per_s,
-            latency_s=latency_s,
-            ranks_per_node=ranks,
-            cores_per_node=cores or ranks,
-            server_nodes=spare,
-        )
-        for count, bits_per_s, latency_s, ranks, cores, spare in grid
-    ]
+    axes: dict[str, list[Any]] = {
+        "nodes": _counts("--nodes", nodes, 1, _MOST_NODES),
+        "bits_per_s": _quantities("--bandwidth", bandwidth, _BITS_PER_S),
+        "latency_s": _quantities("--latency", latency, _SECONDS),
+        "ranks_per_node": _counts("--ranks-per-node", ranks_per_node, 1, _MOST_PER_NODE),
+    }
+    if cores_per_node:
+        axes["cores_per_node"] = _counts("--cores-per-node", cores_per_node, 1, _MOST_PER_NODE)
+    axes["server_nodes"] = _counts("--server-nodes", server_nodes, 0, _MOST_NODES)
+    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    sites = [Site(**{"cores_per_node": point["ranks_per_node"]} | point) for point in points]
     if len(sites) > _MOST_SITES:
         raise InputError(f"the lists make {len(sites)} clusters. Ask for at most {_MOST_SITES}.")
     if not all(site.bits_per_s for site in sites):
@@ -134,18 +113,17 @@ def predict(
         for name in listed(strategies) or [""]
     ]
     names = [name for name in PREDICTABLE if name in names or "all" in names]
-    source = Record.read(record)
-    calibration = Calibration(source)
+    calibration = Calibration(Record.read(record))
     forecasts = [forecast(calibration, site, names, servers) for site in sites]
-    changes = list(crossovers(forecasts))
     if as_json:
         content = {"prediction_schema": 1, "predicted": True, "measured_error": measured_error()}
-        content |= {"forecasts": [*map(asdict, forecasts)], "crossovers": [*map(asdict, changes)]}
+        content["forecasts"] = [asdict(entry) for entry in forecasts]
+        content["crossovers"] = [asdict(entry) for entry in crossovers(forecasts)]
         print(json.dumps(content, indent=1, allow_nan=False))
         return
     from psbench.report.printouts import print_forecasts
 
-    print_forecasts(source, calibration, names, forecasts, changes)
+    print_forecasts(calibration, names, forecasts)
 
 
 def _counts(flag: str, text: str, least: int, most: int) -> list[int]:

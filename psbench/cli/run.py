@@ -8,10 +8,10 @@ import typer
 
 from psbench.bench import RunSettings
 from psbench.cli.flags import flags_of, on_all_ranks, taken, with_flags
-from psbench.cli.records import save
 from psbench.config import COMMON, Options, option
 from psbench.files import require_writable
 from psbench.record import Record
+from psbench.report.study import Study
 from psbench.training import InferSettings, TrainSettings
 
 
@@ -41,10 +41,11 @@ def run(given: dict[str, Any]) -> None:
         record = runner.run(cluster, settings, progress)
 
         def show() -> None:
-            from psbench.report.terminal import print_record
+            from psbench.report import documents, terminal
 
-            print_record(record)
-            _write_page([record], settings.html or Path(record.config["out"]).with_suffix(".html"))
+            terminal.print_record(record)
+            page = settings.html or Path(record.config["out"]).with_suffix(".html")
+            documents.save_page(Study([record]), page)
 
         # All wait: a launcher may kill the rest once one rank exits with 1.
         cluster.everyone.on_first(show)
@@ -67,25 +68,16 @@ def sweep(given: dict[str, Any]) -> None:
         paths = sweeping.sweep(cluster, given, over, flags.scaling, Path(flags.out), progress)
 
         def show() -> bool:
-            from psbench.report.study import Study
-            from psbench.report.terminal import print_study
+            from psbench.report import documents, terminal
 
             records = [Record.read(path) for path in paths]
-            print_study(Study(records))
-            _write_page(records, page)
+            terminal.print_study(study := Study(records))
+            documents.save_page(study, page)
             return any(map(_failed, records))
 
         failed = everyone.broadcast(everyone.on_first(show))
     if failed:
         raise typer.Exit(1)
-
-
-def _write_page(records: list[Record], path: Path | str) -> None:
-    if path != "none":
-        from psbench.report.documents import html
-        from psbench.report.study import Study
-
-        save(Path(path), html(Study(records)).encode())
 
 
 def _failed(record: Record) -> bool:

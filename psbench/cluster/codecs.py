@@ -95,9 +95,8 @@ class NonZeros(Codec):
         positions = np.flatnonzero(kept)
         listed = self._is_listed(len(positions), len(values))
         where = positions.astype(np.uint32) if listed else np.packbits(kept)
-        parts = [
-            part.view(np.uint8) for part in (np.array([len(positions)]), values[positions], where)
-        ]
+        count = np.array([len(positions)])
+        parts = [part.view(np.uint8) for part in (count, values[positions], where)]
         return len(np.concatenate(parts, out=payload[: sum(map(len, parts))]))
 
     def _decode(self, payload: Array, out: Array) -> None:
@@ -122,14 +121,11 @@ def compression(text: str | None) -> tuple[str | None, float | None]:
     if text is None:
         return None, None
     method, colon, share = text.partition(":")
-    method = choose("compression", method, ["fp16", "bf16", "topk"])
+    method = choose("compression", method, CODECS)
     if method != "topk" and not colon:
         return method, None
-    if (
-        method != "topk"
-        or not re.fullmatch(r"\d*\.?\d+(e-\d+)?", share)
-        or not 0 < float(share) <= 1
-    ):
+    is_share = re.fullmatch(r"\d*\.?\d+(e-\d+)?", share) and 0 < float(share) <= 1
+    if method != "topk" or not is_share:
         raise InputError(
             f"--compress {text} must be fp16, bf16, or topk:R with R above 0 and up to 1."
         )

@@ -13,9 +13,8 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from psbench.errors import InputError, PsbenchError
 from psbench.importing import Lazy
@@ -36,8 +35,7 @@ _ELECTION_S = 0.5
 _SPEAKER_S = 10.0  # how long a silent rank gives the speaker before it speaks after all
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     launcher: str
     rank: int
     ranks: int
@@ -51,9 +49,8 @@ def launch() -> Launch:
 
 
 def library_name() -> str:
-    return " ".join(
-        MPI.Get_library_version().splitlines()[0].split(",")[0].replace("Version:", "").split()
-    )
+    name = MPI.Get_library_version().splitlines()[0].split(",")[0]
+    return " ".join(name.replace("Version:", "").split())
 
 
 def start_mpi() -> MPI.Intracomm:

@@ -22,7 +22,6 @@ class Tally:
     pushes_applied: int = 0
     updates: int = 0
     staleness_sum: int = 0
-    staleness_count: int = 0
     staleness_max: int = 0
     # Pushes by the bit length of their staleness: 0, 1, 2 to 3, 4 to 7 and so on.
     staleness_histogram: list[int] = field(default_factory=lambda: [0] * 32)
@@ -90,6 +89,5 @@ class Meter:
         tally.updates += 1
         tally.pushes_applied += pushes
         tally.staleness_sum += staleness * pushes
-        tally.staleness_count += pushes
         tally.staleness_histogram[min(int(staleness).bit_length(), 31)] += pushes
         tally.staleness_max = max(tally.staleness_max, staleness)

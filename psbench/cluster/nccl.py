@@ -54,9 +54,8 @@ class NcclTransport(Transport):
                     self.meter.sent(sent.nbytes)
                     self._gpus.send(device.address(sent), sent.nbytes, as_bytes, peer, stream)
                 if peer != self.rank and received.size:
-                    self._gpus.recv(
-                        device.address(received), received.nbytes, as_bytes, peer, stream
-                    )
+                    at = device.address(received)
+                    self._gpus.recv(at, received.nbytes, as_bytes, peer, stream)
         self._nccl.groupEnd()
         self._waiter.until(device.is_idle, "rows from the other workers")
 

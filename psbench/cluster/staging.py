@@ -68,8 +68,5 @@ class GpuStaging(Staging):
     def _new(self, size_bytes: int) -> Array:
         if sum(map(len, self._uploading)) > _MOST_UPLOADING_BYTES:
             self.wait()
-        return (
-            self._free[size_bytes].pop()
-            if self._free[size_bytes]
-            else self._device.empty_pinned(size_bytes)
-        )
+        free = self._free[size_bytes]
+        return free.pop() if free else self._device.empty_pinned(size_bytes)

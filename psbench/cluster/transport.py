@@ -18,6 +18,7 @@ from psbench_kernels import Array
 
 _LONG_BYTES = 2**16
 _DATA_TAG, _HEADER_TAG = 1, 2
+_Collective = Callable[[Array], object]  # in place
 
 
 class Transfers:
@@ -171,26 +172,18 @@ class Transport:
         self._comm.Free()
 
     def _start_sum(self, array: Array) -> Callable[[], object]:
-        return self._start_in_place(
-            array,
-            lambda piece: self._waiter.until(
-                self._comm.Iallreduce(MPI.IN_PLACE, piece).Test, "an allreduce"
-            ),
-            partial(self._comm.Allreduce, MPI.IN_PLACE),
-        )
+        polling = self._polling(partial(self._comm.Iallreduce, MPI.IN_PLACE), "an allreduce")
+        return self._start_in_place(array, polling, partial(self._comm.Allreduce, MPI.IN_PLACE))
 
     def _copy_first(self, array: Array) -> None:
-        self._start_in_place(
-            array,
-            lambda piece: self._waiter.until(self._comm.Ibcast(piece).Test, "a broadcast"),
-            self._comm.Bcast,
-        )()
+        polling = self._polling(self._comm.Ibcast, "a broadcast")
+        self._start_in_place(array, polling, self._comm.Bcast)()
+
+    def _polling(self, start: Callable[[Array], MPI.Request], what: str) -> _Collective:
+        return lambda piece: self._waiter.until(start(piece).Test, what)
 
     def _start_in_place(
-        self,
-        array: Array,
-        polling: Callable[[Array], object],
-        blocking: Callable[[Array], None] | None,
+        self, array: Array, polling: _Collective, blocking: _Collective | None
     ) -> Callable[[], object]:
         """Prepare a collective. Libraries tune the blocking ones best, and on device memory only
         those are safe; but they spin, so ranks that share cores poll."""

@@ -87,12 +87,8 @@ class Windows:
         own_bytes = size_bytes if self._group.rank == 0 else 0
         self._windows.append(MPI.Win.Allocate_shared(own_bytes, comm=self._group.comm))
         memory, _ = self._windows[-1].Shared_query(0)
-        return np.ndarray(
-            shape,
-            dtype,
-            machine.aligned_alias(np.asarray(memory)),
-            offset=-memory.address % _ALIGNMENT,
-        )
+        shared = machine.aligned_alias(np.asarray(memory))
+        return np.ndarray(shape, dtype, shared, offset=-memory.address % _ALIGNMENT)
 
 
 class GpuWindows(Windows):

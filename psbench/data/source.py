@@ -41,10 +41,11 @@ class Bar:
         now, state = time.monotonic(), f"{doing}: {done:.0%}"
         if now - self._shown >= _INTERVAL_S and state != self._last:
             self._shown, self._last = now, state
-            print(progress_line(state, done, now - self._started), file=sys.stderr, flush=True)
+            print(progress_line(state, done, self._started), file=sys.stderr, flush=True)
 
 
-def progress_line(doing: str, done: float, elapsed_s: float) -> str:
+def progress_line(doing: str, done: float, started: float) -> str:
+    elapsed_s = time.monotonic() - started
     return f"[{'#' * round(done * _BAR_WIDTH):.<{_BAR_WIDTH}}] {elapsed_s:4.0f} s  {doing}"
 
 

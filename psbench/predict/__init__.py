@@ -50,25 +50,24 @@ class Calibration:
                 "the record has no built-in strategy that crosses nodes, measured on 2 ranks or "
                 "more. Make one with: mpirun -n 4 python -m psbench"
             )
+        self.record = record
         self.measured = {result.strategy: _measured(record, result) for result in results}
         self.batch = record.config.get("batch_size") or min(map(_batch, results))
         self.sizes = Sizes(record, self.batch)
         own = self.measured.values()
-        # A waiting rank polls, which looks like moving bytes; the cheapest waited least.
-        moved_byte_s = min(costs.moved_byte_s for costs in own)
-        # BLAS threads spin too.
+        # BLAS threads spin, which looks like compute.
         plain = [self.measured[r.strategy] for r in results if r.threads == 1] or own
         self._usual = Costs(
             median(costs.sample_s for costs in plain),
             median(costs.touched_byte_s for costs in own),
-            moved_byte_s,
+            # A waiting rank polls, which looks like moving bytes; the cheapest waited least.
+            min(costs.moved_byte_s for costs in own),
         )
 
     def costs(self, strategy: str) -> Costs:
         """Work on tables has a price for each strategy that the record holds."""
-        own = self.measured.get(strategy) or self.measured.get(
-            PREDICTABLE[strategy].priced_like or "", self._usual
-        )
+        like = self.measured.get(PREDICTABLE[strategy].priced_like or "", self._usual)
+        own = self.measured.get(strategy, like)
         return self._usual._replace(touched_byte_s=own.touched_byte_s)
 
 
@@ -110,11 +109,8 @@ def _measured(record: Record, result: Result) -> Costs:
     ranks, batch = result.workers + result.servers, _batch(result)
     nodes = record.cluster.nodes if ranks % max(record.cluster.nodes, 1) == 0 else 1
     site = Site(nodes=nodes, ranks_per_node=ranks // nodes, bits_per_s=1, latency_s=0)
-    stages = (
-        PREDICTABLE[result.strategy]
-        .amounts(Sizes(record, batch), Layout(site, result.servers))
-        .stages
-    )
+    amounts = PREDICTABLE[result.strategy].amounts
+    stages = amounts(Sizes(record, batch), Layout(site, result.servers)).stages
     rounds = (result.samples or 0) / batch / result.workers
     worker = Work(*rounds * np.sum([stage.worker for stage in stages], axis=0))
     server = Work(*rounds * np.sum([stage.server for stage in stages], axis=0))
@@ -136,11 +132,12 @@ def _measured(record: Record, result: Result) -> Costs:
 
 def in_step_s(stages: list[Stage], at: Layout, costs: Costs) -> float:
     """All workers pass through each stage together. Copying overlaps the wire."""
-    return sum(
-        max(_cpu_s(at, costs.of(stage.worker), costs.of(stage.server)), _wire_s(at, stage))
-        + _latency_s(at, stage)
-        for stage in stages
-    )
+    stages_s = []
+    for stage in stages:
+        worker_s, server_s = costs.of(stage.worker), costs.of(stage.server)
+        busy_s = max(worker_s, server_s, _cores_s(at, worker_s, server_s), _wire_s(at, stage))
+        stages_s.append(busy_s + _latency_s(at, stage))
+    return sum(stages_s)
 
 
 def free_running_s(stages: list[Stage], at: Layout, costs: Costs) -> float:
@@ -176,10 +173,6 @@ def free_running_s(stages: list[Stage], at: Layout, costs: Costs) -> float:
     return max(high, _wire_s(at, Stage(links=links)))
 
 
-def _cpu_s(at: Layout, worker_s: float, server_s: float) -> float:
-    return max(worker_s, server_s, _cores_s(at, worker_s, server_s))
-
-
 def _cores_s(at: Layout, worker_s: float, server_s: float) -> float:
     """The work of the fullest machine, over its cores."""
     by_node = at.workers_on * worker_s + at.servers_on * server_s
@@ -213,14 +206,14 @@ class Forecast:
     predictions: list[Prediction]
 
     def leader(self, synchronous: bool = False) -> str | None:
-        able = [
-            p for p in self.predictions if PREDICTABLE[p.strategy].synchronous or not synchronous
-        ]
+        able = self.predictions
+        if synchronous:
+            able = [p for p in able if PREDICTABLE[p.strategy].synchronous]
         best = max((p.samples_per_s for p in able), default=0)
         return next((p.strategy for p in able if p.samples_per_s >= _TIE * best), None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Crossover:
     """Between two sites that differ on one axis, the fastest strategy changes."""
 
@@ -291,21 +284,13 @@ def crossovers(forecasts: Sequence[Forecast]) -> Iterator[Crossover]:
                     continue
                 if speeds.get(loser, 0) < _TIE * speeds[winner]:
                     told.add((loser, winner))
-                    yield Crossover(
-                        axis=axis,
-                        before=before.site,
-                        after=after.site,
-                        loser=loser,
-                        winner=winner,
-                        synchronous=synchronous,
-                    )
+                    yield Crossover(axis, before.site, after.site, loser, winner, synchronous)
 
 
 def _speed(calibration: Calibration, at: Layout, name: str) -> float:
-    timing = in_step_s if PREDICTABLE[name].synchronous else free_running_s
-    round_s = timing(
-        PREDICTABLE[name].amounts(calibration.sizes, at).stages, at, calibration.costs(name)
-    )
+    kind = PREDICTABLE[name]
+    timing = in_step_s if kind.synchronous else free_running_s
+    round_s = timing(kind.amounts(calibration.sizes, at).stages, at, calibration.costs(name))
     return float(at.workers * calibration.batch / round_s)
 
 

@@ -4,15 +4,16 @@ import csv
 import io
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from psbench.errors import InputError
 from psbench.record import Result
-from psbench.report import terminal
 from psbench.report.study import Study, outcome
-from psbench.report.terminal import printable
+from psbench.report.terminal import PHASES, TITLES, printable, result_rows, setup
 from psbench.report.verdict import bottlenecks, ranking, scope, verdict, winners
 
 _MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
@@ -62,7 +63,7 @@ def spreadsheet(study: Study) -> str:
         shared |= {f"axis_{axis}": value for axis, value in run.at.items() if axis not in shared}
         for result in record.results:
             row = shared | {name: getattr(result, name) for name in _PLAIN_COLUMNS}
-            row |= {f"{phase}_s": (result.phases_s or {}).get(phase) for phase in terminal.PHASES}
+            row |= {f"{phase}_s": (result.phases_s or {}).get(phase) for phase in PHASES}
             row |= {
                 "repeats": len(result.repeats),
                 "staleness_mean": (result.staleness or {}).get("mean"),
@@ -76,6 +77,20 @@ def spreadsheet(study: Study) -> str:
     writer.writeheader()
     writer.writerows(rows)
     return stream.getvalue()
+
+
+def save(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Give another file.") from error
+    print(f"Report: {printable(str(path))}", flush=True)
+
+
+def save_page(study: Study, path: Path | str) -> None:
+    if path != "none":
+        save(Path(path), html(study).encode())
 
 
 def _inert(value: Any) -> Any:
@@ -95,18 +110,9 @@ def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **ext
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    helpers = (
-        verdict,
-        scope,
-        outcome,
-        bottlenecks,
-        ranking,
-        winners,
-        terminal.setup,
-        terminal.rows,
-    )
+    helpers = (verdict, scope, outcome, bottlenecks, ranking, winners, setup, result_rows)
     environment.globals |= {helper.__name__: helper for helper in helpers} | extras
-    environment.globals |= {"titles": terminal.TITLES, "stale": _stale}
+    environment.globals |= {"titles": TITLES, "stale": _stale}
     return environment.get_template(template).render(study=study)
 
 

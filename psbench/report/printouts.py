@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from rich import box
 from rich.table import Table
 
-from psbench.predict import Calibration, Crossover, Forecast, in_words, measured_error
-from psbench.record import CommRecord, Record
-from psbench.report.terminal import console, printable
+from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
+from psbench.record import CommRecord
+from psbench.report.terminal import console, say
 from psbench.report.verdict import counted
 from psbench.traffic import Site
 
 _COMM_TITLES = ("roles", "bytes", "ms", "±", "MB/s", "MPI ms", "of MPI", "updating ms", "wrong")
-_TITLES = ("workers", "servers", "predicted samples/s", "lost to network", "MB a node")
+_FORECAST_TITLES = ("workers", "servers", "predicted samples/s", "lost to network", "MB a node")
 
 
 def print_comm(record: CommRecord) -> None:
-    cluster, out = record.cluster, console()
+    cluster = record.cluster
     table = Table("operation", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     for title in _COMM_TITLES:
         table.add_column(f" {title}", justify="right", no_wrap=True)
@@ -34,15 +34,13 @@ def print_comm(record: CommRecord) -> None:
             f"{result.updating_seconds * 1e3:,.3f}" if result.updating_seconds else "-",
             f"{result.wrong_values:,}",
         )
-    out.print(
-        printable(
-            f"Measured: {cluster.ranks} ranks on {counted(cluster.nodes, 'node')} with "
-            f"{counted(cluster.cores, 'core')}, device {cluster.device}, {cluster.mpi}"
-            + (f", network: {cluster.network}" if cluster.network else "")
-        )
+    say(
+        f"Measured: {cluster.ranks} ranks on {counted(cluster.nodes, 'node')} with "
+        f"{counted(cluster.cores, 'core')}, device {cluster.device}, {cluster.mpi}"
+        + (f", network: {cluster.network}" if cluster.network else "")
     )
-    out.print(table)
-    out.print(
+    console().print(table)
+    say(
         "ms: the median time of one operation by all workers at once, without the optimizer. "
         "±: half the range over trials. MB/s: one worker's bytes over that time. MPI ms: plain MPI "
         "moving the same bytes between host buffers. of MPI: psbench's share of that speed. "
@@ -50,42 +48,34 @@ def print_comm(record: CommRecord) -> None:
         "wrong: values that differed in a separate check."
     )
     if wrong := sum(result.wrong_values for result in record.results):
-        console(stderr=True).print(f"psbench: {wrong:,} values arrived wrong. Run psbench doctor.")
+        say(f"psbench: {wrong:,} values arrived wrong. Run psbench doctor.", stderr=True)
 
 
 def print_forecasts(
-    record: Record,
-    calibration: Calibration,
-    strategies: Sequence[str],
-    forecasts: Sequence[Forecast],
-    crossovers: Sequence[Crossover],
+    calibration: Calibration, strategies: Sequence[str], forecasts: Sequence[Forecast]
 ) -> None:
-    out = console()
-    out.print(
-        printable(
-            f"Predicted, not measured: {record.config.get('model')} on {record.data.name}, "
-            f"{calibration.batch:,.0f} samples per worker and step, with cores like the record's "
-            f"({record.cluster.processor})."
-        )
+    record, turns = calibration.record, list(crossovers(forecasts))
+    say(
+        f"Predicted, not measured: {record.config.get('model')} on {record.data.name}, "
+        f"{calibration.batch:,.0f} samples per worker and step, with cores like the record's "
+        f"({record.cluster.processor})."
     )
     for forecast in forecasts:
-        out.print(f"\n{', '.join(_words(forecast.site).values())}")
-        out.print(_table(forecast))
+        say("", ", ".join(_site_words(forecast.site).values()))
+        console().print(_forecast_table(forecast))
         predicted = {prediction.strategy for prediction in forecast.predictions}
         if missing := [name for name in strategies if name not in predicted]:
-            out.print(f"Too few ranks for the servers of {', '.join(missing)}.")
+            say(f"Too few ranks for the servers of {', '.join(missing)}.")
     if len(forecasts) > 1:
-        out.print("\nCrossovers:" if crossovers else "\nNo crossover: the lead never changes.")
-    for crossover in crossovers:
-        out.print(f"  {_crossover(crossover, [forecast.site for forecast in forecasts])}")
-    out.print()
-    for note in _notes(record, calibration, strategies):
-        out.print(note)
+        say("", "Crossovers:" if turns else "No crossover: the lead never changes.")
+    for crossover in turns:
+        say(f"  {_crossover(crossover, [forecast.site for forecast in forecasts])}")
+    say("", *_forecast_notes(calibration, strategies))
 
 
-def _table(forecast: Forecast) -> Table:
+def _forecast_table(forecast: Forecast) -> Table:
     table = Table("strategy", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in _TITLES:
+    for title in _FORECAST_TITLES:
         table.add_column(title, justify="right")
     for entry in sorted(forecast.predictions, key=lambda entry: -entry.samples_per_s):
         table.add_row(
@@ -99,7 +89,7 @@ def _table(forecast: Forecast) -> Table:
     return table
 
 
-def _words(site: Site) -> dict[str, str]:
+def _site_words(site: Site) -> dict[str, str]:
     return {
         "nodes": counted(site.nodes, "node"),
         "ranks_per_node": f"{counted(site.ranks_per_node, 'rank')} a node",
@@ -111,7 +101,7 @@ def _words(site: Site) -> dict[str, str]:
 
 
 def _crossover(crossover: Crossover, sites: Sequence[Site]) -> str:
-    before, after = _words(crossover.before), _words(crossover.after)
+    before, after = _site_words(crossover.before), _site_words(crossover.after)
     varied = [axis for axis in before if len({getattr(site, axis) for site in sites}) > 1]
     where = ", ".join(before[axis] for axis in varied if before[axis] == after[axis])
     return (
@@ -121,22 +111,21 @@ def _crossover(crossover: Crossover, sites: Sequence[Site]) -> str:
     )
 
 
-def _notes(record: Record, calibration: Calibration, strategies: Sequence[str]) -> Iterator[str]:
-    sizes = calibration.sizes
+def _forecast_notes(calibration: Calibration, strategies: Sequence[str]) -> Iterator[str]:
+    options, cluster = calibration.sizes.options, calibration.record.cluster
     if set(strategies) - calibration.measured.keys():
         yield "*: not in the record, so priced with the other strategies' costs."
     if {"downpour", "geo"} & set(strategies):
         yield (
-            f"As in the record, downpour pushes dense gradients every "
-            f"{sizes.options['merge_steps']} steps, and geo exchanges every "
-            f"{sizes.options['geo_steps']}."
+            f"As in the record, downpour pushes dense gradients every {options['merge_steps']} "
+            f"steps, and geo exchanges every {options['geo_steps']}."
         )
     yield (
         "MB a node: tables and message buffers. Speed is not time to accuracy: stale gradients "
         "and large global batches need more samples."
     )
     yield f"{in_words(measured_error())} Other strategies and larger clusters were not checked."
-    if record.cluster.nodes > 1 and not record.cluster.oversubscribed:
+    if cluster.nodes > 1 and not cluster.oversubscribed:
         yield (
             "The record's ranks spun while they waited for its network, so messages are priced too "
             "high. A record from one node is better."

@@ -1,5 +1,6 @@
 """Several records, and what tells them apart."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,13 +83,12 @@ class Study:
 
     def verdict(self) -> str:
         """Of several runs: who wins how many."""
-        counts: dict[str, int] = {}
-        for run in self.runs:
-            best = winners(run.record)
-            name = "" if not best else f"{best[0].strategy} wins" if len(best) == 1 else "a tie in"
-            counts[name] = counts.get(name, 0) + 1
+        counts = Counter[str]()
+        for best in (winners(run.record) for run in self.runs):
+            name = f"{best[0].strategy} wins" if len(best) == 1 else "a tie in"
+            counts[name if best else "no winner is named in"] += 1
         ordered = sorted(counts, key=lambda name: (not name.endswith("wins"), -counts[name]))
-        parts = [f"{name or 'no winner is named in'} {counts[name]}" for name in ordered]
+        parts = [f"{name} {counts[name]}" for name in ordered]
         return f"Of {counted(len(self.runs), 'run')}, {'; '.join(parts)}."
 
 
@@ -114,11 +114,8 @@ def _facts(record: Record) -> dict[str, Any]:
     usual = "shared memory" if cluster.nodes == 1 else f"{cluster.nodes} nodes"
     facts = {"data": record.data.name} | (record.sweep.point if record.sweep else {})
     facts |= {"data": record.data.name, "network": cluster.network or usual}
-    facts |= {
-        "straggler": config.get("straggler"),
-        "ranks": cluster.ranks,
-        "device": cluster.device,
-    }
+    facts["straggler"] = config.get("straggler")
+    facts |= {"ranks": cluster.ranks, "device": cluster.device}
     return facts | {k: v for k, v in config.items() if k not in facts and k not in INCIDENTAL}
 
 

@@ -38,53 +38,48 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def say(*lines: str, stderr: bool = False) -> None:
+    for line in lines:
+        console(stderr).print(printable(line))
+
+
 def print_record(record: Record) -> None:
     out = console()
-    out.print("\n".join(map(printable, setup(record))))
-    out.print()
+    say(*setup(record), "")
     out.print(_table(record))
-    out.print()
-    for line in _footnotes(record):
-        out.print(printable(line))
-    out.print(_LEGEND)
-    out.print()
-    out.print(f"Verdict: {printable(verdict(record))}")
+    say("", *_footnotes(record), _LEGEND, "", f"Verdict: {verdict(record)}")
     for found in bottlenecks(record):
         line = printable(f"{found.strategy}, {found.cause}: {found.evidence}.")
         out.print(textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    "))
     out.print(f"Next: {next_command(record)}")
     out.print(printable(f"Record: {record.config.get('out')}"), soft_wrap=True)
-    for warning in record.warnings:
-        console(stderr=True).print(f"Warning: {printable(warning)}")
+    say(*(f"Warning: {warning}" for warning in record.warnings), stderr=True)
 
 
 def print_study(study: Study) -> None:
     outcomes = [(run.label(), *outcome(run.record)[1:]) for run in study.runs]
     _print_table(("run", "first to the target", "", ""), outcomes)
-    console().print(f"Verdict: {printable(study.verdict())}")
+    say(f"Verdict: {study.verdict()}")
     places: dict[str, list[str]] = {}
     for run in study.runs:
         for warning in run.record.warnings:
             places.setdefault(warning, []).append(run.label())
     for warning, labels in places.items():
         where = "" if len(labels) == len(study.runs) else f" ({'; '.join(labels)})"
-        console(stderr=True).print(printable(f"Warning{where}: {warning}"))
+        say(f"Warning{where}: {warning}", stderr=True)
 
 
 def print_estimates(estimates: list[Estimate]) -> None:
     able = [estimate for estimate in estimates if not estimate.skipped]
-    _print_table(
-        ("strategy", "tables, MB", "samples/s", "trainings", "seconds"),
-        [
-            (name, f"~{size / 1e6:,.1f}", f"~{speed:,.0f}", str(trainings), f"~{seconds:,.1f}")
-            for name, _, size, speed, trainings, seconds in able
-        ],
-    )
-    out = console()
+    lines = [
+        (name, f"~{size / 1e6:,.1f}", f"~{speed:,.0f}", str(trainings), f"~{seconds:,.1f}")
+        for name, _, size, speed, trainings, seconds in able
+    ]
+    _print_table(("strategy", "tables, MB", "samples/s", "trainings", "seconds"), lines)
     for estimate in estimates:
         if estimate.skipped:
-            out.print(printable(f"{estimate.strategy} would be skipped: {estimate.skipped}."))
-    out.print(
+            say(f"{estimate.strategy} would be skipped: {estimate.skipped}.")
+    say(
         f"Estimate: about {sum(estimate.seconds for estimate in able):,.1f} s of training, scaled "
         "from the first few steps; preparing, checks and evaluation add to it. Memory is an "
         "estimate for the tables in the fullest machine or GPU; each rank's program, batches and "
@@ -94,13 +89,10 @@ def print_estimates(estimates: list[Estimate]) -> None:
 
 def print_changes(changes: list[Change], differences: list[str]) -> None:
     _print_table(("strategy", "figure", "old", "new", "change (95%)", ""), changes)
-    out = console()
-    for difference in differences:
-        out.print(printable(difference))
     worse = dict.fromkeys(change.strategy for change in changes if change.regressed)
-    out.print(printable(f"Regression: {', '.join(worse)}.") if worse else "No regression shown.")
+    say(*differences, f"Regression: {', '.join(worse)}." if worse else "No regression shown.")
     if any(change.judgement == "too few repeats" for change in changes):
-        out.print(f"Noise cannot be told from fewer than {LEAST_REPEATS} repeats. Raise --repeats.")
+        say(f"Noise cannot be told from fewer than {LEAST_REPEATS} repeats. Raise --repeats.")
 
 
 def _print_table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> None:
@@ -141,10 +133,8 @@ def setup(record: Record) -> list[str]:
     for r in record.results:
         if r.updates is not None and None not in (r.lr, r.sparse_lr, r.global_batch):
             rate = f"{r.lr:.3g}" + (f" (rows: {r.sparse_lr:.3g})" if r.sparse_lr != r.lr else "")
-            schedule = (
-                f"{counted(r.updates, 'update')} of {r.global_batch:,} at learning rate {rate}"
-            )
-            schedules.setdefault(schedule, []).append(r.strategy)
+            steps = f"{counted(r.updates, 'update')} of {r.global_batch:,}"
+            schedules.setdefault(f"{steps} at learning rate {rate}", []).append(r.strategy)
     return lines + [f"  {', '.join(names)}: {text}" for text, names in schedules.items()]
 
 
@@ -165,7 +155,7 @@ def _table(record: Record) -> Table:
     titles = ["roles", "samples/s", "±", "vs\nsingle", "AUC", "time to\ntarget", "bytes/\nsample"]
     for title in (*titles, times, "check"):
         table.add_column(title if title is times else " " + title, justify="right", no_wrap=True)
-    for result, cells in rows(record):
+    for result, cells in result_rows(record):
         # A compressed entry stands right under its plain twin.
         name = " +" + result.strategy.rpartition("+")[2] if result.compress else result.strategy
         if record.cluster.gpus and result.device == "cpu":
@@ -174,7 +164,7 @@ def _table(record: Record) -> Table:
     return table
 
 
-def rows(record: Record) -> list[tuple[Result, list[str]]]:
+def result_rows(record: Record) -> list[tuple[Result, list[str]]]:
     """Each strategy with its cells under `TITLES`."""
     single = next((r.samples_per_s for r in record.results if r.strategy == "single"), None)
     return [(r, _cells(r, single, record.target_auc is not None)) for r in record.results]
@@ -194,13 +184,9 @@ def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list
     if not (result.samples_per_s and result.repeats and result.check):
         return ["", "skipped" if result.skipped else "not run", *[""] * (len(TITLES) - 2)]
     reached = sum(repeat.time_to_target_s is not None for repeat in result.repeats)
-    to_target = "-"
+    seconds, to_target = result.time_to_target_s, "-"
     if has_target:
-        to_target = (
-            f"{result.time_to_target_s:.{2 if result.time_to_target_s < 10 else 0}f}s"
-            if result.time_to_target_s
-            else "missed"
-        )
+        to_target = f"{seconds:.{2 if seconds < 10 else 0}f}s" if seconds else "missed"
         if 0 < reached < len(result.repeats):
             to_target += f" {reached}/{len(result.repeats)}"
     return [

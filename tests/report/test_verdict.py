@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from psbench.bench.results import time_to_target
-from psbench.record import Check, ClusterFacts, DataFacts, Point, Record, Repeat, Result
+from psbench.record import Check, ClusterFacts, DataFacts, Point, Record, Repeat, Result, crossing
 from psbench.report.verdict import ratio_interval, verdict
 
 
@@ -110,4 +109,5 @@ def test_time_to_target_is_the_first_crossing(target, seconds):
         Point(samples=0, seconds=2 * step, auc=auc, log_loss=0, validation_log_loss=None)
         for step, auc in enumerate([0.5, 0.7, 0.6, 0.8])
     ]
-    assert time_to_target(curve, target) == pytest.approx(seconds)
+    reached = crossing(curve, target)
+    assert (reached and reached[0]) == pytest.approx(seconds)
