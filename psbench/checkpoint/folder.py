@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from psbench.data.encoding import Encoding
+from psbench.data.dataset import Encoding
 from psbench.errors import InputError
 from psbench.files import replacing, sync
 

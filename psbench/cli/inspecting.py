@@ -101,7 +101,7 @@ def comm(given: dict[str, Any]) -> None:
         record = benchmark(cluster, settings, names, sizes, flags.repeats, progress)
 
         def show() -> None:
-            from psbench.report.printouts import print_comm
+            from psbench.report.terminal import print_comm
 
             print_comm(record)
             if out:

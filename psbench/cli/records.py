@@ -121,7 +121,7 @@ def predict(
         content["crossovers"] = [asdict(entry) for entry in crossovers(forecasts)]
         print(json.dumps(content, indent=1, allow_nan=False))
         return
-    from psbench.report.printouts import print_forecasts
+    from psbench.report.terminal import print_forecasts
 
     print_forecasts(calibration, names, forecasts)
 

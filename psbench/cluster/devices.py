@@ -11,9 +11,8 @@ from types import ModuleType
 from psbench.cluster.group import Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
-from psbench.cluster.staging import GpuStaging
 from psbench.cluster.topology import Cluster
-from psbench.cluster.transport import Transport
+from psbench.cluster.transport import GpuStaging, Transport
 from psbench.config import Options, option
 from psbench.errors import InputError
 from psbench.tables.backend import Backend, cpu_backend

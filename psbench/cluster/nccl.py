@@ -11,8 +11,7 @@ from typing import Any
 
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
-from psbench.cluster.staging import GpuStaging
-from psbench.cluster.transport import Lane, Transport
+from psbench.cluster.transport import GpuStaging, Lane, Transport
 from psbench_kernels import Array
 from psbench_kernels.cuda import device
 

@@ -13,18 +13,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psbench.data.keys import hash_bags
 from psbench.errors import InputError
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import inlined, kernel
+from psbench_kernels.hashing import mix
 
 # How a value is written: not as a plain number, or like 748, 1748, 1.748 or 17.48.
 OTHER, SMALL, WHOLE, GROUPED, FRACTION = FORMS = range(5)
 CELLS_PER_BLOCK = 1 << 17
+KEY_VERSION = 1  # Raise it with any change to `hash_bags`: saved keys would no longer match.
 
 _SPACE, _TAB, _MINUS, _ZERO = b" \t-0"
 _NO_BREAK_LEAD, _NO_BREAK_TAIL = "\xa0".encode()
 _MOST_WHOLE_DIGITS, _MOST_DIGITS = 15, 40
+_mix = inlined(mix)
 _unsigned = np.uint64  # as an index, it spares Numba's check for a negative one
 
 
@@ -208,3 +210,32 @@ def _parse(
             forms[at] = GROUPED
         else:
             forms[at] = FRACTION
+
+
+@kernel
+def hash_bags(
+    text: Array, starts: Array, ends: Array, bags: Array, slots: int, keys: Array
+) -> None:
+    """The key of a categorical value: a fixed 64-bit hash of its slot and its UTF-8 text.
+
+        key = mix(slot << 32 | length in bytes), then for each 8 bytes: key = mix(key ^ word)
+
+    Words are little-endian, the last padded with zeros; `mix` is SplitMix64's output function.
+    Value `at` is `text[starts[at] : ends[at]]`, and the bags go through the slots in turn.
+    """
+    slot = 0
+    for bag in range(len(bags) - 1):
+        for at in range(bags[bag], bags[bag + 1]):
+            start, end = starts[_unsigned(at)], ends[_unsigned(at)]
+            key = _mix(np.uint64(slot << 32 | end - start))
+            for first in range(start, end, 8):
+                word = np.uint64(0)
+                if end - first >= 8:  # a fixed count compiles to one load
+                    for byte in range(8):
+                        word |= np.uint64(text[_unsigned(first + byte)]) << np.uint64(8 * byte)
+                else:
+                    for byte in range(end - first):
+                        word |= np.uint64(text[_unsigned(first + byte)]) << np.uint64(8 * byte)
+                key = _mix(key ^ word)
+            keys[_unsigned(at)] = key
+        slot = slot + 1 if slot + 1 < slots else 0

@@ -10,12 +10,20 @@ from pathlib import Path
 
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
-from psbench.data.columns import ROW_ID, Column, Profile, given_roles, known_roles
-from psbench.data.encoding import Encoding
+from psbench.data.cells import KEY_VERSION
+from psbench.data.columns import (
+    ROW_ID,
+    Column,
+    Profile,
+    check_head,
+    choose_classes,
+    find_label,
+    given_roles,
+    known_roles,
+)
+from psbench.data.dataset import Encoding
 from psbench.data.fields import label_class
 from psbench.data.formats import open_reader
-from psbench.data.keys import KEY_VERSION
-from psbench.data.labels import check_head, choose_classes, find_label
 from psbench.data.reader import Decision, DenseError, Inputs, Reader
 from psbench.data.source import Source
 from psbench.data.store import StoredRows, write_rows

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from psbench.config import choose
 from psbench.data import sparse
-from psbench.data.encoding import Encoding
+from psbench.data.dataset import Encoding
+from psbench.data.delimited import open_delimited
 from psbench.data.fields import LABEL_NAMES, is_number
-from psbench.data.header import open_delimited
 from psbench.data.reader import HEAD_ROWS, Reader
 from psbench.data.source import Source, open_text
 from psbench.errors import InputError

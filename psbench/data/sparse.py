@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from psbench.data.cells import CELLS_PER_BLOCK, Cells, zero_byte
-from psbench.data.encoding import Encoding
+from psbench.data.dataset import Encoding
 from psbench.data.fields import LABEL_NAMES, number_pattern
 from psbench.data.reader import Decision, Reader
 from psbench.data.source import Source, expand_names, natural_order, open_text, share_read

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from psbench.data import conversion
-from psbench.data.header import SEPARATORS
+from psbench.data.delimited import SEPARATORS
 from psbench.data.source import Source
 from psbench.data.store import StoredRows
 from psbench.report.terminal import printable

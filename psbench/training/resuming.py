@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from psbench.checkpoint.folder import Manifest, Training
 from psbench.cluster.topology import Cluster
 from psbench.config import flag
+from psbench.data.cells import KEY_VERSION
 from psbench.data.dataset import Dataset
-from psbench.data.keys import KEY_VERSION
 from psbench.errors import InputError
 from psbench.models.base import Model
 from psbench.runtime.placement import Placement, Session, required
