@@ -13,7 +13,7 @@ from psbench import machine
 from psbench.bench import RunPlan
 from psbench.bench.stragglers import Straggler
 from psbench.cluster.meter import Meter, Tally
-from psbench.data.store import release_pages
+from psbench.data.dataset import release_pages
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models.base import Model
 from psbench.models.task import scores

@@ -9,17 +9,10 @@ from typing import NoReturn
 
 import numpy as np
 
+from psbench.data import fields
 from psbench.data.cells import FORMS, FRACTION, GROUPED, OTHER, SMALL, Cells
-from psbench.data.delimited import CRITEO_NAMES
-from psbench.data.fields import (
-    LABEL_NAMES,
-    NEGATIVE_WORDS,
-    POSITIVE_WORDS,
-    is_number,
-    is_value,
-    kind_of,
-    label_class,
-)
+from psbench.data.delimited import CRITEO_FEATURES
+from psbench.data.fields import is_number, is_value, kind_of, label_class
 from psbench.data.reader import Decision, Reader
 from psbench.data.source import expand_names
 from psbench.errors import InputError
@@ -223,11 +216,10 @@ def given_roles(reader: Reader) -> dict[int, Decision]:
 def known_roles(reader: Reader) -> dict[int, Decision]:
     """The roles that a type, a schema or a published layout fixes, whatever the columns hold."""
     names = [name.lower().replace(" ", "_") for name in reader.names]
-    criteo = {name.lower() for name in CRITEO_NAMES[1:]}
-    is_criteo, is_avazu = criteo.issubset(names), _AVAZU_NAMES.issubset(names)
+    is_criteo, is_avazu = CRITEO_FEATURES.issubset(names), _AVAZU_NAMES.issubset(names)
     roles = dict(reader.declared)
     for at, name in enumerate(names):
-        if is_criteo and name in criteo:
+        if is_criteo and name in CRITEO_FEATURES:
             roles[at] = "dense" if name[0] == "i" else "categorical", "Criteo's layout"
         elif is_avazu and (name == "id" or _AVAZU_FEATURE.fullmatch(name)):
             roles[at] = "ignored" if name == "id" else "categorical", "Avazu's layout"
@@ -241,9 +233,9 @@ def _may_be_row_id(reader: Reader, column: int) -> bool:
     return bool(named) and len(set(head)) == len(head)
 
 
-def _counts_up(fields: list[str]) -> bool:
-    first = int(fields[0]) if re.fullmatch(r"0|[1-9]\d{0,14}", fields[0]) else None
-    return first is not None and fields == [str(first + at) for at in range(len(fields))]
+def _counts_up(head: list[str]) -> bool:
+    first = int(head[0]) if re.fullmatch(r"0|[1-9]\d{0,14}", head[0]) else None
+    return first is not None and head == [str(first + at) for at in range(len(head))]
 
 
 def find_label(reader: Reader, roles: dict[int, Decision]) -> int:
@@ -268,7 +260,7 @@ def _named_column(reader: Reader, given: str | None) -> int:
     names = [name.lower() for name in reader.names]
     if given is None:
         named = [at for at, (role, _) in reader.declared.items() if role == "label"]
-        named = named or [at for at, name in enumerate(names) if name in LABEL_NAMES]
+        named = named or [at for at, name in enumerate(names) if name in fields.LABEL_NAMES]
         # Beside `label`, a column `y` or `class` is a feature.
         named = [at for at in named if names[at] not in ("y", "class")] or named
     else:
@@ -325,8 +317,9 @@ def choose_classes(
     def positiveness(name: str) -> tuple[float, ...]:
         if all(map(is_number, classes)):
             return (float(name),)
-        says_yes = name in (*POSITIVE_WORDS, "1", "+") or name.startswith(">")
-        says_no = name in (*NEGATIVE_WORDS, "0", "-") or name.startswith(("<", "no ", "not "))
+        says_yes = name in (*fields.POSITIVE_WORDS, "1", "+") or name.startswith(">")
+        denies = name.startswith(("<", "no ", "not "))
+        says_no = name in (*fields.NEGATIVE_WORDS, "0", "-") or denies
         return says_yes - says_no, -rows[name]
 
     return sorted(sorted(classes), key=positiveness)

@@ -43,6 +43,7 @@ _QUERY = """
 """
 SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
 CRITEO_NAMES = ["label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
+CRITEO_FEATURES = {name.lower() for name in CRITEO_NAMES[1:]}
 
 
 class _Split(NamedTuple):
@@ -228,7 +229,7 @@ def open_delimited(
     if header:
         names = header_names(path, rows[start], body, notes)
         most_fields = max(most_fields, len(rows[start]))
-        criteo = {name.lower() for name in CRITEO_NAMES[1:]} <= {name.lower() for name in names}
+        criteo = CRITEO_FEATURES.issubset(map(str.lower, names))
     else:
         criteo = format in (None, "criteo") and _is_criteo(path, body, format)
         names = CRITEO_NAMES if criteo else [""] * most_fields

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.data.dataset import describe
+from psbench.data.dataset import describe, map_rows, write_rows
 from psbench.data.metrics import auc
-from psbench.data.store import map_rows, write_rows
 from psbench_kernels import Array
 from psbench_kernels.hashing import mix
 

@@ -3,31 +3,22 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from psbench.data import formats
+from psbench.data import delimited
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
 from psbench.data.columns import Profile
-from psbench.data.conversion import converted, require_lists_fit
-from psbench.data.dataset import Encoding, describe
-from psbench.data.delimited import (
-    MOST_TITLE_ROWS,
-    Delimited,
-    by_column,
-    find_decimal_mark,
-    find_separator,
-    header_names,
-    split_head,
-)
+from psbench.data.conversion import converted, open_reader, recognise, require_lists_fit
+from psbench.data.dataset import Encoding, StoredRows, describe, map_rows, write_rows
+from psbench.data.delimited import MOST_TITLE_ROWS, Delimited, by_column
 from psbench.data.fields import is_number, label_class
-from psbench.data.options import DataOptions, FileOptions
 from psbench.data.reader import Inputs, Reader, ahead
-from psbench.data.source import Progress, Source, quiet
-from psbench.data.store import StoredRows, map_rows, write_rows
+from psbench.data.source import DataOptions, FileOptions, Progress, Source, quiet
 from psbench.errors import InputError
 from psbench_kernels import Array
 
@@ -67,25 +58,18 @@ def prepared(settings: DataOptions, progress: Progress = quiet) -> AbstractConte
     if settings.test_data is not None:
         test_options = FileOptions(format=settings.format, max_rows=settings.eval_rows)
         sources.append(Source.at(settings.test_data, test_options, progress))
-    details = [settings.seed, settings.eval_rows]
-    return cached(
-        settings.cache_dir,
-        "split",
-        sources,
-        details,
-        lambda to: _write_split(to, settings, *sources),
-    )
+    write = partial(_write_split, settings, sources)
+    return cached(settings.cache_dir, "split", sources, [settings.seed, settings.eval_rows], write)
 
 
-def _write_split(
-    folder: Path, settings: DataOptions, source: Source, held: Source | None = None
-) -> None:
+def _write_split(settings: DataOptions, sources: list[Source], folder: Path) -> None:
+    (source, *held), cache_dir = sources, settings.cache_dir
     with ExitStack() as stack:
-        table, train = stack.enter_context(converted(source, settings.cache_dir))
+        table, train = stack.enter_context(converted(source, cache_dir))
         test, notes = train, list(table.notes)
         count = first_test_row = int(train.count * _TRAINING_SHARE)
         if held:
-            theirs, test = stack.enter_context(converted(held, settings.cache_dir, table.encoding))
+            theirs, test = stack.enter_context(converted(held[0], cache_dir, table.encoding))
             notes += [f"In the test data, {note}" for note in theirs.notes]
             count, first_test_row = train.count, 0
         test_end = min(test.count, first_test_row + (settings.eval_rows or test.count))
@@ -127,21 +111,16 @@ def prepared_unseen(
 
     Their columns have the roles that they had in training, and need no label.
     """
-    return cached(
-        cache_dir,
-        "unseen",
-        [source],
-        asdict(encoding),
-        lambda to: _write_unseen(to, source, encoding),
-    )
+    write = partial(_write_unseen, source, encoding)
+    return cached(cache_dir, "unseen", [source], asdict(encoding), write)
 
 
-def _write_unseen(folder: Path, source: Source, encoding: Encoding) -> None:
-    format, lines = formats.recognise(source, encoding)
+def _write_unseen(source: Source, encoding: Encoding, folder: Path) -> None:
+    format, lines = recognise(source, encoding)
     if format is None:
         reader, places = _open_delimited(source, lines, encoding)
     else:
-        reader = formats.open_reader(source, encoding)
+        reader = open_reader(source, encoding)
         places = _by_name(reader.names, encoding)
     features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
     if missing := [encoding.names[at] or str(at + 1) for at in features if at not in places]:
@@ -173,8 +152,8 @@ def _write_unseen(folder: Path, source: Source, encoding: Encoding) -> None:
 def _open_delimited(source: Source, lines: list[str], encoding: Encoding) -> tuple[Reader, Places]:
     path = source.files[0]
     features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
-    separator = find_separator(lines, encoding.separator + "\t;,|")
-    rows = split_head(path, lines, separator)
+    separator = delimited.find_separator(lines, encoding.separator + "\t;,|")
+    rows = delimited.split_head(path, lines, separator)
     wanted = {encoding.names[at].lower() for at in features} - {""}
     shared = [len(wanted.intersection(map(str.lower, row))) for row in rows[:MOST_TITLE_ROWS]]
     has_header = 2 * max(shared) > len(wanted)
@@ -189,7 +168,7 @@ def _open_delimited(source: Source, lines: list[str], encoding: Encoding) -> tup
         raise InputError(f"{path} has a header but no rows.")
 
     if has_header:
-        names = header_names(path, rows[start], body, notes)
+        names = delimited.header_names(path, rows[start], body, notes)
         places = _by_name(names, encoding)
     else:
         places = _by_position(path, body, encoding, notes)
@@ -201,7 +180,7 @@ def _open_delimited(source: Source, lines: list[str], encoding: Encoding) -> tup
 
     decimal_mark = encoding.decimal_mark
     if separator != encoding.separator:
-        decimal_mark = find_decimal_mark(body, notes) if separator == ";" else "."
+        decimal_mark = delimited.find_decimal_mark(body, notes) if separator == ";" else "."
     reader = Delimited(
         source=source,
         format="tsv" if separator == "\t" else "csv",

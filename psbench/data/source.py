@@ -1,4 +1,7 @@
-"""The files that a path or a pattern names, how they are to be read, and how far that has got."""
+"""Which rows to use: the options that say so, the files that they name, and a bar for reading.
+
+It imports no reader, so that --help is quick.
+"""
 
 import csv
 import glob
@@ -10,20 +13,50 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self, TextIO
 
-from psbench.config import listed
-from psbench.data.options import FileOptions
+from psbench.config import COMMON, Options, listed, option
 from psbench.errors import InputError
 
 # Told what is being done, and what share of it is done.
 Progress = Callable[[str, float], None]
 
-_USUAL = FileOptions()
 _RANGE = re.compile(r"(\D*)(\d{1,5})\.\.\1(\d{1,5})(:\w+)?")
 _BAR_WIDTH = 20
 _INTERVAL_S = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(Options):
+    title = "How --data is read"
+    format: str | None = option(None, "csv, parquet, libsvm and more. Recognised if left out.")
+    label: str | None = option(None, "The label column, by name or by number from 1.", group=COMMON)
+    dense: str | None = option(None, "Columns to read as numbers, with commas between.")
+    categorical: str | None = option(None, "Columns to read as ids.")
+    ignore: str | None = option(None, "Columns to leave out.")
+    slots: str | None = option(None, "MultiSlot text's schema: label,dense:float,C1..C26.")
+    max_rows: int | None = option(None, "Read only the first rows of --data.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(FileOptions):
+    title = "Data"
+    data: str | None = option(
+        None, "Your own file, folder or pattern, in place of a workload.", group=COMMON
+    )
+    workload: str | None = option(
+        None, "Generated data: ctr (the default), sparse or dense.", group=COMMON
+    )
+    skew: float | None = option(None, "A workload's Zipf exponent. Default: 1.1.", least=0, most=4)
+    test_data: str | None = option(None, "Rows to score on. Default: the last 20% of --data.")
+    eval_rows: int | None = option(None, "Score on at most this many held-out rows.", least=1)
+    validation_rows: int | None = option(
+        None, "Training rows set aside to pick the best point of a run.", least=0
+    )
+    cache_dir: str | None = option(None, "For converted data. Default: ~/.cache/psbench/data.")
+    seed: int = option(0, "Seeds the data and the initial weights.", least=0)
 
 
 def quiet(doing: str, done: float) -> None:
@@ -56,10 +89,8 @@ class Source(NamedTuple):
     progress: Progress
 
     @classmethod
-    def at(
-        cls, name: str | Path, options: FileOptions = _USUAL, progress: Progress = quiet
-    ) -> Self:
-        return cls(str(name), find_files(name), options, progress)
+    def at(cls, name: str, options: FileOptions | None = None, progress: Progress = quiet) -> Self:
+        return cls(str(name), find_files(name), options or FileOptions(), progress)
 
 
 def find_files(name: str | Path) -> list[Path]:

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from psbench.data import conversion
+from psbench.data.dataset import StoredRows
 from psbench.data.delimited import SEPARATORS
 from psbench.data.source import Source
-from psbench.data.store import StoredRows
 from psbench.report.terminal import printable
 
 

@@ -13,8 +13,7 @@ from psbench.cluster.devices import Devices, choose_devices
 from psbench.cluster.topology import Cluster
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
-from psbench.data.options import DataOptions
-from psbench.data.source import Bar, Progress, quiet
+from psbench.data.source import Bar, DataOptions, Progress, quiet
 from psbench.errors import InputError
 from psbench.models import MODELS
 from psbench.models.base import Model

@@ -8,7 +8,7 @@ from psbench.cluster.devices import DeviceOptions
 from psbench.cluster.topology import RoleOptions
 from psbench.config import COMMON, Options, choose, flag, option
 from psbench.data.generated import WORKLOADS
-from psbench.data.options import DataOptions, FileOptions
+from psbench.data.source import DataOptions, FileOptions
 from psbench.errors import InputError
 from psbench.models import MODELS, ModelOptions
 from psbench.models.task import brings_batches

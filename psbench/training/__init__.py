@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from psbench.cluster.devices import DeviceOptions
 from psbench.cluster.topology import RoleOptions
 from psbench.config import COMMON, Options, option
-from psbench.data.options import DataOptions
+from psbench.data.source import DataOptions
 from psbench.runtime.settings import Settings
 from psbench.training.schedule import DECAYS
 

@@ -10,9 +10,9 @@ from threadpoolctl import threadpool_limits
 
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
+from psbench.data.dataset import release_pages
 from psbench.data.prepare import prepared_unseen
 from psbench.data.source import Progress, Source, find_files
-from psbench.data.store import release_pages
 from psbench.errors import DivergedError, InputError, PsbenchError
 from psbench.files import replacing, require_writable
 from psbench.models.base import Model

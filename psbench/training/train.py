@@ -15,9 +15,9 @@ from psbench.checkpoint.folder import Manifest, Training, claimed, has_checkpoin
 from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
+from psbench.data.dataset import release_pages
 from psbench.data.metrics import auc, log_loss
 from psbench.data.source import Progress
-from psbench.data.store import release_pages
 from psbench.errors import DivergedError, InputError
 from psbench.models.base import Model
 from psbench.runtime import loop

@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 
 from psbench.data.dataset import Dataset
-from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
+from psbench.data.source import DataOptions
 
 FEW_ROWS, ROWS, ROUNDS = 100_000, 1_000_000, 3
 
 # A process of its own, whose peak memory is that of one conversion.
 CONVERT = """
 import re, sys
-from psbench.data.options import DataOptions
+from psbench.data.source import DataOptions
 from psbench.data.prepare import prepared
 with prepared(DataOptions(data=sys.argv[1], cache_dir=sys.argv[2])):
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

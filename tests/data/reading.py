@@ -6,8 +6,7 @@ import duckdb
 import numpy as np
 
 from psbench.data.conversion import read_table
-from psbench.data.options import FileOptions
-from psbench.data.source import Source
+from psbench.data.source import FileOptions, Source
 
 
 def write_parquet(path, select):

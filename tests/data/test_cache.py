@@ -8,9 +8,8 @@ import pytest
 from psbench.data import conversion
 from psbench.data.cache import cached
 from psbench.data.dataset import Dataset
-from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
-from psbench.data.source import Bar, Source
+from psbench.data.source import Bar, DataOptions, Source
 from psbench.errors import InputError
 
 TABLE = "x,city,label\n" + "5,a,0\n7,b,1\n" * 5

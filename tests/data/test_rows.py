@@ -6,11 +6,10 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from helpers import random_rows, write_table
 from psbench.data import metrics
-from psbench.data.dataset import Dataset
+from psbench.data.dataset import Dataset, map_rows, write_rows
 from psbench.data.generated import WORKLOADS, generate
-from psbench.data.options import DataOptions
 from psbench.data.prepare import prepared
-from psbench.data.store import map_rows, write_rows
+from psbench.data.source import DataOptions
 from psbench.runtime.plan import load_dataset
 from psbench.runtime.settings import Settings
 from psbench.tables.backend import reference_backend
@@ -95,7 +94,7 @@ def test_rows_beyond_one_chunk_are_all_kept_mixed_and_scaled_alike(tmp_path, mon
     )
     datasets = []
     for chunk_bytes in (1 << 20, 4000):
-        monkeypatch.setattr("psbench.data.store._CHUNK_BYTES", chunk_bytes)
+        monkeypatch.setattr("psbench.data.dataset._CHUNK_BYTES", chunk_bytes)
         monkeypatch.setattr("psbench.data.prepare._RUNS_PER_CHUNK", 40)
         with prepared(DataOptions(data=str(path), cache_dir=f"{tmp_path}/{chunk_bytes}")) as folder:
             datasets.append(Dataset.open(folder))

@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from psbench.cli.inspecting import data
+from psbench.cli.reading import data
 
 
 @pytest.fixture

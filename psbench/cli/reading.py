@@ -1,4 +1,4 @@
-"""The commands that read records: `report`, `compare` and `predict`. None needs MPI."""
+"""The commands that only read files: `data`, `report`, `compare` and `predict`. None needs MPI."""
 
 import json
 import re
@@ -9,7 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+from psbench.cli.flags import taken
 from psbench.config import choose, listed
+from psbench.data.source import Bar, DataOptions, FileOptions, Source
 from psbench.errors import InputError
 from psbench.predict import PREDICTABLE, Calibration, crossovers, forecast, measured_error
 from psbench.record import Record
@@ -23,6 +25,38 @@ _Records = Annotated[
 _BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
 _SECONDS = {"us": 1e-6, "ms": 1e-3}
 _MOST_NODES, _MOST_PER_NODE, _MOST_SITES = 4096, 1024, 256
+
+
+def _as_in_run(name: str, metavar: str, **limits: Any) -> Any:
+    help = DataOptions.declared()[name].help
+    return typer.Option(metavar=metavar, help=help, **limits)
+
+
+def data(
+    context: typer.Context,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a pattern.")],
+    format: Annotated[str | None, _as_in_run("format", "NAME")] = None,
+    label: Annotated[str | None, _as_in_run("label", "NAME|NUMBER")] = None,
+    dense: Annotated[str | None, _as_in_run("dense", "COLUMNS")] = None,
+    categorical: Annotated[str | None, _as_in_run("categorical", "COLUMNS")] = None,
+    ignore: Annotated[str | None, _as_in_run("ignore", "COLUMNS")] = None,
+    slots: Annotated[str | None, _as_in_run("slots", "SCHEMA")] = None,
+    max_rows: Annotated[int | None, _as_in_run("max_rows", "N", min=1)] = None,
+    cache_dir: Annotated[str | None, _as_in_run("cache_dir", "DIR")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show how data is read: its rows, its label and the role of each column."""
+    # Imported here, so that --help starts without Numba.
+    from psbench.data.conversion import converted
+    from psbench.report.data import print_summary, summarise
+
+    source = Source.at(path, taken(FileOptions, dict(context.params)), Bar())
+    with converted(source, cache_dir) as (table, rows):
+        summary = summarise(source, table, rows)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print_summary(summary)
 
 
 def _file(help: str) -> Any:
