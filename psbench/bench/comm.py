@@ -1,6 +1,9 @@
 """Latency and bandwidth by size: each operation as a strategy does it, and as plain MPI would.
 
-One harness owns the warm-up, the clock and the check.
+One harness owns the warm-up, the clock and the check. An operation makes its buffers beforehand.
+Its `ways` do it so many times: psbench, mpi, and updating if it has an optimizer. `wrong_values`
+does it once with known values, psbench's way, and counts those that arrive here wrong. Both are
+collective over a team's members.
 """
 
 import gc
@@ -10,7 +13,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import truediv
 from statistics import median
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -40,16 +43,6 @@ Ways = dict[str, Callable[[int], None]]
 _VALUE_BYTES = 4
 _TRIAL_S, _MOST_TIMES = 0.05, 2000  # a trial repeats its operation for about this long
 _COPIES = 12  # of the largest size, for each rank: an upper bound on buffers and patterns
-
-
-class Timed(Protocol):
-    """All is collective over a team's members. Buffers are made beforehand."""
-
-    # By name, the ways to do it so many times: psbench, mpi, and updating if it has an optimizer.
-    ways: Ways
-
-    def wrong_values(self) -> int:
-        """Do it once with known values, psbench's way. Counts those that arrive here wrong."""
 
 
 def pattern(values: int, sender: int) -> Array:
@@ -209,6 +202,7 @@ def _differing(found: Array, expected: Array) -> int:
     return int(np.count_nonzero(found != expected))
 
 
+Timed = RoundTrip | DenseSum | Allgather
 _COLLECTIVES: dict[str, Callable[..., Timed]] = {"allreduce": DenseSum, "allgather": Allgather}
 OPERATIONS = ("push", "pull", "push+pull", *_COLLECTIVES)
 

@@ -20,6 +20,7 @@ from psbench.files import require_writable
 from psbench.record import INCIDENTAL, Record, Sweep
 from psbench.runtime.settings import overlay
 
+Values = dict[str, Any]  # of settings, by name
 _OPTIONS = RunSettings.declared()
 _MOST_POINTS = 10_000
 _TRUTHS = {"true": True, "on": True, "false": False, "off": False}
@@ -70,12 +71,7 @@ def _value(name: str, kind: Any, text: str) -> Any:
 
 
 def sweep(
-    cluster: Cluster,
-    given: dict[str, Any],
-    over: str,
-    scaling: str,
-    folder: Path,
-    progress: Progress,
+    cluster: Cluster, given: Values, over: str, scaling: str, folder: Path, progress: Progress
 ) -> list[Path]:
     """Collective. Runs the points that the folder lacks, and returns every point's file."""
     everyone = cluster.everyone
@@ -110,7 +106,7 @@ def sweep(
 
 
 def _points(
-    given: dict[str, Any], axes: dict[str, list[Any]], scaling: str, folder: Path, ranks: int
+    given: Values, axes: dict[str, list[Any]], scaling: str, folder: Path, ranks: int
 ) -> Iterator[_Point]:
     scaling = choose("--scaling", scaling, ["strong", "weak"])
     if scaling == "weak" and "ranks" not in axes:
@@ -163,7 +159,7 @@ def _finished(folder: Path, at: _Point) -> list[str]:
     return finished
 
 
-def _sizes(part: Cluster | None, settings: RunSettings) -> dict[str, Any]:
+def _sizes(part: Cluster | None, settings: RunSettings) -> Values:
     """The defaults that depend on the rank count. Those of the largest hold for every count."""
     if part is None:
         return {}

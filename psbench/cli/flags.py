@@ -50,7 +50,8 @@ def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Callable[..
 
     def decorated(command: Command) -> Callable[..., None]:
         def parsed(context: typer.Context, config: Path | None, **values: Any) -> None:
-            given = {name: value for name, value in values.items() if _was_given(context, name)}
+            sources = {name: context.get_parameter_source(name) for name in values}
+            given = {n: values[n] for n, s in sources.items() if s and s.name == "COMMANDLINE"}
             command(overlay(read_config(config, options) if config else {}, given))
 
         parameters = [parameter("context", typer.Context, inspect.Parameter.empty)]
@@ -68,11 +69,6 @@ def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Callable[..
 def taken(kind: type[Taken], given: dict[str, Any]) -> Taken:
     """These options, which leave `given`."""
     return kind(**{name: given.pop(name) for name in kind.declared() if name in given})
-
-
-def _was_given(context: typer.Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
 
 
 @contextmanager

@@ -15,8 +15,7 @@ from psbench.data.source import Bar, DataOptions, FileOptions, Source
 from psbench.errors import InputError
 from psbench.predict import PREDICTABLE, Calibration, crossovers, forecast, measured_error
 from psbench.record import Record
-from psbench.report.compare import changes, differences
-from psbench.report.study import Study
+from psbench.report.study import Study, changes, differences
 from psbench.traffic import Site
 
 _Records = Annotated[

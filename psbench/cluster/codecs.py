@@ -18,6 +18,7 @@ class Codec(ABC):
     """The first `counts` columns of a two-axis array are counts, and travel exactly."""
 
     precision = 0.0  # the most by which a value is rounded, as a share of itself
+    _header_bytes, _most_value_bits = 0, 16
 
     def __init__(self, counts: int = 0) -> None:
         self._counts = counts
@@ -41,8 +42,8 @@ class Codec(ABC):
             out[:, : self._counts] = payload[:head].view(np.float32).reshape(len(out), -1)
             out[:, self._counts :] = values.reshape(len(out), -1)
 
-    @abstractmethod
-    def _most_bytes(self, values: int) -> int: ...
+    def _most_bytes(self, values: int) -> int:
+        return self._header_bytes + math.ceil(values * self._most_value_bits / 8)
 
     @abstractmethod
     def _encode(self, values: Array, payload: Array) -> int: ...
@@ -55,9 +56,7 @@ class Fp16(Codec):
     """Each message is scaled to fit, since mean gradients lie below what fp16 can hold."""
 
     precision = 2**-11
-
-    def _most_bytes(self, values: int) -> int:
-        return 4 + 2 * values
+    _header_bytes = 4
 
     def _encode(self, values: Array, payload: Array) -> int:
         _, exponent = math.frexp(max(values.max(initial=0), -values.min(initial=0)))
@@ -73,9 +72,6 @@ class Fp16(Codec):
 class Bf16(Codec):
     precision = 2**-8
 
-    def _most_bytes(self, values: int) -> int:
-        return 2 * values
-
     def _encode(self, values: Array, payload: Array) -> int:
         halves.to_bf16(values.view(np.uint32), payload[: 2 * len(values)].view(np.uint16))
         return self._most_bytes(len(values))
@@ -87,8 +83,7 @@ class Bf16(Codec):
 class NonZeros(Codec):
     """Lossless: how many values are not zero, those values, and their positions or a bitmap."""
 
-    def _most_bytes(self, values: int) -> int:
-        return 8 + 4 * values + math.ceil(values / 8)
+    _header_bytes, _most_value_bits = 8, 32 + 1
 
     def _encode(self, values: Array, payload: Array) -> int:
         kept = values != 0

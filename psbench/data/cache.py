@@ -23,6 +23,7 @@ from psbench.data.source import Source
 from psbench.errors import InputError
 from psbench.files import sync
 
+Fill = Callable[[Path], None]  # an empty folder
 _VERSION = "v1"  # of the folders' arrangement
 _CONTENTS, _PARTIAL = "contents.json", "partial"
 _SAMPLE_BYTES = 1 << 16
@@ -30,11 +31,7 @@ _SAMPLE_BYTES = 1 << 16
 
 @contextmanager
 def cached(
-    cache_dir: str | None,
-    kind: str,
-    sources: list[Source],
-    details: object,
-    write: Callable[[Path], None],
+    cache_dir: str | None, kind: str, sources: list[Source], details: object, write: Fill
 ) -> Iterator[Path]:
     """The entry's folder, which `write` fills unless it exists. It stays until the block ends."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "psbench", "data")
@@ -65,7 +62,7 @@ def cached(
         yield entry
 
 
-def _create(entry: Path, write: Callable[[Path], None]) -> None:
+def _create(entry: Path, write: Fill) -> None:
     partial = entry.with_name(_PARTIAL)
     partial.mkdir()
     try:

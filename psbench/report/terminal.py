@@ -3,17 +3,17 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
 from psbench.record import CommRecord, Estimate, Record, Result
-from psbench.report.compare import Change
-from psbench.report.study import Study, outcome
+from psbench.report.study import Change, Study, outcome
 from psbench.report.verdict import LEAST_REPEATS, bottlenecks, counted, next_command, scope, verdict
 from psbench.traffic import Site
 
@@ -28,6 +28,7 @@ _LEGEND = (
 )
 _COMM_TITLES = ("roles", "bytes", "ms", "±", "MB/s", "MPI ms", "of MPI", "updating ms", "wrong")
 _FORECAST_TITLES = ("workers", "servers", "predicted samples/s", "lost to network", "MB a node")
+_ruled = partial(Table, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def console(stderr: bool = False) -> Console:
@@ -100,7 +101,7 @@ def print_changes(changes: list[Change], differences: list[str]) -> None:
 
 
 def _print_table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> None:
-    table = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = _ruled(*titles)
     for line in lines:
         table.add_row(*map(printable, line))
     console().print(table, "")
@@ -153,8 +154,7 @@ def _footnotes(record: Record) -> Iterator[str]:
 
 
 def _table(record: Record) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    table.add_column("strategy", no_wrap=True)
+    table = _ruled(Column("strategy", no_wrap=True), padding=0)
     times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in PHASES.values())
     titles = ["roles", "samples/s", "±", "vs\nsingle", "AUC", "time to\ntarget", "bytes/\nsample"]
     for title in (*titles, times, "check"):
@@ -213,9 +213,8 @@ def _short(count: float) -> str:
 
 def print_comm(record: CommRecord) -> None:
     cluster = record.cluster
-    table = Table("operation", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
-    for title in _COMM_TITLES:
-        table.add_column(f" {title}", justify="right", no_wrap=True)
+    columns = [Column(f" {title}", justify="right", no_wrap=True) for title in _COMM_TITLES]
+    table = _ruled("operation", *columns, padding=0)
     for result in record.results:
         trials, both_ways = result.trials_s["psbench"], result.operation == "push+pull"
         table.add_row(
@@ -270,9 +269,7 @@ def print_forecasts(
 
 
 def _forecast_table(forecast: Forecast) -> Table:
-    table = Table("strategy", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in _FORECAST_TITLES:
-        table.add_column(title, justify="right")
+    table = _ruled("strategy", *(Column(title, justify="right") for title in _FORECAST_TITLES))
     for entry in sorted(forecast.predictions, key=lambda entry: -entry.samples_per_s):
         table.add_row(
             entry.strategy + ("" if entry.own_costs else "*"),
