@@ -108,14 +108,12 @@ def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
         name = choose(f"setting in {path}:", key.replace("-", "_"), kinds)
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
-        if kinds[name] is bool:
-            if not isinstance(value, bool):
-                raise InputError(f"{path} sets {key} to {value!r}, but it must be true or false.")
-            settings[name] = value
-            continue
+        is_switch = kinds[name] is bool
+        if is_switch and not isinstance(value, bool):
+            raise InputError(f"{path} sets {key} to {value!r}, but it must be true or false.")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         try:
-            settings[name] = kinds[name](text)
+            settings[name] = value if is_switch else kinds[name](text)
         except ValueError:
             needed = "a whole number" if kinds[name] is int else "a number"
             raise InputError(f"{path} sets {key} to {text}, but it must be {needed}.") from None

@@ -29,7 +29,6 @@ from psbench.record import CommRecord, CommResult
 from psbench.runtime.placement import Placement, place, required
 from psbench.runtime.settings import Settings
 from psbench.strategies import STRATEGIES
-from psbench.strategies.base import Job
 from psbench.strategies.parameter_server import SynchronousServer
 from psbench.tables.keys import even_slices
 from psbench.tables.optimizers import Optimizer
@@ -69,10 +68,11 @@ class RoundTrip:
         self._members, self._backend, self._values = team.members, job.backend, values
         self._pushes, self._pulls = push, pull = "push" in name, "pull" in name
         self._grads = job.backend.to_device(np.ones(values if team.workers else 0, np.float32))
-        self._end = self._start(_WithoutUpdate, job)
+        self._end = _WithoutUpdate(job) if team.workers else _WithoutUpdate.server(job)
         self.ways: Ways = {"psbench": partial(self._through, self._end), "mpi": self._plain}
         if push:
-            self.ways["updating"] = partial(self._through, self._start(SynchronousServer, job))
+            updating = SynchronousServer(job) if team.workers else SynchronousServer.server(job)
+            self.ways["updating"] = partial(self._through, updating)
 
         # For plain MPI: by peer, what goes to the server and what comes back. A direction that
         # carries no table carries one value, as a request or a receipt.
@@ -98,10 +98,6 @@ class RoundTrip:
         self._through(end, 1)
         pulled = backend.to_host(end.dense[_TABLE])
         return _differing(pulled, pattern(self._values, _WEIGHTS)) if self._pulls else 0
-
-    @staticmethod
-    def _start(kind: type[SynchronousServer], job: Job) -> SynchronousServer | Server:
-        return kind(job) if job.team.workers else kind.server(job)
 
     def _through(self, end: SynchronousServer | Server, times: int) -> None:
         if isinstance(end, Server):

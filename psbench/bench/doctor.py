@@ -1,5 +1,6 @@
 """Whether this cluster is fit for a run, and what to do where it is not."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ class Finding(NamedTuple):
     fact: str
     remedy: str | None = None
     fatal: bool = False
+
+    def __str__(self) -> str:
+        remedy = textwrap.TextWrapper(100, " " * 16 + "-> ", " " * 19).wrap(self.remedy or "")
+        return "\n".join([f"{self.topic:16}{self.fact}", *remedy])
 
 
 def examine(cluster: Cluster, settings: Settings) -> Iterator[Finding]:

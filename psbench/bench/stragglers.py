@@ -30,9 +30,8 @@ class Straggler:
         if text is None:
             return cls()
         parts = re.fullmatch(rf"({_RANKS}(?:[,+]{_RANKS})*):({_NUMBER})(?::({_NUMBER}))?", text)
-        if not parts or not (
-            1 <= float(parts[2]) <= _MOST_FACTOR and 0 < float(parts[3] or 1) <= 1
-        ):
+        factor, chance = (float(parts[2]), float(parts[3] or 1)) if parts else (0, 0)
+        if not (parts and 1 <= factor <= _MOST_FACTOR and 0 < chance <= 1):
             raise InputError(
                 f"--straggler {text} must be RANKS:FACTOR or RANKS:FACTOR:CHANCE, such as 1:4 or "
                 f"1,3-5:4:0.1, with FACTOR from 1 to {_MOST_FACTOR} and CHANCE above 0 and up to 1."
@@ -41,7 +40,7 @@ class Straggler:
         if not all(span[0] <= span[-1] < ranks for span in spans):
             raise InputError(f"--straggler {text} must name ranks from 0 up to {ranks - 1}.")
         slow = frozenset(rank for span in spans for rank in range(span[0], span[-1] + 1))
-        return cls(slow, float(parts[2]), float(parts[3] or 1))
+        return cls(slow, factor, chance)
 
     def slowing(self, model: Model, backend: Backend, rank: int, seed: int) -> Model:
         if rank not in self.ranks:

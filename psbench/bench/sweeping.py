@@ -75,7 +75,7 @@ def sweep(
 ) -> list[Path]:
     """Collective. Runs the points that the folder lacks, and returns every point's file."""
     everyone = cluster.everyone
-    points = list(_points(given, axes_of(over, cluster.size), scaling, folder, cluster.size))
+    points = list(_points(given, over, scaling, folder, cluster.size))
     finished = everyone.broadcast(everyone.on_first(lambda: _finished(folder, points[0]))) or []
     parts: dict[int, Cluster | None] = {cluster.size: cluster}
     for ranks in sorted({at.ranks for at in points} - {cluster.size}):
@@ -105,9 +105,8 @@ def sweep(
     return [at.path for at in points]
 
 
-def _points(
-    given: Values, axes: dict[str, list[Any]], scaling: str, folder: Path, ranks: int
-) -> Iterator[_Point]:
+def _points(given: Values, over: str, scaling: str, folder: Path, ranks: int) -> Iterator[_Point]:
+    axes = axes_of(over, ranks)
     scaling = choose("--scaling", scaling, ["strong", "weak"])
     if scaling == "weak" and "ranks" not in axes:
         raise InputError("--scaling weak needs ranks as an axis: add --over ranks=2,4,8.")

@@ -34,10 +34,8 @@ def flags_of(kind: type[Options], but: Collection[str] = ()) -> dict[str, Option
 def _annotation(name: str, declared: Option) -> Any:
     metavar = "|".join(declared.choices) if len(declared.choices) < 4 else ""
     choices = "" if metavar or not declared.choices else f" One of {', '.join(declared.choices)}."
-    help = declared.help + choices
-    shown = typer.Option(
-        flag(name), help=help, metavar=metavar or None, rich_help_panel=declared.group
-    )
+    help, group = declared.help + choices, declared.group
+    shown = typer.Option(flag(name), help=help, metavar=metavar or None, rich_help_panel=group)
     return Annotated[declared.type or declared.kind, shown]
 
 

@@ -5,7 +5,6 @@ the cluster.
 """
 
 import re
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -135,14 +134,7 @@ def doctor(given: dict[str, Any]) -> None:
 
         findings = list(examine(cluster, settings))
 
-        def show() -> None:
-            for topic, fact, remedy, _fatal in findings:
-                print(f"{topic:16}{fact}", flush=True)
-                if remedy:
-                    indents = " " * 16 + "-> ", " " * 19
-                    print(textwrap.TextWrapper(100, *indents).fill(remedy), flush=True)
-
-        cluster.everyone.on_first(show)
+        cluster.everyone.on_first(lambda: print(*findings, sep="\n", flush=True))
     if any(finding.fatal for finding in findings):
         raise typer.Exit(1)
 

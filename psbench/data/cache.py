@@ -40,11 +40,6 @@ def cached(
     states, stamps = root / _VERSION / f"{kind}-{_digest(purpose)}", _stamps(sources)
     entry = states / _digest([stamps, details, _code_digest()])
 
-    def write_unchanged(folder: Path) -> None:
-        write(folder)
-        if _stamps(sources) != stamps:
-            raise InputError(f"{sources[0].files[0]} changed while it was read. Try again.")
-
     with ExitStack() as using:
         try:
             states.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -52,7 +47,7 @@ def cached(
             with _locked(states / "lock", fcntl.LOCK_EX):
                 if not _is_whole(entry):
                     _remove_unused(states)
-                    _create(entry, write_unchanged)
+                    _create(entry, write, sources, stamps)
                 using.enter_context(_locked(entry / _CONTENTS, fcntl.LOCK_SH))
         except OSError as error:
             raise InputError(
@@ -62,11 +57,13 @@ def cached(
         yield entry
 
 
-def _create(entry: Path, write: Fill) -> None:
+def _create(entry: Path, write: Fill, sources: list[Source], stamps: list[object]) -> None:
     partial = entry.with_name(_PARTIAL)
     partial.mkdir()
     try:
         write(partial)
+        if _stamps(sources) != stamps:
+            raise InputError(f"{sources[0].files[0]} changed while it was read. Try again.")
         (partial / _CONTENTS).write_text(_contents(partial))
         for path in [*partial.rglob("*"), partial]:
             sync(path)

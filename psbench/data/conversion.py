@@ -42,6 +42,7 @@ _UNREADABLE = {
     "a tar archive": rb"(?s:.{257})ustar[\0 ]",
     "JSON": rb'[\[\s]*\{\s*"',
 }
+_BARE_LABEL = re.compile(r"[-+.\d]+")
 _PAIR = re.compile(r'[^:,;|"]+(:[^:;|"]*){1,2}')
 
 
@@ -241,9 +242,7 @@ def recognise(source: Source, trained: Encoding | None) -> tuple[str | None, lis
 def _format_of_pairs(path: Path, lines: list[str]) -> str | None:
     """Most lines decide, so that a broken one is reported as such."""
     rows = [tokens for line in lines if (tokens := line.partition("#")[0].split())]
-    rows = [
-        tokens for tokens in rows if len(tokens) > 1 or not re.fullmatch(r"[-+.\d]+", tokens[0])
-    ]
+    rows = [tokens for tokens in rows if len(tokens) > 1 or not _BARE_LABEL.fullmatch(tokens[0])]
     fitting = [tokens for tokens in rows if _is_label_and_pairs(tokens)]
     # A table of clock times has a header, in which no name is a pair.
     if not rows or 2 * len(fitting) < len(rows) or not any(":" in token for token in rows[0]):

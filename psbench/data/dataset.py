@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -41,8 +42,8 @@ class Encoding:
     format: str = "csv"
     widths: list[int] = field(default_factory=list)  # the most values in a cell of each column
 
-    def positions(self, role: str) -> list[int]:
-        return [at for at, own in enumerate(self.roles) if own == role]
+    def positions(self, *roles: str) -> list[int]:
+        return [at for at, own in enumerate(self.roles) if own in roles]
 
     def width(self, column: int) -> int:
         return self.widths[column] if self.widths else 1
@@ -188,12 +189,12 @@ class StoredRows:
 def map_rows(folder: Path) -> Batch:
     """The rows stay readable after the folder is deleted."""
     shape = json.loads((folder / "shape.json").read_text())
-    arrays = {name: _mapped(folder / name, dtype) for name, dtype in _DTYPES.items()}
-    dense = arrays.pop("dense").reshape(len(arrays["labels"]), shape["features"])
-    optional = {name: arrays[name] for name in ("offsets", "values") if len(arrays[name])}
-    return Batch(
-        labels=arrays["labels"], dense=dense, keys=arrays["keys"], slots=shape["slots"], **optional
-    )
+    arrays: dict[str, Any] = {
+        name: _mapped(folder / name, dtype) for name, dtype in _DTYPES.items()
+    }
+    arrays["dense"] = arrays["dense"].reshape(len(arrays["labels"]), shape["features"])
+    absent = {name: None for name in ("offsets", "values") if not len(arrays[name])}
+    return Batch(slots=shape["slots"], **arrays | absent)
 
 
 def _mapped(file: Path, dtype: str) -> Array:

@@ -122,7 +122,7 @@ def _write_unseen(source: Source, encoding: Encoding, folder: Path) -> None:
     else:
         reader = open_reader(source, encoding)
         places = _by_name(reader.names, encoding)
-    features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
+    features = encoding.positions("dense", "categorical")
     if missing := [encoding.names[at] or str(at + 1) for at in features if at not in places]:
         raise InputError(
             f"{reader.path} lacks columns that the model was trained on: "
@@ -151,10 +151,11 @@ def _write_unseen(source: Source, encoding: Encoding, folder: Path) -> None:
 
 def _open_delimited(source: Source, lines: list[str], encoding: Encoding) -> tuple[Reader, Places]:
     path = source.files[0]
-    features = sorted(encoding.positions("dense") + encoding.positions("categorical"))
     separator = delimited.find_separator(lines, encoding.separator + "\t;,|")
     rows = delimited.split_head(path, lines, separator)
-    wanted = {encoding.names[at].lower() for at in features} - {""}
+    wanted = {encoding.names[at].lower() for at in encoding.positions("dense", "categorical")} - {
+        ""
+    }
     shared = [len(wanted.intersection(map(str.lower, row))) for row in rows[:MOST_TITLE_ROWS]]
     has_header = 2 * max(shared) > len(wanted)
     if has_header:

@@ -148,10 +148,8 @@ def phases(axes: Axes, record: Record) -> None:
     shares = np.array([[(r.phases_s or {}).get(p, 0) for r in results] for p in PHASES], float)
     shares /= shares.sum(axis=0)
     lefts = shares.cumsum(axis=0) - shares
-    for name, share, left, shade in zip(
-        PHASES.values(), shares, lefts, _PHASE_COLOURS, strict=True
-    ):
-        axes.barh(range(len(results)), share, 0.62, left, color=shade, label=name)
+    for at, (name, shade) in enumerate(zip(PHASES.values(), _PHASE_COLOURS, strict=True)):
+        axes.barh(range(len(results)), shares[at], 0.62, lefts[at], color=shade, label=name)
     _name_rows(axes, [result.strategy for result in results])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="of the mean worker's time", xlim=(0, 1))

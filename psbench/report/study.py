@@ -170,11 +170,10 @@ def differences(old: Record, new: Record) -> list[str]:
             if before.get(name) != after.get(name)
         ]:
             found.append(f"The {topic} differ: {'; '.join(changed)}.")
-    return found + [
-        f"{name} is an unfinished run."
-        for name, record in (("OLD", old), ("NEW", new))
-        if not record.complete
-    ]
+    for name, record in (("OLD", old), ("NEW", new)):
+        if not record.complete:
+            found.append(f"{name} is an unfinished run.")
+    return found
 
 
 def changes(old: Record, new: Record, tolerance: float) -> list[Change]:
