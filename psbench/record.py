@@ -132,6 +132,10 @@ class Result:
     tuning: list[Trial] = field(default_factory=list)
 
     @property
+    def was_stale(self) -> bool:
+        return any(self.staleness_histogram[1:])
+
+    @property
     def spread(self) -> float:
         """Half the range of the repeats' speeds, as a share of their median."""
         speeds = [repeat.samples_per_s for repeat in self.repeats]

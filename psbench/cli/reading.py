@@ -27,8 +27,7 @@ _MOST_NODES, _MOST_PER_NODE, _MOST_SITES = 4096, 1024, 256
 
 
 def _as_in_run(name: str, metavar: str, **limits: Any) -> Any:
-    help = DataOptions.declared()[name].help
-    return typer.Option(metavar=metavar, help=help, **limits)
+    return typer.Option(metavar=metavar, help=DataOptions.declared()[name].help, **limits)
 
 
 def data(

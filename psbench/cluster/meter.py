@@ -78,10 +78,9 @@ class Meter:
             self.enter(phase)
 
     def sent(self, size_bytes: int) -> None:
-        if self.phase is not None:
+        if self.phase is not None and size_bytes:
             self.tally.sent_bytes += size_bytes
-            if size_bytes:
-                self.tally.sends_in[self.phase] = True
+            self.tally.sends_in[self.phase] = True
 
     def applied(self, pushes: int, staleness: int = 0) -> None:
         """One update took in these pushes, whose weights were `staleness` updates old."""

@@ -66,7 +66,7 @@ class Dataset:
         facts = json.loads((folder / "facts.json").read_text())
         facts["encoding"] = Encoding(**facts["encoding"]) if "encoding" in facts else None
         rows = map_rows(folder / "train")
-        validation_rows = facts.pop("validation_rows")
+        validation_rows = facts.pop("validation_rows", 0)
         whole = cls(train=rows, validation=rows, test=map_rows(folder / "test"), **facts)
         return whole.setting_aside(validation_rows)
 
@@ -86,9 +86,8 @@ class Dataset:
         return self.train.slice(first, first + stop - start).on(backend)
 
 
-def describe(folder: Path, validation_rows: int = 0, **facts: object) -> None:
-    """`facts` are the fields of `Dataset` that hold no rows."""
-    facts["validation_rows"] = validation_rows
+def describe(folder: Path, **facts: object) -> None:
+    """`facts` are the fields of `Dataset` that hold no rows, and any `validation_rows`."""
     (folder / "facts.json").write_text(json.dumps(facts, default=asdict))
 
 
@@ -189,11 +188,9 @@ class StoredRows:
 def map_rows(folder: Path) -> Batch:
     """The rows stay readable after the folder is deleted."""
     shape = json.loads((folder / "shape.json").read_text())
-    arrays: dict[str, Any] = {
-        name: _mapped(folder / name, dtype) for name, dtype in _DTYPES.items()
-    }
+    arrays = {name: _mapped(folder / name, dtype) for name, dtype in _DTYPES.items()}
     arrays["dense"] = arrays["dense"].reshape(len(arrays["labels"]), shape["features"])
-    absent = {name: None for name in ("offsets", "values") if not len(arrays[name])}
+    absent: dict[str, Any] = {name: None for name in ("offsets", "values") if not len(arrays[name])}
     return Batch(slots=shape["slots"], **arrays | absent)
 
 

@@ -122,4 +122,4 @@ def generate(folder: Path, workload: Workload, rows: int, validation_rows: int, 
     batches, logits = zip(*hidden.chunks(workload.test_rows, stream=2), strict=True)
     write_rows(folder / "test", batches)
     best_auc = auc(map_rows(folder / "test").labels, np.concatenate(logits))
-    describe(folder, validation_rows, best_auc=best_auc)
+    describe(folder, validation_rows=validation_rows, best_auc=best_auc)

@@ -171,10 +171,10 @@ def _find_slots(source: Source, format: str, parse: Parser) -> dict[str, bool]:
 
 
 def _find_label(names: list[str], head: list[list[str]], by_values: bool) -> dict[int, Decision]:
+    lowered = [name.lower() for name in names]
     for wanted in LABEL_NAMES:  # in order: PaddleRec has an item `target` beside its `label`
-        for at, name in enumerate(names):
-            if name.lower() == wanted:
-                return {at: ("label", "by its name")}
+        if wanted in lowered:
+            return {lowered.index(wanted): ("label", "by its name")}
     binary = [at for at, values in enumerate(head) if set(values) == {"0", "1"}]
     if by_values and len(binary) == 1:
         return {binary[0]: ("label", "the only slot of 0 and 1")}

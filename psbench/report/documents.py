@@ -11,7 +11,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from psbench.errors import InputError
-from psbench.record import Result
 from psbench.report.study import Study, outcome
 from psbench.report.terminal import PHASES, TITLES, printable, result_rows, setup
 from psbench.report.verdict import bottlenecks, ranking, scope, verdict, winners
@@ -112,9 +111,4 @@ def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **ext
     )
     helpers = (verdict, scope, outcome, bottlenecks, ranking, winners, setup, result_rows)
     environment.globals |= {helper.__name__: helper for helper in helpers} | extras
-    environment.globals |= {"titles": TITLES, "stale": _stale}
-    return environment.get_template(template).render(study=study)
-
-
-def _stale(results: list[Result]) -> list[Result]:
-    return [result for result in results if any(result.staleness_histogram[1:])]
+    return environment.get_template(template).render(study=study, titles=TITLES)
