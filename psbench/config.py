@@ -10,7 +10,7 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, get_args, get_type_hints
 
 from psbench.errors import InputError
 
@@ -65,12 +65,13 @@ class Options:
     def declared(cls) -> dict[str, Option]:
         """Group after group, in the order in which they are inherited."""
         entries, found = {entry.name: entry for entry in fields(cls)}, dict[str, Option]()
+        types = get_type_hints(cls)  # a module may postpone its annotations
         for owner in cls.__mro__:
             for name in vars(owner):
                 if name in entries and name not in found:
                     declared = entries[name].metadata["option"]
                     group = declared.group or getattr(owner, "title", "")
-                    found[name] = replace(declared, type=entries[name].type, group=group)
+                    found[name] = replace(declared, type=types[name], group=group)
         return found
 
 
