@@ -10,14 +10,20 @@ from psbench.errors import InputError, PsbenchError, ServerDone
 
 if TYPE_CHECKING:
     from psbench.library.arrays import ArrayWorker
+    from psbench.library.reading import Data
     from psbench.library.worker import Worker
     from psbench.models.task import DataShape
 
 __version__ = "0.1.0"
-__all__ = ["ArrayWorker", "DataShape", "InputError", "PsbenchError", "ServerDone", "Worker"]
+__all__ = ["ArrayWorker", "Data", "DataShape", "InputError", "PsbenchError", "ServerDone", "Worker"]
 
 # Imported on first use, so that the command line starts quickly, and without MPI.
-_HOMES = {"ArrayWorker": "library.arrays", "Worker": "library.worker", "DataShape": "models.task"}
+_HOMES = {
+    "ArrayWorker": "library.arrays",
+    "Data": "library.reading",
+    "Worker": "library.worker",
+    "DataShape": "models.task",
+}
 
 
 def __getattr__(name: str) -> Any:

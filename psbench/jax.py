@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,15 +14,17 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from psbench.data import batch as data
-from psbench.errors import InputError
-from psbench.library.tables import Bundle, Tensor, bundled
+from psbench.data.vocabulary import Vocabulary
+from psbench.errors import CannotRunError, InputError
 from psbench.library.worker import Worker, placed
 from psbench.models import task
 from psbench.models.slots import Slots
+from psbench.runtime.bundles import Bundle, Tensor, bundled
+from psbench.runtime.placement import Placement, required
 from psbench.strategies.base import Strategy
 from psbench.tables.backend import cpu_backend
 from psbench.tables.optimizers import Step
-from psbench.tables.spec import Params
+from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
 
 __all__ = ["Batch", "DistributedOptimizer", "Task"]
@@ -99,12 +101,12 @@ class OwnOptimizer:
         self._weights = bundle.views(weights)
         self._slots = dependencies(optimizer, structure, self._weights)[1]
         self._state: Any = None  # made at first use, when the weights have come
-        self._step = jax.jit(self._stepped, donate_argnums=3)
+        self._step = jax.jit(self._stepped, donate_argnums=4)
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
         own = self._bundle.views(grads)
         fresh, self._state = jax.block_until_ready(
-            self._step(self._weights, own, scale, self._current())
+            self._step(self._weights, own, scale, step.lr_scale, self._current())
         )
         for name, view in self._weights.items():
             view[...] = fresh[name]
@@ -135,10 +137,12 @@ class OwnOptimizer:
             }
         )
 
-    def _stepped(self, weights: Any, grads: Any, scale: float, state: Any) -> tuple[Any, Any]:
+    def _stepped(
+        self, weights: Any, grads: Any, scale: float, lr_scale: float, state: Any
+    ) -> tuple[Any, Any]:
         params, mean = self._whole(weights), self._whole({n: g * scale for n, g in grads.items()})
         updates, state = self._optimizer.update(mean, state, params)
-        fresh = named(optax.apply_updates(params, updates))
+        fresh = named(optax.apply_updates(params, jax.tree.map(lambda u: u * lr_scale, updates)))
         return {name: fresh[name] for name in weights}, state
 
 
@@ -152,6 +156,30 @@ def _like(leaf: Any, saved: Array) -> Any:
     if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
     return jnp.array(saved, leaf.dtype)
+
+
+def _tables(
+    optimizer: Any, structure: Structure, placement: Placement, dtype: str | None = None
+) -> tuple[list[Bundle], list[TableSpec]]:
+    if placement.kind.racy:
+        raise CannotRunError(
+            "it keeps optimizer state in shared memory, and optax's cannot lie there. Choose "
+            "another strategy"
+        )
+    bundles = bundled(structure.tensors(dtype), len(placement.team.roles.servers))
+    shares = [{tensor.name for tensor in bundle.tensors} for bundle in bundles]
+    if not all(dependencies(optimizer, structure, own)[0] <= own for own in shares):
+        bundles = bundled(structure.tensors(dtype), 1)
+        if placement.cluster.rank == 0:
+            warnings.warn(
+                "the optimizer looks at all parameters at once, so one server holds them all.",
+                stacklevel=3,
+            )
+    return bundles, [bundle.spec(partial(OwnOptimizer, optimizer, structure)) for bundle in bundles]
+
+
+def _views(bundles: Sequence[Bundle], tables: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: view for b in bundles for name, view in b.views(tables[b.name]).items()}
 
 
 class DistributedOptimizer(Worker):
@@ -169,28 +197,16 @@ class DistributedOptimizer(Worker):
         **options: Any,
     ) -> None:
         placement = placed(strategy, comm, options)
-        if placement.kind.racy:
-            raise InputError(
-                f"{placement.name} keeps optimizer state in shared memory, and optax's cannot lie "
-                "there. Choose another strategy."
-            )
         self._structure = structure = placement.cluster.everyone.together(lambda: Structure(params))
         placement.cluster.everyone.require_same(
             {name: f"{t.shape} {t.dtype}" for name, t in structure.leaves.items()}
         )
-        bundles = bundled(structure.tensors(), len(placement.team.roles.servers))
-        shares = [{tensor.name for tensor in bundle.tensors} for bundle in bundles]
-        if not all(dependencies(optimizer, structure, own)[0] <= own for own in shares):
-            bundles = bundled(structure.tensors(), 1)
-            if placement.cluster.rank == 0:
-                warnings.warn(
-                    "the optimizer looks at all parameters at once, so one server holds them all.",
-                    stacklevel=2,
-                )
-        rule, weights = partial(OwnOptimizer, optimizer, structure), named(params)
+        with required(placement.name):
+            bundles, tables = _tables(optimizer, structure, placement)
+        weights = named(params)
         first = placement.is_first_worker
         initial = {bundle.name: bundle.packed(weights) for bundle in bundles if first}
-        self._join(placement, bundles, placement.job([b.spec(rule) for b in bundles], initial))
+        self._join(placement, bundles, placement.job(tables, initial))
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
         self._refresh()
 
@@ -204,9 +220,8 @@ class DistributedOptimizer(Worker):
             )
             if ours != theirs:
                 raise InputError(f"{name} is {ours}, but its gradient is {theirs}.")
-        for bundle in self._bundles:
-            for name, view in bundle.views(self._grads[bundle.name]).items():
-                view[...] = leaves[name]
+        for name, view in _views(self._bundles, self._grads).items():
+            view[...] = leaves[name]
         self._step(self._grads, samples)
         return self.params
 
@@ -229,8 +244,10 @@ class Task(task.Task):
     params: Any
     width: int = 16  # of the embeddings
 
-    def _model(self, example: data.Batch, dtype: str, checking: bool) -> "_Model":
-        return _Model(self, example, dtype)
+    _wrapping = "psbench.jax.DistributedOptimizer(optimizer, params, {})"
+
+    def _model(self, example: data.Batch, vocabulary: Vocabulary, checking: bool) -> "_Model":
+        return _Model(self, example)
 
     def _own_loss(self, outputs: Array, targets: Array) -> float:
         return float(self._loss(outputs, targets))
@@ -262,17 +279,27 @@ class Task(task.Task):
 
 
 class _Model:
-    def __init__(self, owner: Task, example: data.Batch, dtype: str) -> None:
-        self._task, self._dtype = owner, dtype
-        [self._bundle] = bundled(owner._structure.tensors(dtype), 1)
+    def __init__(self, owner: Task, example: data.Batch) -> None:
+        self._task, self._most_rows = owner, 0
         self._slots = Slots(
-            example, cpu_backend(), dtype, width=owner.width, linear=False, ctr=None
+            example, cpu_backend(), "float32", width=owner.width, linear=False, ctr=None
         )
-        self.tables = [self._bundle.plain_spec(), *self._slots.tables]
-        self._grads, self._most_rows = self._bundle.zeros(), 0
+        self.tables = list(self._slots.tables)
+        self.registered: dict[str, Any] = {}
+
+    def arrange(self, placement: Placement, lr_factor: float) -> dict[str, Any]:
+        optimizer, structure = self._task.optimizer, self._task._structure
+        if optimizer:
+            self.bundles, dense = _tables(optimizer, structure, placement, "float32")
+        else:
+            self.bundles = bundled(structure.tensors("float32"), 1)
+            dense = [bundle.plain_spec() for bundle in self.bundles]
+        self.tables = [*dense, *self._slots.tables]
+        self._grads = {bundle.name: bundle.zeros() for bundle in self.bundles}
+        return {}
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
-        return {self._bundle.name: self._bundle.packed(named(self._task.params))}
+        return {bundle.name: bundle.packed(named(self._task.params)) for bundle in self.bundles}
 
     def keys(self, batch: data.Batch) -> dict[str, Array]:
         return self._slots.keys(batch)
@@ -288,18 +315,17 @@ class _Model:
         leaves, *by_row = *self._arguments(params, batch), batch.labels
         if rows < most:
             by_row = jax.tree.map(lambda part: part[np.arange(most) % rows], by_row)
-        shares = ((np.arange(most) < rows) / rows).astype(self._dtype)
-        with jax.enable_x64(self._dtype == "float64"):
-            loss, (dense, embedded) = self._task._gradients(leaves, *by_row, shares)
-        for name, view in self._bundle.views(self._grads).items():
+        shares = ((np.arange(most) < rows) / rows).astype(np.float32)
+        loss, (dense, embedded) = self._task._gradients(leaves, *by_row, shares)
+        for name, view in _views(self.bundles, self._grads).items():
             view[...] = dense[name]
         sparse = self._slots.backward(params, batch, np.array(embedded)[:rows], shares)
-        return np.asarray(loss), {self._bundle.name: self._grads} | sparse
+        return np.asarray(loss), self._grads | sparse
 
     def _arguments(self, params: Params, batch: data.Batch) -> tuple[Any, Array, list[Array]]:
-        embeddings = np.empty((len(batch), self._slots.count, self._slots.width), self._dtype)
-        features = np.empty(batch.dense.shape, self._dtype)
+        embeddings = np.empty((len(batch), self._slots.count, self._slots.width), np.float32)
+        features = np.empty(batch.dense.shape, np.float32)
         self._slots.forward(params, batch, embeddings, features, np.empty(0))
         inputs = batch.inputs if isinstance(batch, task.OwnRows) else [features]
-        inputs = [p.astype(self._dtype, copy=False) if p.dtype.kind == "f" else p for p in inputs]
-        return self._bundle.views(params.dense[self._bundle.name]), embeddings, inputs
+        inputs = [p.astype(np.float32, copy=False) if p.dtype.kind == "f" else p for p in inputs]
+        return _views(self.bundles, params.dense), embeddings, inputs

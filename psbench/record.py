@@ -130,6 +130,7 @@ class Result:
     # Pushes over all repeats that were 0, 1, 2 to 3, 4 to 7, ... updates stale.
     staleness_histogram: list[int] = field(default_factory=list)
     tuning: list[Trial] = field(default_factory=list)
+    recipe: list[str] = field(default_factory=list)  # the lines that train under it
 
     @property
     def was_stale(self) -> bool:

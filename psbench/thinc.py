@@ -12,8 +12,8 @@ from thinc.api import Model, Optimizer
 
 from psbench.config import choose
 from psbench.errors import InputError
-from psbench.library.tables import Bundle, Tensor, bundled
 from psbench.library.worker import Worker, placed
+from psbench.runtime.bundles import Bundle, Tensor, bundled
 from psbench.strategies.base import Strategy
 from psbench.tables.optimizers import Step
 from psbench_kernels import Array
@@ -89,7 +89,7 @@ class DistributedOptimizer(Worker):
             for slot in _STATE
             if key in (getattr(optimizer, slot) or ())
         }
-        self._put("DistributedOptimizer", [{"optimizer": state}])
+        self._put([{"optimizer": state}])
 
     def __call__(
         self, key: Key, weights: Array, gradient: Array, *, lr_scale: float = 1.0
@@ -137,7 +137,7 @@ class DistributedOptimizer(Worker):
 
     def _fetch_state(self, call: str) -> None:
         keys = {name: key for key, name in self._names.items()}
-        _take_state(self._optimizer, self._get(call, ())["optimizer"], keys)
+        _take_state(self._optimizer, self._get(call)["optimizer"], keys)
 
     def _refresh(self, train: bool = True) -> None:
         dense = self._pull_dense(train)

@@ -1,6 +1,7 @@
 """How many keys the data has, and so how much memory a strategy's tables will take."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -43,6 +44,8 @@ def table_bytes(plan: RunPlan, placement: Placement, keys: dict[str, int]) -> in
     """
     cluster, backend = plan.cluster, placement.backend
     job = plan.job(placement, plan.model(backend), plan.settings.seed)
+    job = replace(job, initial_rows=None)
+    keys = keys | {t.name: sum(rows for _, rows in t.members) for t in job.tables if t.members}
     sizes = {spec.name: held_row_bytes(spec) * keys.get(spec.name, 1) for spec in job.tables}
     roles, free_bytes = placement.team.roles, backend.free_bytes()
     own_bytes = float(sum(sizes.values()) if placement.team.members else 0)

@@ -208,6 +208,7 @@ def trial_speed(plan: RunPlan, placement: Placement, steps: int = _TRIAL_STEPS) 
     """Collective. Samples per second over the first few steps of each worker."""
     step_samples = len(placement.team.roles.workers) * placement.batch_size
     samples = min(steps * step_samples, plan.settings.samples or 0)
+    plan = replace(plan, checking=True)
     test, model = plan.dataset.test, plan.model(placement.backend)
     few = test.slice(0, min(len(test), plan.cluster.size * 8))  # little to evaluate on
     plan = replace(plan, dataset=replace(plan.dataset, test=few, validation=few.slice(0, 0)))

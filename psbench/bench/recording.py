@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from psbench import machine
 from psbench.bench import RunPlan
 from psbench.bench.footprint import table_facts
+from psbench.bench.recipes import recipe
 from psbench.bench.results import Entry, result_of, target_auc
 from psbench.bench.stragglers import Straggler
 from psbench.bench.tuning import soonest
@@ -60,6 +62,9 @@ def record_of(plan: RunPlan, entries: list[Entry], started: datetime, complete: 
     cluster, settings, dataset = plan.cluster, plan.settings, plan.dataset
     target = target_auc(entries, settings)
     results = [result_of(entry, settings, target) for entry in entries]
+    for at, entry in enumerate(entries):
+        if entry.placement:
+            results[at] = replace(results[at], recipe=recipe(entry.plan(plan), entry.placement))
     placements = [entry.placement for entry in entries if entry.placement]
     return Record(
         started=started.isoformat(timespec="seconds"),
@@ -129,6 +134,7 @@ def _events(entries: list[Entry], most_spans: int) -> Iterator[dict[str, Any]]:
 def caveats(plan: RunPlan, results: list[Result]) -> list[str]:
     return (
         _of_the_cluster(plan, results)
+        + _of_the_model(plan)
         + _of_the_gpus(plan)
         + _of_the_data(plan)
         + _of_the_results(results)
@@ -253,3 +259,9 @@ def _of_the_tuning(plan: RunPlan, results: list[Result]) -> list[str]:
         for message in filter(troubles.__getitem__, troubles):
             edges.setdefault(message, []).append(result.strategy)
     return [message.format(", ".join(names)) for message, names in edges.items()]
+
+
+def _of_the_model(plan: RunPlan) -> list[str]:
+    if not (plan.task and plan.task.optimizer):
+        return []
+    return [f"{plan.settings.model} brings its own optimizer, which ran in place of --optimizer."]

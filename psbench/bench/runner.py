@@ -128,6 +128,8 @@ def planned(cluster: Cluster, settings: RunSettings) -> RunPlan:
     if settings.tune and settings.workload and not settings.validation_rows:
         settings = replace(settings, validation_rows=WORKLOADS[settings.workload].test_rows)
     plan = make_plan(cluster, settings)
+    if settings.tune and plan.task and plan.task.optimizer and plan.task._lr is None:
+        raise InputError(f"--tune cannot change the rate of {settings.model}'s optimizer: drop it.")
     if not settings.tune or len(plan.dataset.validation):
         return plan
     rows = plan.dataset.train

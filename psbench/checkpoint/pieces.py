@@ -85,6 +85,12 @@ def read_table(generation: Path, saved: SavedTable, table: Table, shard: int, sh
         _read_dense(read, saved, table, even_slices(saved.shape.width, shards)[shard])
 
 
+def saved_rows(generation: Path, saved: SavedTable) -> Iterator[tuple[Array, Array]]:
+    """All keys and rows of a sparse table, piece by piece."""
+    for tensors in _overlapped(partial(_read_piece, generation), saved.pieces):
+        yield tensors["keys"], tensors["rows"]
+
+
 def _read_sparse(
     read: Callable[[Piece], Tensors], saved: SavedTable, table: SparseTable, shard: int, shards: int
 ) -> None:

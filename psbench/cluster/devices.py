@@ -81,8 +81,8 @@ class Devices:
         return GpuStaging()
 
 
-def choose_devices(cluster: Cluster, settings: DeviceOptions) -> Devices:
-    """Collective. Gives each rank its GPU, if the settings and the cluster allow one."""
+def choose_devices(cluster: Cluster, settings: DeviceOptions, chosen: int | None = None) -> Devices:
+    """Collective. Gives each rank its GPU, unless it has `chosen` one, if there are any."""
     if settings.device == "cpu":
         return Devices()
     device, lack = load_device()
@@ -92,6 +92,7 @@ def choose_devices(cluster: Cluster, settings: DeviceOptions) -> Devices:
     if device:
         place = cluster.host.index(cluster.rank)
         number = gpu_for(place, device.device_count(), settings.share_gpus == "on")
+        number = number if chosen is None else chosen
         if number is not None:
             device.use_device(number)
             own = f"{cluster.places[cluster.rank].host}/{device.bus_id()}"

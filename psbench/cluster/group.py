@@ -143,6 +143,15 @@ class Group:
             self._wait(self.comm.Ibcast(memoryview(received)[start : start + PIECE_BYTES]))
         return bytes(received)
 
+    def broadcast_array(self, array: Array | None, root: int) -> Array | None:
+        """That rank's contiguous host array, if it has one."""
+        facts = self.allgather(None if array is None else [array.shape, array.dtype.name])[root]
+        if facts is None:
+            return None
+        array = array if array is not None and self.rank == root else np.empty(*facts)
+        self._wait(self.comm.Ibcast(array, root))
+        return array
+
     def gather(self, array: Array) -> list[Array]:
         """Every rank's host array on the first rank; nothing on the others."""
         stream = io.BytesIO()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
+
+import numpy as np
 
 from psbench import machine
 from psbench.cluster.group import Group, RollCall, Waiter
@@ -93,6 +96,7 @@ class Cluster:
         )
         self.rank, self.size = comm.rank, comm.size
         self._teams: dict[Roles, Team] = {}
+        self._dismissed: Sequence[int] = ()
         node = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
         own = Place(
             node=node.group.Translate_ranks([0], comm.group)[0],
@@ -153,6 +157,34 @@ class Cluster:
             self._teams[roles] = team
         return self._teams[roles]
 
+    def dismiss(self, ranks: Sequence[int]) -> None:
+        """These ranks may now end their program. Each tells rank 0 whether it does, or goes on."""
+        self._dismissed = ranks
+        atexit.register(self.require_all_ranks, ending=True)
+
+    def require_all_ranks(self, ending: bool = False) -> None:
+        """Collective. Raises on rank 0 if others have ended, where it would wait for ever."""
+        dismissed, self._dismissed = self._dismissed, ()
+        if not dismissed or MPI.Is_finalized():
+            return
+        comm, ended = self.everyone.comm, np.full((self.size, 1), ending)
+        if self.rank in dismissed:
+            comm.Send(ended[self.rank], 0)
+        elif self.rank == 0:
+            requests = [comm.Irecv(ended[rank], rank) for rank in dismissed]
+            if ending:  # they have long spoken, unless they go on; then it must not wait
+                if not any(MPI.Request.Testall(requests) for _ in range(100)):
+                    for request in filter(None, requests):
+                        request.Free()
+                self._words = ended
+                return
+            self.everyone.waiter.until(partial(MPI.Request.Testall, requests), "the servers")
+            if ended.any():
+                raise InputError(
+                    f"a second training needs rank {ended.argmax()}, but the servers have ended "
+                    "with the first. Catch psbench.ServerDone around each training."
+                )
+
     def _team(self, roles: Roles, waiter: Waiter, threads: int) -> Team:
         nodes = (
             [roles.workers.index(r) for r in node if r in roles.workers] for node in self.nodes
@@ -177,6 +209,8 @@ def cluster_of(comm: object, timeout_s: float) -> Cluster:
     if not isinstance(clusters, dict):
         comm.Set_attr(_key(), clusters := {})
         end_all_ranks_when_uncaught(comm)
+    for cluster in clusters.values():
+        cluster.require_all_ranks()
     if timeout_s not in clusters:
         clusters[timeout_s] = Cluster(comm, timeout_s)
     return clusters[timeout_s]

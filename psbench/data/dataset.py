@@ -17,6 +17,7 @@ from weakref import WeakSet
 import numpy as np
 
 from psbench.data.batch import Batch
+from psbench.data.vocabulary import Vocabulary
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
 
@@ -59,6 +60,7 @@ class Dataset:
     encoding: Encoding | None = None  # of a file
     crc32: int | None = None  # of a file's training rows
     resident: Batch | None = None  # the training rows again, in a GPU's memory
+    vocabulary: Vocabulary | None = None  # if a user's model is to read these rows
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":

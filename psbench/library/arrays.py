@@ -1,16 +1,18 @@
 """Training from plain NumPy arrays, with psbench's own optimizers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from psbench.config import choose
 from psbench.errors import InputError
-from psbench.library.tables import Lookup, Tensor, bundled
 from psbench.library.worker import Worker, checked_samples, placed
-from psbench.strategies.base import Strategy
+from psbench.runtime.bundles import Tensor, bundled
+from psbench.strategies.base import Pull, Strategy
 from psbench.tables.optimizers import RULES, Optimizer
+from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
 
 
@@ -44,9 +46,12 @@ class ArrayWorker(Worker):
             bundled(tensors, len(placement.team.roles.servers)),
             tensors[0].dtype if tensors else "float32",
         )
-        self._tables = {n: Lookup(n, width, dtype, init_scale) for n, width in widths.items()}
-        self._lookups = self._tables.values()
-        tables = [b.spec(rule) for b in bundles] + [t.spec(rule) for t in self._tables.values()]
+        rows = TableSpec(name="", sparse=True, width=0, dtype=dtype, init_scale=init_scale)
+        self._tables = {
+            n: replace(rows, name=n, width=w, optimizer=rule) for n, w in widths.items()
+        }
+        self._pulls: dict[str, Pull] = {}  # each table's latest
+        tables = [*(bundle.spec(rule) for bundle in bundles), *self._tables.values()]
         initial = {bundle.name: bundle.packed(weights) for bundle in bundles}
         self._join(
             placement,
@@ -58,24 +63,31 @@ class ArrayWorker(Worker):
 
     def rows(self, table: str, keys: Array, train: bool = True) -> Array:
         """A copy of each key's row. Unless `train`, a key that has none reads as zeros."""
-        values, inverse = self._lookup(table).read(_keys(keys), train)
+        values, inverse = self._pull(table, _keys(keys), train).wait().rows[table]
         return values[inverse].reshape(*keys.shape, values.shape[1])
 
     def step(self, grads: Mapping[str, Array | tuple[Array, Array]], samples: int = 1) -> None:
         """Take mean gradients over so many samples. A sparse one is `(keys, a row for each)`."""
         for name, grad in grads.items():
             if isinstance(grad, tuple):
-                given, shape = np.shape(grad[1]), (*grad[0].shape, self._lookup(name).width)
+                given, shape = np.shape(grad[1]), (*grad[0].shape, self._table(name).width)
             elif name in self.weights:
                 given, shape = np.shape(grad), self.weights[name].shape
             else:
                 raise InputError(f"there is no dense weight {name!r} for this gradient.")
             if given != shape:
                 raise InputError(f"the gradient of {name} is {given}, but must be {shape}.")
-        for name, lookup in self._tables.items():
-            if name in grads:
-                lookup.add(_keys(grads[name][0]), np.asarray(grads[name][1]))
-                lookup.push(checked_samples(samples))
+        for name in filter(grads.__contains__, self._tables):
+            keys, pull = _keys(grads[name][0]), self._pulls.get(name)
+            if not (pull and pull.train and np.array_equal(pull.keys[name], keys)):
+                pull = self._pull(name, keys, train=True)
+            values, inverse = pull.wait().rows[name]
+            bags = np.ascontiguousarray(grads[name][1], values.dtype).reshape(
+                -1, 1, values.shape[1]
+            )
+            sums = np.zeros_like(values)
+            self._running.backend.kernels.merge(bags, inverse, None, None, 1.0, sums)
+            self._running.push({name: sums}, pull, checked_samples(samples))
         pushed = {}
         for bundle in self._bundles:
             if any(tensor.name in grads for tensor in bundle.tensors):
@@ -84,12 +96,23 @@ class ArrayWorker(Worker):
                     view[...] = grads.get(name, 0)
         self._step(pushed, samples, (self.lr,))
 
-    def _lookup(self, table: str) -> Lookup:
+    def _table(self, table: str) -> TableSpec:
         if table not in self._tables:
             raise InputError(f"there is no sparse table {table!r}. Name it in `sparse`.")
         return self._tables[table]
 
+    def _pull(self, table: str, keys: Array, train: bool) -> Pull:
+        if earlier := self._pulls.pop(self._table(table).name, None):
+            earlier.close()
+        self._pulls[table] = self._running.pull({table: keys}, train)
+        return self._pulls[table]
+
+    def _attach(self, strategy: Strategy | None) -> None:
+        while self._pulls:
+            self._pulls.popitem()[1].close()
+
     def _refresh(self, train: bool = True) -> None:
+        self._attach(self._running)
         self.weights = self._pull_weights(train)
 
     def _detach(self) -> None:

@@ -5,21 +5,24 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-from psbench.cluster.devices import Devices
+import numpy as np
+
+from psbench.checkpoint.folder import claimed
+from psbench.cluster.devices import DeviceOptions, Devices, choose_devices
 from psbench.cluster.topology import cluster_of
 from psbench.errors import CannotRunError, InputError, PsbenchError, ServerDone
-from psbench.library.state import VERSION, ModelState, State, decoded, encoded
-from psbench.library.tables import Bundle, Lookup
+from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Placement, Session, from_keywords, place, required
+from psbench.runtime.state import ModelState, State, read_state
+from psbench.runtime.trees import decoded, encoded
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Job, Strategy
-from psbench.tables.backend import cpu_backend
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
@@ -31,20 +34,29 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-def placed(strategy: str | type[Strategy], comm: object, keywords: Mapping[str, Any]) -> Placement:
-    """Collective."""
+def placed(
+    strategy: str | type[Strategy],
+    comm: object,
+    keywords: Mapping[str, Any],
+    gpu: int | None = None,
+) -> Placement:
+    """Collective. `gpu` is the number of the GPU that this rank's model is on."""
     name, kind, settings = from_keywords(strategy, keywords)
     cluster = cluster_of(comm, settings.timeout)
     facts = {f"the option {option}": value for option, value in keywords.items()}
     cluster.everyone.require_same({"the strategy": name, **facts})
+    devices = Devices()
+    if any(cluster.everyone.allgather(gpu is not None)):
+        devices = choose_devices(cluster, DeviceOptions(device="cuda", share_gpus="on"), gpu)
+    backend = devices.backend(cluster.rank)
     with required(name):
         try:
-            return place(cluster, settings, name, kind, Devices(), cpu_backend())
+            return place(cluster, settings, name, kind, devices, backend)
         except CannotRunError:
             if cluster.size > 1:
                 raise
     # One process has no rank for a server, and nothing to distribute.
-    return place(cluster, settings, name, STRATEGIES["single"], Devices(), cpu_backend())
+    return place(cluster, settings, name, STRATEGIES["single"], devices, backend)
 
 
 def checked_samples(samples: Any) -> int:
@@ -66,7 +78,6 @@ class Worker:
     index: int  # of this worker, from 0
     workers: int
     _open = False
-    _lookups: Collection[Lookup] = ()
 
     def share(self, batches: Iterable[Item]) -> Iterator[Item]:
         """This worker's share of batches that all workers have: every `workers`-th."""
@@ -88,7 +99,7 @@ class Worker:
                 total, count = sums.get(name, (0.0, 0))
                 sums[name] = [total + float(value) * samples, count + int(samples)]
         self._meet("validate")
-        everyones = self._strategy.workers.allgather(sums)
+        everyones = self._running.workers.allgather(sums)
         self._refresh()
         by_name = {n: [own[n] for own in everyones if n in own] for o in everyones for n in o}
         return {
@@ -103,14 +114,18 @@ class Worker:
 
     def get_state(self) -> dict[str, Any]:
         """Weights, optimizer state, sparse rows and what is registered, whole on every worker."""
-        state = self._get("get_state", self._sparse)
+        state = self._get("get_state")
+        rows = self._whole_rows(self._state.sparse)
+        state["rows"] = {name: {"keys": own[0], "values": own[1]} for name, own in rows.items()}
         return state | {"registered": self._from_first(self._registered_state())}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint. Sparse rows go from their holders straight to the disk."""
         self._meet("save")
-        self._command("save", str(Path(folder).absolute()))
-        self._state.save(Path(folder), self._registered_state())
+        with ExitStack() as claim:
+            self._running.workers.on_first(lambda: claim.enter_context(claimed(Path(folder))))
+            self._command("save", str(Path(folder).absolute()))
+            self._state.save(Path(folder), self._registered_state())
         self._refresh()
 
     def load(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
@@ -119,15 +134,14 @@ class Worker:
         if isinstance(source, Mapping):
             state = self._checked(self._from_first(source))
             self._restart()
+            self._command("put")
+            self._state.put(state if self.index == 0 else {})
         else:
-            folder = Path(source).absolute()
-            self._command("read", str(folder))
-            state = self._checked(self._from_first(self._state.read(folder)))
+            folder, workers = Path(source).absolute(), self._running.workers
+            state = self._checked(self._from_first(workers.on_first(lambda: read_state(folder))))
             self._restart()
             self._command("load", str(folder))
-            self._state.load(folder)
-        self._command("put")
-        self._state.put(state if self.index == 0 else {})
+            self._state.load(folder, state if self.index == 0 else {})
         for name, stateful in self._registered.items():
             stateful.load_state_dict(state["registered"][name])
         self._refresh()
@@ -163,16 +177,14 @@ class Worker:
         return {n: w for b in self._bundles for n, w in b.views(dense[b.name]).items()}
 
     def _pull_dense(self, train: bool) -> dict[str, Array]:
-        for lookup in self._lookups:
-            lookup.release()
-        with closing(self._strategy.pull({}, train)) as pull:
+        with closing(self._running.pull({}, train)) as pull:
             return pull.wait().dense
 
     def _step(
         self, grads: Mapping[str, Array], samples: int, hyperparameters: Sequence[float] = ()
     ) -> None:
-        self._strategy.push(grads, None, checked_samples(samples))
-        self._strategy.end_step(1.0, tuple(hyperparameters))
+        self._running.push(grads, None, checked_samples(samples))
+        self._running.end_step(1.0, tuple(hyperparameters))
         self._refresh()
 
     def _keep(self) -> None:
@@ -181,13 +193,19 @@ class Worker:
     def _detach(self) -> None:
         """Stop pointing into the strategy's memory."""
 
+    def _attach(self, strategy: Strategy | None) -> None:
+        """A session has begun, or is about to end."""
+
+    def _rearrange(self, description: Any) -> None:
+        """Set `_bundles` and `_job` anew, for a model whose parameters or groups have changed."""
+        raise NotImplementedError
+
     def _shed(self) -> None:
         """On a rank that is no worker: free the model."""
 
     def _join(self, placement: Placement, bundles: Sequence[Bundle], job: Job) -> None:
         """Begin the job. Only workers return."""
         self._placement, self._bundles, self._job = placement, bundles, job
-        self._sparse = {table.name: table for table in job.tables if table.sparse}
         self._registered: dict[str, Stateful] = {}
         if not job.team.workers:
             self._shed()
@@ -203,29 +221,34 @@ class Worker:
 
     def _begin(self) -> None:
         self._session = Session(self._placement.kind, self._job)
-        for lookup in self._lookups:
-            lookup.attach(self._session.strategy)
+        self._attach(self._session.strategy)
         if self._job.team.members:
-            self._state = ModelState(self._job.team.members, self._session.holding, self._bundles)
+            self._state = ModelState(self._job, self._session.holding, self._bundles)
 
     def _leave(self) -> None:
-        for lookup in self._lookups:
-            lookup.attach(None)
+        self._attach(None)
         self._session.close()
 
     def _end(self) -> None:
         self._leave()
-        self._placement.cluster.everyone.barrier()
+        cluster, workers = self._placement.cluster, self._job.team.roles.workers
+        cluster.everyone.barrier()
+        if 0 in workers:
+            cluster.dismiss([rank for rank in range(cluster.size) if rank not in workers])
 
-    def _restart(self) -> None:
-        """Empty tables in place of the old ones."""
+    def _restart(self, description: Any = None) -> None:
+        """Empty tables in place of the old ones, or those of the first worker's description."""
         self._detach()
         self._command("restart")
-        self._renew()
+        self._renew(description)
 
-    def _renew(self) -> None:
+    def _renew(self, description: Any = None) -> None:
+        assert self._job.team.members is not None
+        description = decoded(self._job.team.members.broadcast_bytes(encoded(description)))
         self._leave()
         del self._session, self._state
+        if description:
+            self._rearrange(description)
         gc.collect()
         self._begin()
 
@@ -236,11 +259,11 @@ class Worker:
         self._session.server.serve()
         command, argument = self._job.team.members.broadcast(("", ""))
         actions: dict[str, Callable[[], object]] = {
-            "get": lambda: self._state.get(argument),
+            "get": self._state.get,
+            "rows": lambda: list(self._state.rows(argument)),
             "put": lambda: self._state.put({}),
             "save": lambda: self._state.save(Path(argument), {}),
-            "read": lambda: self._state.read(Path(argument)),
-            "load": lambda: self._state.load(Path(argument)),
+            "load": lambda: self._state.load(Path(argument), {}),
             "restart": self._renew,
         }
         with suppress(PsbenchError):  # workers have it too, and may go on
@@ -249,42 +272,69 @@ class Worker:
 
     def _command(self, command: str, argument: object = "") -> None:
         assert self._job.team.members is not None
-        self._strategy.pause()
+        self._running.pause()
         self._job.team.members.broadcast((command, argument))
 
     @property
-    def _strategy(self) -> Strategy:
+    def _running(self) -> Strategy:
         if not self._open:
             raise InputError("this training is closed. Do that before close().")
         assert self._session.strategy is not None
         return self._session.strategy
 
     def _meet(self, call: str) -> None:
-        self._strategy.flush()
-        calls = self._strategy.workers.allgather(call)
-        if other := next((i for i, theirs in enumerate(calls) if theirs != calls[0]), 0):
+        self._meet_for(f"called {call}()")
+
+    def _meet_for(self, deed: str) -> None:
+        self._running.flush()
+        deeds = self._running.workers.allgather(deed)
+        if other := next((i for i, theirs in enumerate(deeds) if theirs != deeds[0]), 0):
             raise InputError(
-                f"worker 0 called {calls[0]}() where worker {other} called {calls[other]}(). "
-                "Every worker must make these calls, in the same order."
+                f"worker 0 {deeds[0]} where worker {other} {deeds[other]}. Every worker must do "
+                "these things, in the same order."
             )
 
-    def _get(self, call: str, sparse: Collection[str]) -> State:
-        self._meet(call)
-        self._command("get", list(sparse))
-        state = self._from_first(self._state.get(sparse))
+    def _get(self, call: str | None) -> State:
+        """All but the sparse rows. Without a `call`, the workers have just met."""
+        if call:
+            self._meet(call)
+        self._command("get")
+        state = self._from_first(self._state.get())
         self._refresh()
         return state
 
-    def _put(self, call: str, states: Iterable[State]) -> None:
-        """Replace parts of the state with the first worker's. All workers have as many parts."""
-        self._meet(call)
+    def _rows(self, names: Collection[str]) -> Iterator[tuple[str, Array, Array]]:
+        """After a meeting: these embeddings' ids and whole rows, a few at a time."""
+        self._command("rows", list(names))
+        yield from self._state.rows(list(names))
+        self._refresh()
+
+    def _whole_rows(self, names: Collection[str]) -> dict[str, tuple[Array, Array]]:
+        """As `_rows`, but whole and by rising key."""
+        tables = self._state.sparse
+        blank = {n: np.empty((0, tables[n].row_width), tables[n].dtype) for n in names}
+        chunks = {name: [(np.empty(0, np.uint64), blank[name])] for name in names}
+        for name, keys, rows in self._rows(names):
+            chunks[name].append((keys, rows))
+        whole = {}
+        for name, parts in chunks.items():
+            keys, rows = map(np.concatenate, zip(*parts, strict=True))
+            order = np.argsort(keys)
+            whole[name] = keys[order], rows[order]
+        return whole
+
+    def _put(self, states: Iterable[State]) -> None:
+        """After a meeting: replace parts of the state with the first worker's.
+
+        All workers have as many parts.
+        """
         for state in states:
             self._command("put")
             self._state.put(state if self.index == 0 else {})
         self._refresh()
 
     def _from_first(self, tree: Any) -> Any:
-        workers = self._strategy.workers
+        workers = self._running.workers
         content = workers.together(lambda: encoded(tree) if self.index == 0 else b"")
         return decoded(workers.broadcast_bytes(content))
 
@@ -292,23 +342,7 @@ class Worker:
         return {name: stateful.state_dict() for name, stateful in self._registered.items()}
 
     def _checked(self, state: State) -> State:
-        if state.get("version") != VERSION:
-            raise InputError(
-                f"the state has version {state.get('version')!r}; this psbench reads {VERSION}. "
-                "Give what get_state() or save() made, or upgrade psbench."
-            )
-        ours: dict[str, object] = {
-            tensor.name: tensor.shape for bundle in self._bundles for tensor in bundle.tensors
-        }
-        theirs = {name: tensor.shape for name, tensor in state["weights"].items()}
-        ours |= {name: ("rows", table.row_width) for name, table in self._sparse.items()}
-        theirs |= {name: ("rows", rows["values"].shape[1]) for name, rows in state["rows"].items()}
-        for name in ours | theirs:
-            if ours.get(name) != theirs.get(name):
-                raise InputError(
-                    f"{name} is {theirs.get(name, 'absent')} in the saved state, but "
-                    f"{ours.get(name, 'absent')} here. Use the model and optimizer that saved it."
-                )
+        self._state.require_fit(state)
         for name in self._registered.keys() - state["registered"].keys():
             raise InputError(f"the saved state has no {name!r}. Register it after loading.")
         return state

@@ -1,16 +1,19 @@
 """A user's own model in the benchmark: `--model module:function`."""
 
+import copy
 import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from psbench.data import metrics
 from psbench.data.batch import Batch
+from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.models.base import Model
@@ -23,6 +26,33 @@ class DataShape:
 
     dense_features: int
     slots: int
+    _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def _of(cls, rows: Batch, vocabulary: Vocabulary) -> "DataShape":
+        return cls(dense_features=rows.dense.shape[1], slots=rows.slots, _vocabulary=vocabulary)
+
+    @property
+    def vocabulary_sizes(self) -> list[int]:
+        """By slot, the rows that a table needs for a batch's ids."""
+        return self._known().sizes
+
+    @property
+    def bag_size(self) -> int:
+        """The most keys that a slot has in one training row."""
+        return self._known().bag_size
+
+    def _known(self) -> Vocabulary:
+        if self._vocabulary is None:
+            raise InputError("this shape was made by hand. Use psbench.Data(path).shape.")
+        return self._vocabulary
+
+
+def features(batch: Batch, vocabulary: Vocabulary) -> tuple[Any, Any, Any, Any, Any]:
+    """As users get them: dense, keys, offsets, values and ids."""
+    offsets = None if batch.offsets is None else batch.offsets[:-1] - batch.offsets[0]
+    ids = vocabulary.ids(batch) if vocabulary.in_use else None
+    return batch.dense, batch.keys.view(np.int64), offsets, batch.values, ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +98,33 @@ class Task(ABC):
     metric: Callable[[Array, Array], float] | None = None
     train: Iterable[Sequence[Any]] | None = None
     test: Iterable[Sequence[Any]] | None = None
+    optimizer: Any = None  # the framework's own
+    _wrapping: ClassVar[str]  # the call that trains it in the user's program, with {} for options
+
+    @property
+    def _lr(self) -> float | None:
+        """The rate of its own optimizer, if that can be read and scaled."""
+        return None
+
+    @property
+    def _note(self) -> str | None:
+        """What the user could change to make it faster."""
+        return None
+
+    @cached_property
+    def _learned(self) -> dict[str, Any]:
+        """What one training finds out about the model, and the next can use."""
+        return {}
+
+    def _without_optimizer(self) -> "Task":
+        """It shares all that this one has cached."""
+        plain = copy.copy(self)
+        vars(plain).update(optimizer=None, _learned=self._learned)
+        return plain
 
     @abstractmethod
-    def _model(self, example: Batch, dtype: str, checking: bool) -> Model:
-        """If `checking`, a row's output depends on nothing but that row and the weights."""
+    def _model(self, example: Batch, vocabulary: Vocabulary, checking: bool) -> Model:
+        """If `checking`, the same batch and weights always give the same gradient."""
 
     @abstractmethod
     def _own_loss(self, outputs: Array, targets: Array) -> float: ...
@@ -82,10 +135,10 @@ def scores(task: Task | None, targets: Array, outputs: Array) -> tuple[float | N
     if not (len(outputs) and np.isfinite(outputs).all()):
         return None, None
     own_metric, own_loss = (task.metric, task.loss) if task else (None, None)
-    if not (own_metric and own_loss) and outputs.size != len(targets):
-        raise InputError(
-            "the model gives more than a logit a row: give its task a loss and a metric."
-        )
+    if task and task._learned.get("by batch"):
+        return _finite(outputs[:, 0].mean()), _finite(outputs[:, 1].mean())
+    if task and outputs.size != len(targets):
+        require_own_scores(task)
     metric = (
         own_metric(outputs, targets)
         if own_metric
@@ -99,16 +152,18 @@ def scores(task: Task | None, targets: Array, outputs: Array) -> tuple[float | N
     return _finite(metric), _finite(loss)
 
 
+def require_own_scores(task: Task) -> None:
+    if not (task.metric and task.loss):
+        raise InputError(
+            "the model gives more than a logit a row: give its task a loss and a metric."
+        )
+
+
 def brings_batches(reference: str) -> bool:
     return not inspect.signature(_function(reference)).parameters
 
 
-def load_task(reference: str, example: Batch | None) -> Task:
-    shape = (
-        []
-        if example is None
-        else [DataShape(dense_features=example.dense.shape[1], slots=example.slots)]
-    )
+def load_task(reference: str, *shape: DataShape) -> Task:
     task = _function(reference)(*shape)
     if not isinstance(task, Task):
         raise InputError(

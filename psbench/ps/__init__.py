@@ -27,6 +27,7 @@ class Flag(IntFlag):
     STOP = 16  # the worker asks nothing more until the server serves again
     TRADE = 32  # the keys are the push's own; reply with the rows that changed, and their keys
     EARLY = 64  # dense gradients of a step that has not ended; there is no reply
+    REPLACE = 128  # the early gradients of this step are void
 
 
 class Request(NamedTuple):

@@ -130,7 +130,8 @@ class Client:
         transport, reply = self._transport, self._next
         transport.meter.switch("push")
         reply.headers = [blank_reply(len(self._tables)) for _ in self._servers]
-        flags = flags | Flag.STEP if push else flags
+        if push:
+            flags |= Flag.STEP | Flag.REPLACE if push.replaces_early else Flag.STEP
         # Workers start at different servers, so that they do not all queue at the first.
         for turn in range(len(self._servers)):
             shard = (transport.rank + turn) % len(self._servers)

@@ -12,7 +12,7 @@ from psbench.ps import ABSENT, Flag, Request, blank_reply
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import Merger, dense_parts, slices
-from psbench.tables.optimizers import Step, clipping
+from psbench.tables.optimizers import Step, agreed_scale, clipping
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import NO_PULL, TableSpec
 from psbench.tables.store import Holding, Reader, Store, readers_of
@@ -52,9 +52,10 @@ class Peer:
 
     def begin(self) -> None:
         """Start receiving the arrays that the header announces."""
-        if Flag.STEP in self.request.flags:  # otherwise some may have come ahead of their step
-            self.grads = {}
+        ended = Flag.STEP in self.request.flags  # otherwise some may have come ahead of their step
         self.request = Request.read(self.header, len(self._store.tables))
+        if ended or Flag.REPLACE in self.request.flags:
+            self.grads = {}
         self.pushed_pulls = dict(zip(self._store.tables, self.request.pushed_pulls, strict=True))
         self.keys, self._pulled = {}, []
         for (name, table), count in zip(
@@ -115,7 +116,8 @@ class Averager:
         # A worker that only joins a step may be behind in its schedule.
         first = next((peer for peer in peers if peer.request.samples), peers[0]).request
         samples = sum(peer.request.samples for peer in peers)
-        step = self._store.next_step(samples, first.lr_scale, tuple(first.hyperparameters))
+        lr_scale = agreed_scale(first.lr_scale, (peer.request.lr_scale for peer in peers))
+        step = self._store.next_step(samples, lr_scale, tuple(first.hyperparameters))
         with clipping(step, self._clip_norm, self._total_squares) as step:
             for name in self._store.tables:
                 pushers = [peer for peer in peers if peer.request.samples and name in peer.grads]

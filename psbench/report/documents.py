@@ -13,7 +13,7 @@ from markupsafe import Markup
 from psbench.errors import InputError
 from psbench.report.study import Study, outcome
 from psbench.report.terminal import PHASES, TITLES, printable, result_rows, setup
-from psbench.report.verdict import bottlenecks, ranking, scope, verdict, winners
+from psbench.report.verdict import bottlenecks, ranking, scope, verdict, winners, winning_recipe
 
 _MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
 _PLAIN_COLUMNS = (
@@ -109,6 +109,16 @@ def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **ext
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    helpers = (verdict, scope, outcome, bottlenecks, ranking, winners, setup, result_rows)
+    helpers = (
+        verdict,
+        scope,
+        outcome,
+        bottlenecks,
+        ranking,
+        winners,
+        winning_recipe,
+        setup,
+        result_rows,
+    )
     environment.globals |= {helper.__name__: helper for helper in helpers} | extras
     return environment.get_template(template).render(study=study, titles=TITLES)

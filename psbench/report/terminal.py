@@ -14,7 +14,15 @@ from rich.table import Column, Table
 from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
 from psbench.record import CommRecord, Estimate, Record, Result
 from psbench.report.study import Change, Study, outcome
-from psbench.report.verdict import LEAST_REPEATS, bottlenecks, counted, next_command, scope, verdict
+from psbench.report.verdict import (
+    LEAST_REPEATS,
+    bottlenecks,
+    counted,
+    next_command,
+    scope,
+    verdict,
+    winning_recipe,
+)
 from psbench.traffic import Site
 
 WIDTH = 100
@@ -58,6 +66,10 @@ def print_record(record: Record) -> None:
         out.print(textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    "))
     out.print(f"Next: {next_command(record)}")
     out.print(printable(f"Record: {record.config.get('out')}"), soft_wrap=True)
+    if lines := winning_recipe(record):
+        out.print("To train with the winner:")
+        for line in lines:
+            out.print(printable(f"  {line}"), soft_wrap=True)
     say(*(f"Warning: {warning}" for warning in record.warnings), stderr=True)
 
 

@@ -73,6 +73,11 @@ def verdict(record: Record) -> str:
     return _race(record)
 
 
+def winning_recipe(record: Record) -> list[str]:
+    """The lines that train with the winner, or with the first of those that tie."""
+    return best[0].recipe if (best := winners(record)) else []
+
+
 def _race(record: Record) -> str:
     ranked = ranking(record)
     if not ranked:

@@ -2,15 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
 from psbench.data.batch import Batch
 from psbench.models.base import Model
 from psbench.strategies.base import Pull, Strategy
-from psbench.tables.keys import even_slices
 from psbench_kernels import Array
 
 _EVALUATION_BATCH = 1024
@@ -24,17 +25,18 @@ def train(
 ) -> None:
     """One step for each batch, with a schedule's factor on the learning rate for each."""
     meter, scales = strategy.meter, iter(lr_scales)
-    _attach(model, strategy)
-    meter.enter("pull")
-    for batch, pull in _pulled(strategy, model, batches):
-        params = pull.wait()
-        meter.enter("compute")
-        _, grads = model.gradients(params, batch)
-        meter.enter("push")
-        strategy.push(grads, pull, samples=len(batch))
-        strategy.end_step(next(scales))
-        pull.close()
+    pulled = getattr(model, "pulled", partial(_pulled, strategy, model))
+    with _attached(model, strategy):
         meter.enter("pull")
+        for batch, pull in pulled(batches):
+            params = pull.wait()
+            meter.enter("compute")
+            _, grads = model.gradients(params, batch)
+            meter.enter("push")
+            strategy.push(grads, pull, samples=len(batch))
+            strategy.end_step(next(scales), getattr(model, "hyperparameters", ()))
+            pull.close()
+            meter.enter("pull")
     strategy.flush()
     strategy.backend.synchronize()
     meter.enter(None)
@@ -52,10 +54,15 @@ def _pulled(
     yield from opened
 
 
-def _attach(model: Model, strategy: Strategy) -> None:
+@contextmanager
+def _attached(model: Any, strategy: Strategy) -> Iterator[None]:
     """A model that finds its keys only as it runs pulls and pushes their rows itself."""
-    if attach := getattr(model, "attach", None):
-        attach(strategy)
+    if not hasattr(model, "attach"):
+        yield
+        return
+    model.attach(strategy)
+    yield
+    model.detach()
 
 
 def turns(
@@ -77,21 +84,26 @@ def turns(
 def predict(strategy: Strategy, model: Model, rows: Batch, batch_size: int) -> Array:
     """Collective. The logits of this worker's rows, on the host. It changes no table."""
     parts = []
-    _attach(model, strategy)
-    for start in range(0, len(rows), batch_size):
-        batch = rows.slice(start, min(start + batch_size, len(rows))).on(strategy.backend)
-        with closing(strategy.pull(model.keys(batch), train=False)) as pull:
-            logits = model.logits(pull.wait(), batch)
-            parts.append(strategy.backend.to_host(logits).astype(np.float32))
+    with _attached(model, strategy):
+        for start in range(0, len(rows), batch_size):
+            batch = rows.slice(start, min(start + batch_size, len(rows))).on(strategy.backend)
+            with closing(strategy.pull(model.keys(batch), train=False)) as pull:
+                logits = model.logits(pull.wait(), batch)
+                parts.append(strategy.backend.to_host(logits).astype(np.float32))
     strategy.flush()
     return np.concatenate(parts or [np.empty(0, np.float32)])
 
 
 def gathered_logits(strategy: Strategy, model: Model, rows: Batch) -> Array:
-    """The workers share the rows; the first gets all logits, and the others none."""
+    """The workers share the rows; the first gets all logits, and the others none.
+
+    Batches start at the same rows for any number of workers, so that all score alike.
+    """
     parts = []
     if len(rows):
-        own = even_slices(len(rows), strategy.workers.size)[strategy.workers.rank]
-        logits = predict(strategy, model, rows.slice(own.start, own.stop), _EVALUATION_BATCH)
+        workers = strategy.workers
+        share = -(-len(rows) // (_EVALUATION_BATCH * workers.size)) * _EVALUATION_BATCH
+        own = rows.slice(*(min(end * share, len(rows)) for end in (workers.rank, workers.rank + 1)))
+        logits = predict(strategy, model, own, _EVALUATION_BATCH)
         parts = [part for part in strategy.workers.gather(logits) if len(part)]
     return np.concatenate(parts) if parts else np.empty(0)

@@ -16,6 +16,7 @@ from psbench.cluster.topology import Cluster, RoleOptions, Team
 from psbench.config import choose, listed
 from psbench.errors import CannotRunError, InputError
 from psbench.runtime.settings import Settings
+from psbench.runtime.state import put_rows
 from psbench.strategies import FLAGS, STRATEGIES, declared, require_strategy
 from psbench.strategies.base import Job, Strategy, TableNames
 from psbench.strategies.trainers import TrainerGroup, leaders_job
@@ -79,7 +80,8 @@ class Placement:
             raise InputError("compress needs float32 parameters: convert them, or drop it.")
         # These two change a gradient once all of it is known, so none can leave before.
         changed_late = clips_own or compression(self.compress)[0] == "topk"
-        return replace(job, overlap=job.overlap and not changed_late and allows_threads())
+        overlap = job.overlap and not changed_late and allows_threads() and not self.devices.gpu_of
+        return replace(job, overlap=overlap)
 
 
 def place(
@@ -155,7 +157,7 @@ class Session:
     """
 
     def __init__(self, kind: type[Strategy], job: Job) -> None:
-        team, self._limits = job.team, threadpool_limits(job.team.threads)
+        self.job, team, self._limits = job, job.team, threadpool_limits(job.team.threads)
         self.strategy = _worker(kind, job) if team.workers else None
         self.server = kind.server(leaders_job(job)) if team.servers else None
         holder = self.strategy or self.server
@@ -163,6 +165,11 @@ class Session:
         # Whether it may change its holding: of the workers that share one, only the first does.
         firsts = [node[0] for node in team.worker_nodes]
         self.first_on_node = not team.workers or team.workers.rank in firsts
+        if job.initial_rows and team.members:
+            if self.holding and (self.first_on_node or not self.holding.shared):
+                for chunk in job.initial_rows():
+                    put_rows(self.holding, *chunk)
+            team.members.barrier()
 
     def run(self, work: Callable[[Strategy], Outcome]) -> Outcome | None:
         """Workers call `work`, while servers serve them."""

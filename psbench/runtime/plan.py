@@ -2,22 +2,24 @@
 
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self
+from typing import Any, Generic, Protocol, Self, cast
 
 from psbench.cluster.devices import Devices, choose_devices
 from psbench.cluster.topology import Cluster
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
 from psbench.data.source import Bar, DataOptions, Progress, quiet
+from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.models import MODELS
 from psbench.models.base import Model
-from psbench.models.task import OwnRows, Task, load_task
+from psbench.models.task import DataShape, OwnRows, Task, load_task
+from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Placement, place
 from psbench.runtime.settings import (
     AnySettings,
@@ -30,6 +32,16 @@ from psbench.runtime.settings import (
 from psbench.strategies.base import Job, Strategy
 from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Optimizer
+
+
+class OwnModel(Model, Protocol):
+    """A user's model. Its tables depend on the strategy, so it has none before `arrange`."""
+
+    bundles: Sequence[Bundle]
+    registered: Mapping[str, Any]  # what else a checkpoint must hold, by its `state_dict`
+
+    def arrange(self, placement: Placement, lr_factor: float) -> dict[str, Any]:
+        """Get ready for a fresh training. Returns further fields of its job."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +63,10 @@ class Plan(Generic[AnySettings]):
 
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
         if self.task:
-            return self.task._model(self.dataset.train, dtype, self.checking)
+            rows = self.dataset.train
+            return self.task._model(
+                rows, self.dataset.vocabulary or Vocabulary(rows), self.checking
+            )
         assert self.settings.model is not None
         make = MODELS[self.settings.model]
         ctr = self.settings.ctr_rule()
@@ -59,17 +74,23 @@ class Plan(Generic[AnySettings]):
 
     def job(self, placement: Placement, model: Model, seed: int, **more: Any) -> Job:
         """A fresh training of `model`."""
-        settings = self.settings
+        settings, placement = self.settings, replace(placement, seed=seed)
+        if self.task:
+            own_lr, asked = self.task._lr, settings.lr
+            factor = asked / own_lr if own_lr and asked is not None else 1.0
+            more |= cast(OwnModel, model).arrange(placement, factor)
         lr, sparse_lr = learning_rates(settings, placement.global_batch)
         dense = Optimizer(name=settings.optimizer, lr=lr, l1=settings.l1, l2=settings.l2)
         sparse = replace(dense, name=settings.sparse_optimizer or dense.name, lr=sparse_lr)
         ctr = settings.ctr_rule(sparse_lr)
         tables = [
-            replace(table, optimizer=sparse if table.sparse else dense, ctr=table.ctr and ctr)
+            table
+            if table.optimizer.lr_place is not None
+            else replace(table, optimizer=sparse if table.sparse else dense, ctr=table.ctr and ctr)
             for table in model.tables
         ]
         initial = model.initial_weights(seed) if placement.is_first_worker else {}
-        return replace(placement, seed=seed).job(tables, initial, **more)
+        return placement.job(tables, initial, **more)
 
 
 def make_plan(
@@ -79,6 +100,9 @@ def make_plan(
     task = None
     if settings.model and ":" in settings.model:
         settings, dataset, task = _own_model(cluster, settings, dataset)
+        settings = _with_own_rate(settings, task)
+        if (note := cluster.everyone.together(lambda: task._note)) and note not in dataset.notes:
+            dataset = replace(dataset, notes=[*dataset.notes, note])
     devices = choose_devices(cluster, settings)
     settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
     if devices.kind == "cuda-sim" and not settings.samples:  # it is slow, and there to check
@@ -110,12 +134,11 @@ def _own_model(
     settings, reference = replace(settings, device="cpu"), settings.model or ""
     if settings.data or settings.workload:
         dataset = given or load_dataset(cluster, settings)
-        return (
-            settings,
-            dataset,
-            cluster.everyone.together(lambda: load_task(reference, dataset.train)),
-        )
-    task = cluster.everyone.together(lambda: load_task(reference, None))
+        vocabulary = dataset.vocabulary or Vocabulary(dataset.train)
+        shape = DataShape._of(dataset.train, vocabulary)
+        task = cluster.everyone.together(lambda: load_task(reference, shape))
+        return settings, replace(dataset, vocabulary=vocabulary), task
+    task = cluster.everyone.together(lambda: load_task(reference))
     if given:
         return settings, given, task
     rows = cluster.everyone.together(lambda: OwnRows.of(task.train or (), "train"))
@@ -132,6 +155,15 @@ def _own_model(
         Dataset(train=rows.slice(0, cut), validation=rows.slice(cut, len(rows)), test=test),
         task,
     )
+
+
+def _with_own_rate(settings: AnySettings, task: Task) -> AnySettings:
+    """`--lr` is that of an own optimizer's first group, and the others keep their proportion."""
+    if task.optimizer and task._lr is None and settings.lr is not None:
+        raise InputError(f"{settings.model} has an optimizer with its own rate: drop --lr.")
+    if task._lr is not None and settings.sparse_lr is not None:
+        raise InputError(f"{settings.model} has an optimizer for its tables: drop --sparse-lr.")
+    return replace(settings, lr=task._lr) if settings.lr is None else settings
 
 
 def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:

@@ -1,7 +1,7 @@
 """What a strategy offers the training loop, and what it writes in order to offer that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -36,6 +36,8 @@ class Job:
     clip_norm: float | None = None  # the limit on the norm of an update's gradient
     overlap: bool = False  # whether dense gradients may leave before their step has ended
     partial_steps: bool = False  # whether a step needs afresh only the dense tables that it pushed
+    # Every rank's copy of some rows to start from: for each chunk, a name, ids and their weights.
+    initial_rows: Callable[[], Iterable[tuple[str, Array, Array]]] | None = None
 
     def transport(self, group: Group | None, collective: bool = False) -> Transport:
         assert group is not None
@@ -186,11 +188,12 @@ class Strategy(ABC):
         self.holding: Holding | None = None  # the tables or shards that this worker holds
         self.lookahead = 1  # how many steps' pulls it wants open at a time
         self.open_pulls: list[Pull] = []
-        self._overlap = job.overlap
+        self.overlap = job.overlap
         self._sparse_tables = {table.name for table in job.tables if table.sparse}
         self._step_grads: dict[str, Array] = {}
         self._step_pulls: dict[str, Pull] = {}
         self._samples = self._turns = 0
+        self._withdrawn = False
 
     def pull(self, keys: Mapping[str, Array], train: bool = True) -> Pull:
         """Ask for the dense weights and these rows. Unless `train`, a missing row reads as 0."""
@@ -203,7 +206,7 @@ class Strategy(ABC):
 
         A sparse gradient has a row for each of the pull's `values`. The arrays are the strategy's
         until the next step's first wait, or a flush, has returned. If the job has `overlap`, dense
-        tables must come in its order.
+        ones start to travel at once.
         """
         for name, grad in grads.items():
             if name in self._step_grads:
@@ -211,16 +214,22 @@ class Strategy(ABC):
             if name in self._sparse_tables:
                 if not (pull and pull.train and name in pull.wait().rows):
                     raise ValueError(f"the gradient of {name} needs a training pull of its rows")
-            elif self._overlap and samples:
+            elif self.overlap and samples and not self._withdrawn:
                 self.start_push(name, grad, samples)
             self._step_grads[name] = grad
             if pull:
                 self._step_pulls[name] = pull
         self._samples = samples
 
+    def withdraw(self) -> None:
+        """Take back this step's pushes. What takes their place travels only when the step ends."""
+        self._step_grads, self._step_pulls, self._samples, self._withdrawn = {}, {}, 0, True
+        self.cancel_pushes()
+
     def end_step(self, lr_scale: float = 1.0, hyperparameters: tuple[float, ...] = ()) -> None:
+        """With an `lr_scale` of SKIP, the update that this step is part of changes nothing."""
         grads, pulls, samples = self._step_grads, self._step_pulls, self._samples
-        self._step_grads, self._step_pulls, self._samples = {}, {}, 0
+        self._step_grads, self._step_pulls, self._samples, self._withdrawn = {}, {}, 0, False
         self.meter.tally.pushes_sent += 1
         self.meter.tally.samples += samples
         ids = {name: pull.id for name, pull in pulls.items()}
@@ -248,6 +257,9 @@ class Strategy(ABC):
 
     def start_push(self, name: str, grads: Array, samples: int) -> None:  # noqa: B027 (optional)
         """A dense gradient of the next commit is ready, and may start to travel."""
+
+    def cancel_pushes(self) -> None:  # noqa: B027 (optional)
+        """What `start_push` sent must not be applied."""
 
     @abstractmethod
     def commit(self, push: Push) -> None:

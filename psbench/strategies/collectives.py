@@ -17,6 +17,7 @@ from psbench.cluster.transport import Lane, Transport
 from psbench.strategies.base import Job, Pull
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import Merger, slices
+from psbench.tables.optimizers import agreed_scale
 from psbench.tables.spec import Push, Rows, TableSpec
 from psbench.tables.store import Dealt
 from psbench_kernels import Array
@@ -37,6 +38,14 @@ class Operation(IntEnum):
     PASS = 5
 
 
+class Early(IntEnum):
+    """What a worker has of dense sums that began before this round."""
+
+    NONE = 0
+    VALID = 1
+    VOID = 2
+
+
 class Traffic(NamedTuple):
     """Of one table in one round."""
 
@@ -52,14 +61,21 @@ class Round(NamedTuple):
     lr_scale: float
     hyperparameters: tuple[float, ...]
     own: Push  # this worker's gradients, if this is the step that it asked for
+    early: Early  # the worst of all workers'
 
 
 class Rounds:
-    def __init__(self, job: Job, transport: Transport, carry_out: Callable[[Round], None]) -> None:
-        self._transport, self._carry_out = transport, carry_out
-        # After four columns about the step, each table has one for rows and one for the pull's id.
-        self._columns = {table.name: 4 + 2 * place for place, table in enumerate(job.tables)}
-        self._whole_numbers = 4 + 2 * len(job.tables)
+    def __init__(
+        self,
+        job: Job,
+        transport: Transport,
+        carry_out: Callable[[Round], None],
+        early: Callable[[Operation], Early] = lambda operation: Early.NONE,
+    ) -> None:
+        self._transport, self._carry_out, self._early = transport, carry_out, early
+        # After five columns about the step, each table has one for rows and one for the pull's id.
+        self._columns = {table.name: 5 + 2 * place for place, table in enumerate(job.tables)}
+        self._whole_numbers = 5 + 2 * len(job.tables)
         self._shape = transport.size, self._whole_numbers + job.hyperparameters
 
     def hold(
@@ -79,8 +95,9 @@ class Rounds:
             said[:, self._columns[name] + 1] = pulls.get(name, 0)
         while True:
             self._transport.meter.switch("wait")
+            said[:, 4] = self._early(operation)
             round_ = self._agreed(self._transport.swap_counts(said), operation, push)
-            if round_.operation != Operation.FLUSH:
+            if round_.operation != Operation.FLUSH or round_.early:
                 self._carry_out(round_)
             if round_.operation == operation:
                 return
@@ -88,6 +105,11 @@ class Rounds:
     def _agreed(self, heard: Array, wanted: Operation, push: Push) -> Round:
         first = heard[heard[:, 0].argmax()].tolist()
         urgent, heard = Operation(int(first[0])), heard[:, : self._whole_numbers]
+        lr_scale, early = (
+            agreed_scale(first[3], heard[:, 3].tolist()),
+            Early(int(heard[:, 4].max())),
+        )
+        heard[:, 3] = 0
         heard[heard[:, 0] != urgent, 1:] = _ABSENT
         signed, columns = (part.astype(int).T.tolist() for part in (heard, np.maximum(heard, 0)))
         traffic = {}
@@ -97,7 +119,9 @@ class Rounds:
                 traffic[name] = Traffic(columns[column], pulls)
         hyperparameters = tuple(first[self._whole_numbers :])
         own = push if urgent == wanted else NO_PUSH
-        return Round(urgent, traffic, columns[1], sum(columns[2]), first[3], hyperparameters, own)
+        return Round(
+            urgent, traffic, columns[1], sum(columns[2]), lr_scale, hyperparameters, own, early
+        )
 
 
 def counts_from(transport: Transport, outgoing: Sequence[Array]) -> list[int]:

@@ -28,6 +28,14 @@ from psbench_kernels import Array
 class ChangesServer(Server):
     """Adds up the workers' changes, and tells each which rows changed since it last asked."""
 
+    _rewrites = 0
+
+    def serve(self) -> None:
+        if self._rewrites != self.store.rewrites:
+            self._rewrites = self.store.rewrites
+            vars(self).pop("_unseen", None)
+        super().serve()
+
     def update(self, peers: Sequence[Peer]) -> None:
         [peer] = peers
         # Each of the worker's steps was an update; the exchange has been counted as one.
@@ -122,6 +130,7 @@ class Geo(AsynchronousServer):
         if self._steps_since:
             self._exchange(Flag(0))
         super().finish(flags)
+        self._in_touch &= Flag.STOP not in flags  # during a pause, the servers' weights may be set
         self._block, self._turns_taken = self.workers.rank, 0
 
     def withheld(self) -> dict[str, Contents]:

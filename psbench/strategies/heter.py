@@ -182,7 +182,7 @@ class PassTable:
             rows = self._device_rows.empty(len(self._built.numbers), self._row_width)
             self._device.read(self._built.numbers, rows)
             self._home.table.write(self._home.numbers, self._backend.to_host(rows))
-            self._changed = False
+            self._home.table.updates, self._changed = self._device.updates, False
 
     def read(self, keys: Array) -> Array:
         """The weights of keys in this pass."""
@@ -195,5 +195,7 @@ class PassTable:
 
     def update(self, keys: Array, grads: Array, step: Step) -> None:
         self._stepper.locate(keys, create=False)
+        if not self._changed:  # a checkpoint may have set the count
+            self._device.updates = self._home.table.updates
         self._stepper.update(grads, 1.0, step)
         self._changed = True

@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+
+import numpy as np
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transport
 from psbench.strategies.base import Job, Strategy
-from psbench.strategies.collectives import NOTHING, Operation, Round, Rounds, Router
+from psbench.strategies.collectives import NOTHING, Early, Operation, Round, Rounds, Router
 from psbench.tables.backend import Buffer
 from psbench.tables.dense import DenseTable
 from psbench.tables.optimizers import Step, clipping
@@ -59,13 +60,13 @@ class Lockstep(Strategy):
         for table in dense:
             self.transport.broadcast(table.weights)
         self._zeros = {table.spec.name: Buffer(job.backend, table.spec.dtype) for table in dense}
-        self.rounds = Rounds(job, self.transport, self.carry_out)
+        self.rounds = Rounds(job, self.transport, self._take_part, self._early_state)
         self._clip_norm, self._early = job.clip_norm, None
         # The workers whose sparse tables together hold each row once.
         self._one_copy = owners
         if job.overlap:
             aside = self.workers.subgroup(range(self.workers.size), self.workers.waiter)
-            self._early = EarlySums(job.transport(aside, collective=True), self.codecs)
+            self._early = EarlySums(job.transport(aside, collective=True), self.codecs, dense)
 
     @abstractmethod
     def step_sparse(self, round_: Round, step: Step) -> None:
@@ -74,6 +75,10 @@ class Lockstep(Strategy):
     def start_push(self, name: str, grads: Array, samples: int) -> None:
         assert self._early is not None
         self._early.begin(name, grads, samples)
+
+    def cancel_pushes(self) -> None:
+        if self._early:
+            self._early.cancelled = True
 
     def commit(self, push: Push) -> None:
         whole = [NOTHING] * self.workers.size
@@ -97,14 +102,28 @@ class Lockstep(Strategy):
         with clipping(step, self._clip_norm, self._total_squares) as step:
             self.meter.switch("push")
             dense_steps = [
-                self._start_dense(name, round_.own.grads.get(name), round_.samples, step)
+                self._start_dense(name, round_, step)
                 for name in self.store.dense
-                if name in round_.traffic or (self._early and step.samples)
+                if name in round_.traffic or round_.early == Early.VALID
             ]
             self.step_sparse(round_, step)
             for finish in dense_steps:
                 finish()
         self.meter.applied(round_.steps)
+
+    def _early_state(self, wanted: Operation) -> Early:
+        if not (self._early and self._early.begun):
+            return Early.NONE
+        return Early.VALID if wanted == Operation.STEP and not self._early.cancelled else Early.VOID
+
+    def _take_part(self, round_: Round) -> None:
+        if self._early and round_.early == Early.VOID and round_.operation <= Operation.STEP:
+            for name in self.store.dense:  # those that began must end, on every worker
+                self._early.finish(name, None, 0)
+        if round_.operation != Operation.FLUSH:
+            self.carry_out(round_)
+        if self._early and round_.operation == Operation.STEP:
+            self._early.cancelled = False
 
     def _total_squares(self, dense: float, sparse: float) -> float:
         if not self._one_copy:
@@ -113,25 +132,27 @@ class Lockstep(Strategy):
         # Every copy's sum is the same but for rounding, which must not set replicas apart.
         return self.workers.broadcast(dense + sum(shares[rank] for rank in self._one_copy))
 
-    def _start_dense(
-        self, name: str, grads: Array | None, sizes: list[int], step: Step
-    ) -> Callable[[], object]:
-        table = self.store.dense[name]
-        own, unit = sizes[self.workers.rank], 1 if self._early else max(sizes)
-        if grads is None:
-            grads, own = self._zeros[name].zeros(len(table.weights)), unit
-        if self._early:
-            summing: Callable[[], object] = partial(self._early.finish, name, grads, own)
-        else:
-            if own != unit:  # equal batches need no pass of their own
+    def _start_dense(self, name: str, round_: Round, step: Step) -> Callable[[], object]:
+        table, grads = self.store.dense[name], round_.own.grads.get(name)
+        own, unit = round_.samples[self.workers.rank], max(round_.samples)
+        if round_.early != Early.VALID:
+            if grads is None:
+                grads = self._zeros[name].zeros(len(table.weights))
+            elif own != unit:  # equal batches need no pass of their own
                 grads *= own / unit
             summing = self.transport.start_allreduce(grads, self.codecs.get(name))
 
         def finish() -> None:
             self.meter.switch("push")
-            summing()
+            if self._early and round_.early == Early.VALID:
+                total, scale = self._early.finish(name, grads, own), 1 / step.samples
+            else:
+                assert grads is not None
+                summing()
+                total, scale = grads, unit / step.samples
             self.meter.switch("update")
-            table.update(grads, unit / step.samples, step)
+            if name in round_.traffic:
+                table.update(total, scale, step)
 
         return finish
 
@@ -139,29 +160,38 @@ class Lockstep(Strategy):
 class EarlySums:
     """Dense allreduces that begin during the backward pass, on a communicator of their own.
 
-    Nobody knows yet what the others will do, so every worker sums every dense table in every
-    step, in the job's order. MPI moves nothing between calls: hence the thread.
+    Nobody knows yet what the others will do, so once any worker has begun, all sum every dense
+    table, in the job's order. MPI moves nothing between calls: hence the thread.
     """
 
-    def __init__(self, transport: Transport, codecs: Mapping[str, Codec]) -> None:
+    def __init__(
+        self, transport: Transport, codecs: Mapping[str, Codec], tables: Sequence[DenseTable]
+    ) -> None:
         self._transport, self._codecs = transport, codecs
+        self._sums = {table.spec.name: np.zeros_like(table.weights) for table in tables}
         self._thread = ThreadPoolExecutor(1)
-        self._begun: dict[str, Future[None]] = {}
+        self.begun: dict[str, Future[None]] = {}
+        self.cancelled = False
 
     def begin(self, name: str, grads: Array, samples: int) -> None:
-        self._begun[name] = self._thread.submit(self._sum, name, grads, samples)
+        if list(self._sums).index(name) == len(self.begun):
+            self.begun[name] = self._thread.submit(self._sum, name, grads, samples)
 
-    def finish(self, name: str, grads: Array, samples: int) -> None:
-        if name in self._begun:
-            self._begun.pop(name).result()
+    def finish(self, name: str, grads: Array | None, samples: int) -> Array:
+        """The sum of all workers' gradients, each times its samples."""
+        if name in self.begun:
+            self.begun.pop(name).result()
         else:
             self._sum(name, grads, samples)
+        return self._sums[name]
 
     def close(self) -> None:
         self._thread.shutdown()
         self._transport.free()
 
-    def _sum(self, name: str, grads: Array, samples: int) -> None:
-        if samples > 1:
-            grads *= samples
-        self._transport.start_allreduce(grads, self._codecs.get(name))()
+    def _sum(self, name: str, grads: Array | None, samples: int) -> None:
+        if grads is None:
+            self._sums[name].fill(0)
+        else:
+            np.multiply(grads, samples, out=self._sums[name])
+        self._transport.start_allreduce(self._sums[name], self._codecs.get(name))()

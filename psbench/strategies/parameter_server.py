@@ -58,6 +58,7 @@ class ParameterServer(Strategy):
         self._replies: dict[Pull, Reply] = {}  # of pulls under way, oldest first
         self._arrived: dict[Pull, Params] = {}
         self._partial_steps, self._pushed_early = job.partial_steps, set[str]()
+        self._cancelled = False
         self._turn: int | Reply | None = self.workers.rank
 
     def next_turn(self) -> Turn:
@@ -86,11 +87,16 @@ class ParameterServer(Strategy):
             self.client.push_early(name, grads)
             self._pushed_early.add(name)
 
+    def cancel_pushes(self) -> None:
+        self._pushed_early.clear()
+        self._cancelled = True
+
     def commit(self, push: Push) -> None:
         self.stale |= self.dense.keys() & (push.grads if self._partial_steps else self.dense)
         rest = {name: grad for name, grad in push.grads.items() if name not in self._pushed_early}
         self._pushed_early.clear()
-        self.send_later(push._replace(grads=rest))
+        self.send_later(push._replace(grads=rest, replaces_early=self._cancelled))
+        self._cancelled = False
 
     def flush(self) -> None:
         self.finish(Flag.FLUSH)

@@ -31,6 +31,9 @@ class Wrapper(Strategy):
     def start_push(self, name: str, grads: Array, samples: int) -> None:
         self.inner.start_push(name, grads, samples)
 
+    def cancel_pushes(self) -> None:
+        self.inner.cancel_pushes()
+
     def commit(self, push: Push) -> None:
         self.inner.commit(push)
 

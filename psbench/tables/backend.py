@@ -37,6 +37,14 @@ class Backend:
     def to_host(self, array: Array) -> Array:
         return array
 
+    def borrow(self, tensor: Any) -> Array:
+        """The memory of another library's tensor, as an array."""
+        return tensor.numpy()
+
+    def lend(self, array: Array) -> Any:
+        """An array's memory, for another library's `from_dlpack`."""
+        return array
+
     def synchronize(self) -> None:
         """Return once all work issued so far is done."""
 

@@ -35,6 +35,8 @@ class DenseTable:
         )
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
+        if not step.number:
+            return
         if step.held is not None:
             step.held.append(
                 Held(partial(self.update, grads), grads[self.spec.usage_flags :], scale)

@@ -1,5 +1,7 @@
 """The backend for arrays in a GPU's memory."""
 
+from typing import Any
+
 from psbench.tables.backend import Backend
 from psbench_kernels import Array, cuda
 from psbench_kernels.cuda import device
@@ -18,6 +20,12 @@ class GpuBackend(Backend):
 
     def to_host(self, array: Array) -> Array:
         return device.to_host(array)
+
+    def borrow(self, tensor: Any) -> Array:
+        return device.from_dlpack(tensor)
+
+    def lend(self, array: Array) -> Any:
+        return device.for_dlpack(array)
 
     def synchronize(self) -> None:
         device.synchronize()

@@ -4,7 +4,7 @@ The kernels' reference has the equations.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -19,6 +19,9 @@ from psbench_kernels import Array
 _EPSILON = 1e-6  # as in PyTorch's clip_grad_norm_
 
 
+SKIP = math.nan  # as a factor on the learning rate
+
+
 class Held(NamedTuple):
     """An update of one table that waits to be clipped."""
 
@@ -30,11 +33,16 @@ class Held(NamedTuple):
 class Step(NamedTuple):
     """One update of a model's tables."""
 
-    number: int  # from 1
+    number: int  # from 1; 0 if it is skipped
     samples: int = 1  # that its gradients are the mean of
     lr_scale: float = 1.0  # a schedule's factor on the learning rate
     hyperparameters: tuple[float, ...] = ()  # a framework's, as of this step
     held: list[Held] | None = None  # if given, tables add their updates to it, and wait
+
+
+def agreed_scale(usual: float, asked: Iterable[float]) -> float:
+    """An update is skipped if any of its workers asks for that."""
+    return SKIP if any(map(math.isnan, asked)) else usual
 
 
 class FrameworkOptimizer(Protocol):
@@ -61,6 +69,9 @@ class Optimizer:
     l2: float = 0.0
     lr_place: int | None = None  # which of a step's hyperparameters takes the place of `lr`
     eps_before_unbiasing: bool = False  # Adam as PyTorch's SparseAdam has it
+    counts_own_steps: bool = False  # whether a step without this table counts for Adam
+    weight_decay: float = 0.0  # of the rows that a step touches
+    decoupled: bool = False  # whether that shrinks the weights, as in AdamW, or joins the gradient
 
     def row_width(self, width: int) -> int:
         """A row's weights and state together."""
@@ -84,6 +95,13 @@ class Optimizer:
             self.lr if self.lr_place is None else step.hyperparameters[self.lr_place]
         )
         scheduled = self if lr == self.lr else replace(self, lr=lr)
+        if self.weight_decay:
+            weights = np.zeros_like(grads)
+            kernels.gather(rows, numbers, weights)
+            if self.decoupled:
+                kernels.sgd(rows, numbers, weights, self.weight_decay, lr)
+            else:
+                grads, scale = grads * scale + weights * self.weight_decay, 1.0
         kernel = getattr(kernels, self.name.replace("-", "_"))
         kernel(rows, numbers, grads, scale, *RULES[self.name].arguments(scheduled, step.number))
 

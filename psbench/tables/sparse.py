@@ -32,6 +32,7 @@ class SparseTable:
 
     def __init__(self, spec: TableSpec, backend: Backend) -> None:
         self.spec, self._backend = spec, backend
+        self.updates = 0
         # A new row's random columns: its weights, or in a CTR row the seed of its later embedding.
         drawn, scale = (SEED_WIDTH, DRAW_RANGE) if spec.ctr else (spec.width, spec.init_scale)
         self._making = (drawn, spec.row_seed, float(scale))
@@ -65,9 +66,14 @@ class SparseTable:
         self._rows[numbers] = rows
 
     def update(self, numbers: Array, grads: Array, scale: float, step: Step) -> None:
+        if not step.number:
+            return
         if step.held is not None:
             step.held.append(Held(partial(self.update, numbers, grads), grads, scale))
             return
+        self.updates += 1
+        if self.spec.optimizer.counts_own_steps:
+            step = step._replace(number=self.updates)
         rule = self.spec.ctr or self.spec.optimizer
         rule.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
 

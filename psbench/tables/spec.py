@@ -13,6 +13,7 @@ from psbench_kernels import Array, ctr_row
 
 Kept = TypeVar("Kept")
 
+MEMBER_SHIFT = 40  # the key of a member's row is its id, with the member's place above these bits
 NO_PULL = -1  # in place of a pull's id, for rows that no gradient will come back to
 
 
@@ -35,6 +36,8 @@ class TableSpec:
     server: int | None = None
     framework_optimizer: Callable[[Array], FrameworkOptimizer] | None = None
     usage_flags: int = 0
+    # For a sparse table that holds embeddings of fixed sizes: each one's name and number of rows.
+    members: tuple[tuple[str, int], ...] = ()
 
     @property
     def counts(self) -> int:
@@ -84,6 +87,7 @@ class Push(NamedTuple):
     steps: int = 1  # how many workers' steps it stands for
     hyperparameters: tuple[float, ...] = ()
     pulls: Mapping[str, int] = {}  # by table, the id of the pull that it belongs to, if not 0
+    replaces_early: bool = False  # whether gradients that were sent before it are void
 
 
 class ByPull(dict[tuple[str, int], Kept]):

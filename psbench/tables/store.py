@@ -1,5 +1,6 @@
 """The tables that one process holds, read and updated in place."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -9,7 +10,7 @@ import numpy as np
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import Deduplicator, Merger
-from psbench.tables.optimizers import Step
+from psbench.tables.optimizers import Step, agreed_scale
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import NO_PULL, ByPull, Contents, Params, Push, Rows, TableSpec
 from psbench_kernels import Array
@@ -77,10 +78,11 @@ class Store:
     ) -> None:
         """`updates[0]` (int64, on the host) counts the steps applied; processes may share it."""
         self.updates = np.zeros(1, np.int64) if updates is None else updates
+        self.rewrites = 0  # how often rows were set from outside
         self.tables = {table.spec.name: table for table in tables}
         self.dense = {name: t for name, t in self.tables.items() if isinstance(t, DenseTable)}
         self.sparse = {name: t for name, t in self.tables.items() if isinstance(t, SparseTable)}
-        self._backend = backend
+        self.backend = backend
         self.readers = readers_of(self.sparse, backend)
         self._deduplicators = ByPull(lambda name: Deduplicator(backend))
 
@@ -91,7 +93,7 @@ class Store:
 
     def set_dense(self, weights: Mapping[str, Array]) -> None:
         for name, table in self.dense.items():
-            table.weights[:] = self._backend.to_device(weights[name].astype(table.spec.dtype))
+            table.weights[:] = self.backend.to_device(weights[name].astype(table.spec.dtype))
 
     def dense_weights(self) -> dict[str, Array]:
         return {name: table.weights for name, table in self.dense.items()}
@@ -118,6 +120,8 @@ class Store:
     def next_step(
         self, samples: int, lr_scale: float, hyperparameters: tuple[float, ...] = ()
     ) -> Step:
+        if math.isnan(lr_scale):
+            return Step(0, samples, lr_scale, hyperparameters)
         self.updates[0] += 1
         return Step(int(self.updates[0]), samples, lr_scale, hyperparameters)
 
@@ -130,9 +134,8 @@ class Store:
     def apply_mean(self, pushes: Sequence[tuple[Push, Mapping[str, Array]]]) -> None:
         """One update from pushes, weighted by samples. Each comes with its rows' keys."""
         first, _ = max(pushes, key=lambda pair: pair[0].samples > 0)
-        step = self.next_step(
-            sum(p.samples for p, _ in pushes), first.lr_scale, first.hyperparameters
-        )
+        lr_scale = agreed_scale(first.lr_scale, (push.lr_scale for push, _ in pushes))
+        step = self.next_step(sum(p.samples for p, _ in pushes), lr_scale, first.hyperparameters)
         for name, table in self.tables.items():
             parts = [(push, keys) for push, keys in pushes if name in push.grads]
             grads = [push.grads[name].astype(table.spec.dtype, copy=False) for push, _ in parts]
@@ -143,7 +146,7 @@ class Store:
                 )
             elif parts:
                 keys = np.concatenate([keys[name] for _, keys in parts])
-                merged = Merger(table.spec, self._backend).merge(keys, grads, weights)
+                merged = Merger(table.spec, self.backend).merge(keys, grads, weights)
                 self.readers[name, NO_PULL].update_keys(*merged, step)
 
     def is_finite(self) -> bool:

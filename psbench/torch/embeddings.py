@@ -1,18 +1,15 @@
-"""Embeddings whose rows live wherever the strategy puts sparse tables."""
+"""An embedding with a row for any key: in training, and as plain PyTorch afterwards."""
 
+import copy
+import os
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
+import safetensors.torch
 import torch
 
 from psbench.errors import InputError
-from psbench.library.tables import Lookup
-from psbench.tables.backend import cpu_backend
-from psbench_kernels import Array
-
-_CHUNK_VALUES = 2**23
+from psbench.torch.lookups import Bags, Embedding, Lookups
 
 
 class EmbeddingBag(torch.nn.Module):
@@ -28,7 +25,10 @@ class EmbeddingBag(torch.nn.Module):
             raise InputError("an EmbeddingBag needs a width from 1, and the mode sum or mean.")
         self.width, self.mode, self.init_scale = width, mode, init_scale
         self.rows = torch.nn.Parameter(torch.empty(0))
-        self._table: Table | None = None
+        self._table: tuple[Lookups, Embedding] | None = None
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, mode={self.mode!r}"
 
     def forward(
         self,
@@ -40,135 +40,98 @@ class EmbeddingBag(torch.nn.Module):
 
         Flat keys without offsets are a bag each.
         """
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(keys, offsets, per_sample_weights)
         if self._table is None:
             raise InputError(
-                "an EmbeddingBag has rows only between DistributedOptimizer(...) and close()."
+                "an EmbeddingBag has rows only between DistributedOptimizer(...) and close(). To "
+                "use them later, call the optimizer's export()."
             )
+        lookups, embedding = self._table
         if keys.is_floating_point() or keys.dim() not in ((1, 2) if offsets is None else (1,)):
-            raise InputError(
-                f"{self._table.name} needs whole keys: [bags, n], or flat with offsets."
-            )
-        bags, bounds, weights = len(keys if offsets is None else offsets), None, None
+            raise InputError(f"{embedding.name} needs whole keys: [bags, n], or flat with offsets.")
+        count, bags = len(keys if offsets is None else offsets), Bags(keys.reshape(-1).long())
+        sizes = torch.full((count,), keys.numel() // max(count, 1), device=keys.device)
         if offsets is not None:
-            bounds = np.append(offsets.numpy(), len(keys)).astype(np.int64)
-            if (bags and bounds[0]) or (np.diff(bounds) < 0).any():
+            bags = bags._replace(offsets=torch.cat([offsets.long(), sizes.new_tensor([len(keys)])]))
+            sizes = torch.diff(bags.offsets)  # type: ignore[arg-type]
+            if (count and offsets[0]) or (sizes < 0).any():
                 raise InputError(
-                    f"the offsets of {self._table.name} must rise from 0, within the keys."
+                    f"the offsets of {embedding.name} must rise from 0, within the keys."
                 )
         if per_sample_weights is not None:
             if per_sample_weights.requires_grad or per_sample_weights.shape != keys.shape:
                 raise InputError(
                     "per_sample_weights must be shaped like the keys, without gradient."
                 )
-            weights = per_sample_weights.numpy().astype(self._table.dtype).ravel()
-        flat = keys.numpy().astype(np.uint64).ravel()
-        train = torch.is_grad_enabled() and self.rows.requires_grad
-        pooled = _Pool.apply(self.rows, self._table, train, bags, flat, bounds, weights)  # type: ignore[no-untyped-call]
-        if self.mode == "sum":
-            return pooled
-        sizes = np.full(bags, len(flat) // max(bags, 1)) if bounds is None else np.diff(bounds)
-        return pooled / torch.from_numpy(sizes).clamp(min=1).unsqueeze(1)
+            bags = bags._replace(weights=per_sample_weights.to(self.rows.dtype, copy=True).ravel())
+        pooled = lookups.pooled(embedding, bags, (count,))
+        return pooled if self.mode == "sum" else pooled / sizes.clamp(min=1).unsqueeze(1)
 
-    def extra_repr(self) -> str:
-        return f"{self.width}, mode={self.mode!r}"
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._table:
+            warnings.warn(
+                f"state_dict() does not hold the rows of {self._table[1].name}. Use the "
+                "optimizer's save() or export().",
+                stacklevel=2,
+            )
+        return super().state_dict(*args, **kwargs)
 
-
-class Table(Lookup):
-    """Ties an embedding module to a strategy's table."""
-
-    def __init__(self, name: str, parameter: torch.nn.Parameter, width: int, scale: float) -> None:
-        super().__init__(name, width, str(parameter.dtype).removeprefix("torch."), scale)
-        self.parameter = parameter
-        self.hooks: list[torch.utils.hooks.RemovableHandle] = []
-
-    def hook(self, module: torch.nn.Module) -> None:
-        raise NotImplementedError
-
-    def unhook(self) -> None:
-        while self.hooks:
-            self.hooks.pop().remove()
+    def __getstate__(self) -> dict[str, Any]:
+        if self._table:
+            raise InputError(
+                f"a copy of {self._table[1].name} would have no rows. Use the optimizer's export() "
+                "for a whole model, or its save()."
+            )
+        return super().__getstate__()  # type: ignore[no-untyped-call]
 
 
-class UnboundedTable(Table):
-    """Behind an EmbeddingBag."""
+class TrainedBag(torch.nn.Module):
+    """What an EmbeddingBag is exported as. A key that has no row reads as zeros."""
 
-    def hook(self, module: torch.nn.Module) -> None:
-        assert isinstance(module, EmbeddingBag)
-        self._module, module._table = module, self
-        self.hooks.append(module.register_state_dict_pre_hook(self._warn))  # type: ignore[no-untyped-call]
+    keys: torch.Tensor  # int64, rising
 
-    def unhook(self) -> None:
-        self._module._table = None
+    def __init__(self, keys: torch.Tensor, weight: torch.Tensor, mode: str) -> None:
+        super().__init__()
+        self.register_buffer("keys", keys)
+        self.weight, self.mode = torch.nn.Parameter(weight), mode
 
-    def _warn(self, *_: object) -> None:
-        warnings.warn(
-            f"state_dict() does not hold the rows of {self.name}. Use the optimizer's save().",
-            stacklevel=2,
-        )
-
-
-class MirroredTable(Table):
-    """Behind PyTorch's sparse Embedding or EmbeddingBag, whose weight is a cache of the table."""
-
-    start: torch.Tensor | None = None  # if given, the table holds only the change from this
-
-    def hook(self, module: torch.nn.Module) -> None:
-        if module.max_norm is not None:
-            raise InputError(f"max_norm changes {self.name} outside the optimizer: drop it.")
-
-        def before(caller: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if caller is not module:
-                raise InputError(
-                    f"a copy of {self.name} has stale rows: copy its state_dict() instead."
-                )
-            self._before_forward(args[0] if args else kwargs["input"])
-
-        self.hooks.append(module.register_forward_pre_hook(before, with_kwargs=True))
-
-    def push(self, samples: int) -> None:
-        if (grad := self.parameter.grad) is None:
-            return
-        if not grad.is_sparse:
-            raise InputError(f"{self.name} got a dense gradient: make it with sparse=False.")
-        self.add(grad._indices()[0].numpy().view(np.uint64), grad._values().numpy())
-        super().push(samples)
-
-    def fill(self) -> None:
-        """Bring every row of the cache up to date."""
-        for keys in self.all_keys():
-            self._cache(keys, train=False)
-
-    def all_keys(self) -> Iterator[Array]:
-        rows, most = len(self.parameter), max(1, _CHUNK_VALUES // self.width)
-        return (np.arange(i, min(i + most, rows), dtype=np.uint64) for i in range(0, rows, most))
-
-    def _before_forward(self, indices: torch.Tensor) -> None:
-        keys = indices.numpy().astype(np.uint64).ravel()
-        if len(keys) and keys.max() >= len(self.parameter):
-            raise IndexError(f"an index is outside the {len(self.parameter)} rows of {self.name}")
-        self._cache(keys, train=torch.is_grad_enabled())
-
-    def _cache(self, keys: Array, train: bool) -> None:
-        rows = torch.from_numpy(self.read(keys, train).values)
-        places = torch.from_numpy(self.distinct.view(np.int64))
-        if self.start is not None:
-            rows = self.start.index_select(0, places).add_(rows)
-        self.parameter.data.index_copy_(0, places, rows)
-
-
-class _Pool(torch.autograd.Function):
-    @staticmethod
     def forward(
-        context: Any, _: torch.Tensor, table: Table, train: bool, bags: int, *bagged: Any
+        self,
+        keys: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        keys, offsets, weights = context.bagged = bagged
-        context.table, pooled = table, np.empty((bags, 1, table.width), table.dtype)
-        cpu_backend().kernels.pool(*table.read(keys, train), offsets, weights, pooled)
-        return torch.from_numpy(pooled[:, 0])
+        count, flat = len(keys if offsets is None else offsets), keys.reshape(-1).long()
+        if not len(self.keys):
+            return self.weight.new_zeros((count, self.weight.shape[1]))
+        if offsets is None:
+            offsets = torch.arange(count, device=flat.device) * (len(flat) // max(count, 1))
+        places = torch.searchsorted(self.keys, flat.contiguous()).clamp(max=len(self.keys) - 1)
+        weights = (self.keys[places] == flat).to(self.weight.dtype)
+        if per_sample_weights is not None:
+            weights = weights * per_sample_weights.reshape(-1).to(weights.dtype)
+        pooled = torch.nn.functional.embedding_bag(
+            places, self.weight, offsets.long(), mode="sum", per_sample_weights=weights
+        )
+        sizes = torch.diff(offsets, append=offsets.new_tensor([len(flat)]))
+        return pooled if self.mode == "sum" else pooled / sizes.clamp(min=1).unsqueeze(1)
 
-    @staticmethod
-    def backward(context: Any, *grads: torch.Tensor) -> tuple[None, ...]:
-        keys, offsets, weights = context.bagged
-        # A copy, since autograd may reuse the tensor.
-        context.table.add(keys, grads[0].detach().numpy().copy(), offsets, weights)
-        return (None,) * 7
+
+def load_exported(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch.nn.Module:
+    """A copy of a freshly built model, with the weights that `export` wrote. It needs no MPI."""
+    try:
+        state = safetensors.torch.load_file(path)
+        bags = {}
+        for name, bag in model.named_modules():
+            if isinstance(bag, EmbeddingBag):
+                keys, weight = (state[f"{name}.{part}".lstrip(".")] for part in ("keys", "weight"))
+                bags[id(bag)] = TrainedBag(keys, weight, bag.mode)
+        model = copy.deepcopy(model, bags)
+        model.load_state_dict(state)
+    except (OSError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"cannot load {path} into this model: {error}. Give the file that export() wrote, and "
+            "a model that is built in the same way."
+        ) from error
+    return model.eval()

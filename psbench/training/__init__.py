@@ -40,6 +40,7 @@ class InferOptions(Options):
     data: str | None = option(None, "The rows to predict, with or without the label column.")
     out: str | None = option(None, "The CSV file to write.")
     strategy: str | None = option(None, "Default: the checkpoint's, where that can run.")
+    model: str | None = option(None, "For your own model: its module:function.")
     cache_dir: str | None = option(None, DataOptions.declared()["cache_dir"].help)
 
 

@@ -16,19 +16,17 @@ from psbench.data.source import Progress, Source, find_files
 from psbench.errors import DivergedError, InputError, PsbenchError
 from psbench.files import replacing, require_writable
 from psbench.models.base import Model
-from psbench.runtime.loop import predict
+from psbench.runtime.loop import gathered_logits, predict
 from psbench.runtime.placement import Placement
 from psbench.runtime.plan import Plan, make_plan, share_dataset
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
-from psbench.tables.keys import even_slices
 from psbench.training import InferSettings, TrainSettings, resuming
 from psbench.training.resuming import in_session, place_strategy
 from psbench_kernels import Array
 
-_BATCH_ROWS = 1024
-_BATCHES_A_ROUND = 64  # of each worker; a round's predictions are written before the next begins
+_ROWS_A_ROUND = 2**16  # of each worker; a round's predictions are written before the next begins
 _NOT_GIVEN = ("out", "ranks_per_trainer")  # no setting of a training, and no flag of infer
 _RUNS_ANYWHERE = "allreduce"
 
@@ -47,6 +45,7 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
             "has. Train with --data."
         )
     cluster.everyone.on_first(lambda: _check_out(out, data))
+    resuming.require_named_model(folder, saved, asked.model)
     given: dict[str, Any] = {
         name: value for name, value in vars(asked).items() if value and name not in _NOT_GIVEN
     }
@@ -58,6 +57,7 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
         data,
         lambda bar: prepared_unseen(Source.at(data, progress=bar), encoding, asked.cache_dir),
     )
+    dataset = resuming.with_saved_vocabulary(cluster, folder, saved, dataset)
     for note in dataset.notes:
         progress(f"note: {note}", 0)
     plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
@@ -67,11 +67,18 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     model = plan.model(placement.backend)
 
     def work(strategy: Strategy) -> None:
+        if plan.task:
+            predict(strategy, model, dataset.train.slice(0, min(2, len(dataset.train))), 2)
+            if plan.task._learned.get("by batch"):
+                raise InputError(
+                    f"{asked.model} gives no output for each row by itself. Export it, and call "
+                    "the part that you need."
+                )
         # How BLAS rounds may depend on its threads, and so on the number of ranks.
         with threadpool_limits(1):
             rounds = _rounds(strategy, model, dataset.train)
             if strategy.workers.rank == 0:
-                _write(out, rounds, len(dataset.train), progress)
+                _write(out, rounds, plan, progress)
             else:
                 for _ in rounds:
                     pass
@@ -88,34 +95,37 @@ def _as_trained(plan: Plan[TrainSettings], name: str) -> Placement:
         return place_strategy(plan, _RUNS_ANYWHERE)
 
 
-def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[list[Array]]:
-    """Collective. The first worker gets all logits, in order.
-
-    Batches start at the same rows for any number of workers, so that they round alike.
-    """
-    workers = strategy.workers
-    round_rows = workers.size * _BATCHES_A_ROUND * _BATCH_ROWS
+def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[Array]:
+    """Collective. The first worker gets all logits, in order."""
+    round_rows = strategy.workers.size * _ROWS_A_ROUND
     for start in range(0, len(rows), round_rows):
-        part = rows.slice(start, min(start + round_rows, len(rows)))
-        batches = even_slices(-(-len(part) // _BATCH_ROWS), workers.size)[workers.rank]
-        own = part.slice(batches.start * _BATCH_ROWS, min(batches.stop * _BATCH_ROWS, len(part)))
-        yield workers.gather(predict(strategy, model, own, _BATCH_ROWS))
+        yield gathered_logits(
+            strategy, model, rows.slice(start, min(start + round_rows, len(rows)))
+        )
         release_pages()
 
 
-def _write(out: Path, rounds: Iterator[list[Array]], rows: int, progress: Progress) -> None:
-    done = 0
+def _write(out: Path, rounds: Iterator[Array], plan: Plan[Any], progress: Progress) -> None:
+    """The outputs of a model with a loss of its own need not be logits, and stay as they are."""
+    done, rows, raw = 0, len(plan.dataset.train), plan.task and plan.task.loss
     try:
         with replacing(out) as file:
-            file.write("row,probability\n")
-            for logits in map(np.concatenate, rounds):
-                if not (finite := np.isfinite(logits)).all():
+            for outputs in rounds:
+                outputs = outputs.reshape(len(outputs), -1).astype(np.float64)
+                if not (finite := np.isfinite(outputs).all(axis=1)).all():
                     raise DivergedError(
                         f"the model's output for row {done + finite.argmin() + 1} is not finite."
                     )
-                chances = np.exp(-np.logaddexp(0, -logits.astype(np.float64))).tolist()
-                file.writelines(f"{row},{p:.9g}\n" for row, p in enumerate(chances, done + 1))
-                done += len(logits)
+                names = [f"output_{number + 1}" for number in range(outputs.shape[1])]
+                if not raw:
+                    names, outputs = ["probability"], np.exp(-np.logaddexp(0, -outputs))
+                if not done:
+                    file.write(",".join(["row", *names]) + "\n")
+                line = ("{}" + ",{:.9g}" * len(names) + "\n").format
+                file.writelines(
+                    line(row, *own) for row, own in enumerate(outputs.tolist(), done + 1)
+                )
+                done += len(outputs)
                 progress(f"{done:,} of {rows:,} rows", done / rows)
     except OSError as error:
         raise PsbenchError(f"cannot write {out}: {error.strerror}.") from error

@@ -3,19 +3,21 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from psbench.checkpoint.folder import Manifest, Training
 from psbench.cluster.topology import Cluster
 from psbench.config import flag
 from psbench.data.cells import KEY_VERSION
 from psbench.data.dataset import Dataset
+from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.models.base import Model
 from psbench.runtime.placement import Placement, Session, required
-from psbench.runtime.plan import Plan
+from psbench.runtime.plan import OwnModel, Plan
 from psbench.runtime.saving import load
 from psbench.runtime.settings import Settings, overlay
+from psbench.runtime.state import ModelState, read_state
 from psbench.strategies import STRATEGIES
 from psbench.training import TrainSettings
 
@@ -87,6 +89,29 @@ def require_same_model(folder: Path, saved: Training, settings: TrainSettings) -
             )
 
 
+def require_named_model(folder: Path, saved: Training, model: str | None) -> None:
+    trained = saved.settings.get("model") or ""
+    if (model or ":" in trained) and model != trained:
+        raise InputError(
+            f"the checkpoint in {folder} was trained with --model {trained}. Give that flag: "
+            "psbench imports no model that only a checkpoint names."
+        )
+
+
+def with_saved_vocabulary(
+    cluster: Cluster, folder: Path, saved: Training, dataset: Dataset
+) -> Dataset:
+    """Collective. New rows get the ids that the training rows had."""
+    if ":" not in (saved.settings.get("model") or ""):
+        return dataset
+    vocabulary, state = (
+        Vocabulary(dataset.train),
+        cluster.everyone.together(lambda: read_state(folder)),
+    )
+    vocabulary.load_state_dict(state["registered"]["vocabulary"])
+    return replace(dataset, vocabulary=vocabulary)
+
+
 def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
     """A position in the stream of rows means nothing in another stream."""
     if saved.data_crc32 != dataset.crc32:
@@ -116,9 +141,14 @@ def in_session(
     def take_part() -> Outcome | None:
         if members is None:
             return None
-        with Session(placement.kind, plan.job(placement, model, plan.settings.seed)) as session:
+        job = plan.job(placement, model, plan.settings.seed)
+        with Session(
+            placement.kind, replace(job, initial_rows=None) if manifest else job
+        ) as session:
             try:
-                if manifest:
+                if manifest and plan.task:
+                    _load_own(session, cast(OwnModel, model), folder)
+                elif manifest:
                     load(members, session.holding, folder, manifest, session.first_on_node)
                 return work(session)
             except InputError as error:
@@ -126,3 +156,23 @@ def in_session(
         raise refusal
 
     return cluster.everyone.together(take_part)
+
+
+def save_own(
+    plan: Plan[Any], session: Session, model: OwnModel, folder: Path, at: Training
+) -> None:
+    """A user's model is saved as the library saves it, so that their program can load it."""
+    registered = {**model.registered, "vocabulary": plan.dataset.vocabulary}
+    states = {name: own.state_dict() for name, own in registered.items() if own}
+    ModelState(session.job, session.holding, model.bundles).save(folder, states, at)
+
+
+def _load_own(session: Session, model: OwnModel, folder: Path) -> None:
+    members = session.job.team.members
+    assert members is not None
+    held = ModelState(session.job, session.holding, model.bundles)
+    state = members.together(lambda: read_state(folder))
+    held.require_fit(state)
+    held.load(folder, state)
+    for name, own in model.registered.items():
+        own.load_state_dict(state["registered"][name])

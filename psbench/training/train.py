@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,14 +16,14 @@ from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
 from psbench.data.dataset import release_pages
-from psbench.data.metrics import auc, log_loss
 from psbench.data.source import Progress
 from psbench.errors import DivergedError, InputError
 from psbench.models.base import Model
+from psbench.models.task import scores
 from psbench.runtime import loop
 from psbench.runtime.loop import gathered_logits
 from psbench.runtime.placement import Placement, Session
-from psbench.runtime.plan import Plan, make_plan
+from psbench.runtime.plan import OwnModel, Plan, make_plan
 from psbench.runtime.saving import save
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
@@ -53,6 +53,8 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
     folder, manifest = Path(given["checkpoint"]), None
     if given.get("resume") and cluster.everyone.broadcast(has_checkpoint(folder)):
         manifest = resuming.read_manifest(cluster, folder)
+        if ":" in (manifest.training.settings.get("model") or ""):
+            resuming.require_named_model(folder, manifest.training, given.get("model"))
         settings = _with_known_names(resuming.inherit(manifest.training, given, cluster.size))
         resuming.require_same_model(folder, manifest.training, settings)
     else:
@@ -64,6 +66,8 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             progress(f"{folder} has no checkpoint yet: starting afresh", 0)
         progress("preparing the data", 0)
         plan = make_plan(cluster, settings)
+        if plan.task and not plan.task.optimizer:
+            raise InputError(f"to train {settings.model}, give its task an optimizer=.")
         if manifest:
             resuming.require_same_data(folder, manifest.training, plan.dataset)
         for note in plan.dataset.notes:
@@ -124,8 +128,7 @@ class _Run:
             try:
                 score = self._score(session, test if stop == total else probe, stop)
                 if saves:
-                    training = replace(self.start, samples=stop)
-                    save(self.members, session.holding, self.folder, training)
+                    self._save(session, replace(self.start, samples=stop))
                     saved = stop
             except DivergedError as error:
                 kept = (
@@ -150,6 +153,12 @@ class _Run:
         loop.train(strategy, self.model, batches, scales)
         release_pages()
 
+    def _save(self, session: Session, at: Training) -> None:
+        if self.plan.task:
+            resuming.save_own(self.plan, session, cast(OwnModel, self.model), self.folder, at)
+        else:
+            save(self.members, session.holding, self.folder, at)
+
     def _shrink(self, session: Session) -> None:
         if session.holding:
             session.holding.shrink(session.first_on_node)
@@ -157,12 +166,12 @@ class _Run:
 
     def _score(self, session: Session, rows: Batch, samples: int) -> Score:
         logits = session.run(lambda strategy: gathered_logits(strategy, self.model, rows))
-        scores = None
-        if self.members.rank == 0 and logits is not None and np.isfinite(logits).all():
-            scores = auc(rows.labels, logits), log_loss(rows.labels, logits)
-        if not (scores := self.members.broadcast(scores)):
+        outputs = np.empty(0) if logits is None else logits  # only the first worker has any
+        found = self.members.together(lambda: scores(self.plan.task, rows.labels, outputs))
+        auc, loss = self.members.broadcast(found)
+        if loss is None:
             raise DivergedError("its predictions are not finite")
-        return Score(samples=samples, rows=len(rows), auc=scores[0], log_loss=scores[1])
+        return Score(samples=samples, rows=len(rows), auc=auc, log_loss=loss)
 
 
 def _with_known_names(settings: TrainSettings) -> TrainSettings:
@@ -170,8 +179,6 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
         lack = f"{settings.checkpoint} has no checkpoint to resume, and " if settings.resume else ""
         raise InputError(f"{lack}train needs --strategy, one of {', '.join(STRATEGIES)}.")
     strategy = STRATEGIES.spelled(settings.strategy)
-    if ":" in (settings.model or ""):
-        raise InputError("train takes the built-in models. Train yours with the library's wrapper.")
     settings.require_known_options([STRATEGIES[strategy]])
     settings = replace(settings, strategy=strategy, validation_rows=0)
     if settings.data and not (settings.samples or settings.epochs):

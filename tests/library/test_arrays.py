@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from library.workers import on_workers
 from psbench import ArrayWorker, InputError
-from psbench.library.state import decoded, encoded
+from psbench.runtime.trees import decoded, encoded
 from psbench.strategies import STRATEGIES
 
 # Never write this again: later releases must open it.

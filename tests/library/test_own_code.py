@@ -27,7 +27,7 @@ def examples(monkeypatch):
 
 
 class Hashed(torch.nn.Module):
-    """Dropout and batch norm would fail the checks, if those did not turn them off."""
+    """Dropout and batch norm make its gradient depend on more than each row."""
 
     def __init__(self, shape):
         super().__init__()

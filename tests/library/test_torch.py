@@ -155,7 +155,7 @@ def test_accumulation_and_clipping_equal_one_process(cluster, strategy, overlap)
 
 @pytest.mark.parametrize("strategy", ["allreduce", "ps-sync"])
 def test_many_bundles_leave_before_the_step(cluster, strategy, monkeypatch):
-    monkeypatch.setattr(psbench.torch.optimizer, "_BUNDLE_VALUES", 1)
+    monkeypatch.setattr(psbench.torch.link, "BUNDLE_VALUES", 1)
     kind, sent = STRATEGIES[strategy if cluster.size > 1 else "allreduce"], []
 
     class Watched(kind):
@@ -283,11 +283,11 @@ def linear(width=2, **keywords):
         (linear(), optim.LBFGS, {}, "LBFGS"),
         (linear(dtype=torch.half), optim.SGD, {}, "0.weight is float16"),
         (linear(), optim.RMSprop, {"strategy": "hogwild"}, "RMSprop"),
-        (linear(), optim.AdamW, {"strategy": "hogwild"}, "weight_decay"),
+        (linear(), lambda p: optim.Adam(p, amsgrad=True), {"strategy": "hogwild"}, "amsgrad"),
         (linear(), optim.SGD, {"strategy": "ps-synk"}, "Did you mean ps-sync"),
         (linear(), optim.SGD, {"server": 2}, "Did you mean servers"),
         (nn.Embedding(3, 2, sparse=True, max_norm=1), optim.SGD, {}, "max_norm"),
-        (nn.Embedding(3, 2, sparse=True), lambda p: optim.SGD(p, momentum=0.9), {}, "momentum"),
+        (psbench.torch.EmbeddingBag(2), optim.RMSprop, {}, "RMSprop"),
     ],
 )
 def test_what_is_unsupported_is_refused_by_name(cluster, model, kind, keywords, named):
@@ -324,15 +324,17 @@ def test_a_copy_of_the_model_is_free_and_a_converted_model_is_refused(cluster):
     on_workers(program)
 
 
-def test_a_gradient_that_changes_after_it_was_sent_is_refused(cluster):
+@pytest.mark.mpi(min_size=2)
+def test_clipping_a_workers_own_gradient_is_refused(cluster):
     def program():
         model = linear()
         with DistributedOptimizer(
-            optim.SGD(model.parameters()), model, strategy="single"
+            optim.SGD(model.parameters()), model, strategy="allreduce"
         ) as worker:
             model(torch.ones(2)).sum().backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             with pytest.raises(InputError, match="clip_norm"):
                 worker.step()
+            worker.zero_grad()
 
     on_workers(program)

@@ -205,6 +205,16 @@ def copy_to_device(host: Array, out: Any) -> None:
         _bytes(out).set(_bytes(host))
 
 
+def from_dlpack(tensor: Any) -> Any:
+    """Another library's device memory, shared. In the simulator, that is host memory."""
+    return xp.ndarray(np.from_dlpack(tensor)) if SIMULATED else xp.from_dlpack(tensor)
+
+
+def for_dlpack(array: Any) -> Any:
+    """What another library's `from_dlpack` takes, to share this array."""
+    return array.memory if SIMULATED else array
+
+
 def mpi_buffer(array: Any) -> Any:
     """What a CUDA-aware MPI sends from or receives into. MPI never waits: `synchronize` first."""
     _require_device_array(array)

@@ -12,6 +12,10 @@ strategy would fail. The third runs in float32, on the very code that is timed.
 
 Under an asynchronous strategy only the first worker trains, with a flush after each step. Its
 weights under the chosen optimizer are compared after three steps, and after one in float32.
+
+A user's model may work in float32 only, draw random numbers, and relate the rows of a batch to each
+other. So each worker's batch is replayed by itself with the same random numbers: for three steps
+under SGD, and for one under the chosen optimizer.
 """
 
 import math
@@ -60,8 +64,13 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     workers = len(placement.team.roles.workers) if in_step else 1
     steps = _unequal_batches(workers, min(placement.batch_size, _LARGEST_BATCH))
     trials = [("a lone worker's weights", "weights", chosen, "float64", steps)]
-    if in_step:
-        sgd = chosen.but(optimizer="sgd", sparse_optimizer="sgd", l2=0.0)
+    sgd = chosen.but(optimizer="sgd", sparse_optimizer="sgd", l2=0.0)
+    if plan.task:
+        plain = plan.task._without_optimizer()
+        trials = [("weights under SGD", "weights", replace(sgd, task=plain), "float32", steps)]
+        if in_step and not plan.task.optimizer:
+            trials.append(("optimizer state", "state", chosen, "float32", steps))
+    elif in_step:
         trials = [
             ("weights under SGD", "weights", sgd, "float64", steps),
             ("optimizer state", "state", chosen, "float64", steps),
@@ -71,21 +80,28 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     for what, part, own, dtype, batches in trials:
         job, actual = _distributed(own, placement, dtype, batches)
         if placement.is_first_worker:
-            if len(batches) > 1:
+            if dtype == "float64":
                 batches = [[slice(step[0].start, step[-1].stop)] for step in batches]
-            judge, model = _Judge(job), own.model(reference_backend(), dtype)
+            model = own.model(reference_backend(), dtype)
+            judge = _Judge(own.job(placement, model, own.settings.seed))
             with threadpool_limits(placement.team.threads):
                 for step in batches:
                     train(judge, model, _rows(plan, step, judge.backend))
             try:
-                worst = max(worst, _error(job, what, part, actual, *judge.before_and_after()))
+                worst = max(
+                    worst,
+                    _error(job, bool(plan.task), what, part, actual, *judge.before_and_after()),
+                )
             except Mismatch as mismatch:
                 mismatches.append(mismatch)
         plan.cluster.everyone.barrier()
     if mismatches:
         raise mismatches[0]
     who = "equals" if in_step else "a lone worker equals"
-    return f"{who} one process on the NumPy reference, to {worst:.0e} of its change"
+    found = f"{who} one process on the NumPy reference, to {worst:.0e} of its change"
+    if plan.task and workers > 1:
+        return f"{found}, replaying each worker's batch (not proved: that they equal one batch)"
+    return found
 
 
 class _Judge(Strategy):
@@ -168,14 +184,18 @@ def _unequal_batches(workers: int, largest: int) -> list[list[slice]]:
     return [bounds[step * workers : (step + 1) * workers] for step in range(3)]
 
 
-def _error(job: Job, what: str, part: str, actual: Tables, start: Tables, serial: Tables) -> float:
+def _error(
+    job: Job, own_model: bool, what: str, part: str, actual: Tables, start: Tables, serial: Tables
+) -> float:
     require_same_keys(actual, serial)
     worst, counted = 0.0, {spec.name for spec in job.tables if spec.ctr}
+    moved = any((table.weights != start[name].weights).any() for name, table in serial.items())
     for name in serial:
         got, first, expected = (getattr(tables[name], part) for tables in (actual, start, serial))
         if expected.size == 0:
             continue
-        if not np.linalg.norm(expected - first) > 0:
+        # A user's model may have a table that these few steps do not reach.
+        if not (moved if own_model else np.linalg.norm(expected - first) > 0):
             raise Mismatch(f"{what}, table {name!r}: serial training changed nothing to compare")
         for columns in _CTR_COLUMNS[part] if name in counted else [slice(None)]:
             off, change = (float(np.linalg.norm((a - expected)[:, columns])) for a in (got, first))

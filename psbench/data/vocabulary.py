@@ -1,0 +1,98 @@
+"""Keys as small whole numbers, for models whose tables have a fixed size."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from psbench.data.batch import Batch
+from psbench_kernels import Array
+from psbench_kernels.hashing import mix
+
+_CHUNK_ROWS = 2**16
+
+
+class _Known(NamedTuple):
+    keys: Array  # rising, and mixed with their slots
+    ids: Array
+    sizes: Array  # by slot
+    bag_size: Array  # the most keys that a bag has
+
+
+class Vocabulary:
+    """A slot's keys in the training rows have the ids from 1. Any other key, and none, is 0.
+
+    It is counted when first asked for, since most models never need it.
+    """
+
+    def __init__(self, rows: Batch) -> None:
+        self._rows = rows
+        self._known: _Known | None = None
+
+    @property
+    def in_use(self) -> bool:
+        return self._known is not None
+
+    @property
+    def sizes(self) -> list[int]:
+        return self._counted().sizes.tolist()
+
+    @property
+    def bag_size(self) -> int:
+        return int(self._counted().bag_size)
+
+    def ids(self, batch: Batch) -> Array:
+        """`[rows, slots]` or, if any training bag has several keys, `[rows, slots, bag_size]`."""
+        known, (bags, places) = self._counted(), _positions(batch)
+        ids = np.zeros((len(batch) * batch.slots, self.bag_size), np.int64)
+        if len(known.keys):
+            keys = _with_slots(batch.keys, bags % batch.slots)
+            found = np.searchsorted(known.keys, keys).clip(max=len(known.keys) - 1)
+            kept = (known.keys[found] == keys) & (places < self.bag_size)
+            ids[bags[kept], places[kept]] = known.ids[found[kept]]
+        return ids.reshape(len(batch), batch.slots, *[self.bag_size] * (self.bag_size > 1))
+
+    def state_dict(self) -> dict[str, Array]:
+        return self._known._asdict() if self._known else {}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        self._known = _Known(**state) if state else None
+
+    def _counted(self) -> _Known:
+        if self._known is None:
+            parts, bag_size = [(np.empty(0, np.uint64), np.empty(0, np.int64))], 1
+            for chunk in self._chunks():
+                bags, places = _positions(chunk)
+                slots, bag_size = bags % chunk.slots, max(bag_size, places.max(initial=0) + 1)
+                parts.append(_distinct([(_with_slots(chunk.keys, slots), slots)]))
+                if sum(len(keys) for keys, _ in parts[1:]) > len(parts[0][0]):
+                    parts = [_distinct(parts)]
+            keys, slots = _distinct(parts)
+            counts, ids = np.bincount(slots, minlength=self._rows.slots), np.empty_like(slots)
+            firsts = np.repeat(np.cumsum(counts) - counts, counts)
+            ids[np.argsort(slots, kind="stable")] = np.arange(1, len(keys) + 1) - firsts
+            self._known = _Known(keys, ids, counts + 1, np.array(bag_size))
+        return self._known
+
+    def _chunks(self) -> Iterator[Batch]:
+        for start in range(0, len(self._rows), _CHUNK_ROWS):
+            yield self._rows.slice(start, min(start + _CHUNK_ROWS, len(self._rows)))
+
+
+def _positions(batch: Batch) -> tuple[Array, Array]:
+    """Each key's bag, and its place in that bag."""
+    numbers = np.arange(len(batch.keys))
+    if batch.offsets is None:
+        return numbers, np.zeros_like(numbers)
+    bags = np.repeat(np.arange(len(batch.offsets) - 1), np.diff(batch.offsets))
+    return bags, numbers - (batch.offsets[bags] - batch.offsets[0])
+
+
+def _with_slots(keys: Array, slots: Array) -> Array:
+    return mix(keys) + slots.astype(np.uint64)
+
+
+def _distinct(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    keys, slots = map(np.concatenate, zip(*parts, strict=True))
+    keys, firsts = np.unique(keys, return_index=True)
+    return keys, slots[firsts]

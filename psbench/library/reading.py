@@ -1,0 +1,54 @@
+"""The benchmark's readers, for the user's own loop."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from psbench.config import choose
+from psbench.data.dataset import Dataset
+from psbench.data.source import DataOptions, FileOptions
+from psbench.data.vocabulary import Vocabulary
+from psbench.errors import InputError
+from psbench.models.task import DataShape, features
+from psbench_kernels import Array
+
+_NUMBERS = ("max_rows", "eval_rows", "seed")
+
+
+class Rows(NamedTuple):
+    """One batch, as NumPy arrays that may be read-only."""
+
+    labels: Array  # float32 [rows]
+    dense: Array  # float32 [rows, features]
+    keys: Array  # int64, any value; row after row, and in each row slot after slot
+    offsets: Array | None  # where each bag starts; None if each holds one key
+    values: Array | None  # the keys' weights, if the file has any
+    ids: Array | None  # once `shape.vocabulary_sizes` has been read
+
+
+class Data:
+    """A file, read and split as `--data` does. Keywords are named as its flags. It needs no MPI."""
+
+    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        from psbench.data.prepare import prepared  # the readers are slow to import
+
+        names = [*FileOptions.declared(), "test_data", "eval_rows", "cache_dir", "seed"]
+        options = {
+            choose("option", name, names): value if name in _NUMBERS else str(value)
+            for name, value in options.items()
+        }
+        with prepared(DataOptions(data=os.fspath(path), **options)) as folder:
+            self._dataset = Dataset.open(folder)
+        self._vocabulary = Vocabulary(self._dataset.train)
+        self.shape = DataShape._of(self._dataset.train, self._vocabulary)
+
+    def batches(
+        self, size: int, part: str = "train", index: int = 0, workers: int = 1
+    ) -> Iterator[Rows]:
+        """One pass over `"train"` or `"test"`. Worker `index` gets every `workers`-th batch."""
+        rows = getattr(self._dataset, choose("part", part, ["train", "test"]))
+        if size < 1:
+            raise InputError(f"the batch size is {size}, but must be at least 1.")
+        for start in range(index * size, len(rows), workers * size):
+            batch = rows.slice(start, min(start + size, len(rows)))
+            yield Rows(batch.labels, *features(batch, self._vocabulary))
