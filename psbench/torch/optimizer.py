@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -112,7 +112,9 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
     def state(self) -> Any:  # type: ignore[override]
         """As PyTorch's. It is fetched when read, and goes back before the next step."""
         if not self._open:
-            return defaultdict(dict, ChainMap(*(original.state for original in self._originals)))
+            return defaultdict(
+                dict, (pair for own in self._originals for pair in own.state.items())
+            )
         if self._lent is None:
             states = self._states("state").items()
             self._lent = defaultdict(dict, {self._link.trained[name]: own for name, own in states})
