@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 
-from kernels.cuda_twins import skewed_keys, usable_device
+from backends.cuda_twins import skewed_keys, usable_device
 from psbench_kernels import reference
 from psbench_kernels.hashing import mix
 

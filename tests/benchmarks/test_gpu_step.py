@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kernels.cuda_twins import usable_device
+from backends.cuda_twins import usable_device
 from psbench.bench import RunSettings
 from psbench.bench.measure import measure
 from psbench.data.metrics import auc

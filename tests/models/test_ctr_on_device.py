@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from backends.cuda_twins import device_backend
 from helpers import random_rows
-from kernels.cuda_twins import device_backend
 from psbench.models import MODELS
 from psbench.tables.backend import reference_backend
 from psbench.tables.ctr import Ctr

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from backends.cuda_twins import device_backend, usable_device
 from helpers import random_rows
-from kernels.cuda_twins import device_backend, usable_device
 from psbench.models import MODELS
 from psbench.tables.backend import reference_backend
 from psbench.tables.optimizers import Optimizer, Step

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
+from backends.cuda_twins import usable_device
 from helpers import assert_passes, measured, placed_or_skip, random_rows, small_plan, step
-from kernels.cuda_twins import usable_device
 from psbench.cluster.devices import choose_devices
 from psbench.cluster.group import Group, Waiter
 from psbench.cluster.meter import Meter

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kernels.cuda_twins import usable_device
+from backends.cuda_twins import usable_device
 from psbench_kernels.hashing import FIRST_ROW
 
 pytestmark = pytest.mark.cuda

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels.cuda_twins import OnHostArrays, device_backend
+from backends.cuda_twins import OnHostArrays, device_backend
 from psbench.tables.backend import cpu_backend, reference_backend
 from psbench_kernels import cpu, reference
 from psbench_kernels.reference.deepfm import HIDDEN, TOP

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernels.cuda_twins import OnHostArrays
+from backends.cuda_twins import OnHostArrays
 from psbench_kernels import cpu, reference
 from psbench_kernels.ctr_row import HAS_X, SEED, STATE_WIDTH, UNSEEN, W_SQUARES, X_SQUARES, W, X
 from psbench_kernels.hashing import DRAW_RANGE

@@ -6,8 +6,8 @@ Only a GPU runs blocks at once. The simulator takes the same cases small, which 
 import numpy as np
 import pytest
 
-from kernels.cuda_twins import OnHostArrays, skewed_keys
-from kernels.test_kernels import RULES
+from backends.cuda_twins import OnHostArrays, skewed_keys
+from backends.test_kernels import RULES
 from psbench_kernels import reference
 
 pytestmark = pytest.mark.cuda
