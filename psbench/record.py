@@ -232,6 +232,7 @@ class Record(_JsonFile):
     warnings: list[str]
     results: list[Result]
     sweep: Sweep | None = None
+    own_optimizer: bool = False  # whether the model brought one, in place of the config's
     tables: list[TableFacts] = field(default_factory=list)  # of a built-in model, once complete
 
     @classmethod

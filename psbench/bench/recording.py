@@ -82,6 +82,7 @@ def record_of(plan: RunPlan, entries: list[Entry], started: datetime, complete: 
             best_auc=dataset.best_auc,
         ),
         target_auc=target,
+        own_optimizer=bool(plan.task and plan.task.optimizer),
         warnings=caveats(plan, results),
         results=results,
         # Counting takes a pass over the keys: once, and only on the rank that writes.
@@ -134,7 +135,6 @@ def _events(entries: list[Entry], most_spans: int) -> Iterator[dict[str, Any]]:
 def caveats(plan: RunPlan, results: list[Result]) -> list[str]:
     return (
         _of_the_cluster(plan, results)
-        + _of_the_model(plan)
         + _of_the_gpus(plan)
         + _of_the_data(plan)
         + _of_the_results(results)
@@ -259,9 +259,3 @@ def _of_the_tuning(plan: RunPlan, results: list[Result]) -> list[str]:
         for message in filter(troubles.__getitem__, troubles):
             edges.setdefault(message, []).append(result.strategy)
     return [message.format(", ".join(names)) for message, names in edges.items()]
-
-
-def _of_the_model(plan: RunPlan) -> list[str]:
-    if not (plan.task and plan.task.optimizer):
-        return []
-    return [f"{plan.settings.model} brings its own optimizer, which ran in place of --optimizer."]

@@ -128,6 +128,7 @@ def setup(record: Record) -> list[str]:
         optimizers += f" (rows: CTR, CVM {config['cvm']})"
     elif config["sparse_optimizer"] != optimizers:
         optimizers += f" (rows: {config['sparse_optimizer']})"
+    optimizers = "its own optimizer" if record.own_optimizer else optimizers
     per = "worker and step" if config["batch_size"] else "update"
     batch = f"{config['batch_size'] or config['global_batch'] or 0:,} per {per}"
     epochs = config["samples"] / max(data.train_rows, 1)

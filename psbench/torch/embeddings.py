@@ -9,7 +9,8 @@ import safetensors.torch
 import torch
 
 from psbench.errors import InputError
-from psbench.torch.lookups import Bags, Embedding, Lookups
+from psbench.torch.graph import Bags, Embedding
+from psbench.torch.lookups import Lookups
 
 
 class EmbeddingBag(torch.nn.Module):

@@ -17,7 +17,8 @@ from psbench.tables.spec import TableSpec
 from psbench.torch.dense import Bound
 from psbench.torch.describing import Description
 from psbench.torch.embeddings import EmbeddingBag
-from psbench.torch.lookups import Embedding, Lookups
+from psbench.torch.graph import Embedding
+from psbench.torch.lookups import Lookups
 from psbench.torch.rules import ELEMENTWISE, Groups, OwnOptimizer, to_numpy
 from psbench.torch.watching import Watcher
 from psbench_kernels import Array

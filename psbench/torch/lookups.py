@@ -4,8 +4,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,27 +16,14 @@ from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import slices
 from psbench.tables.spec import MEMBER_SHIFT
+from psbench.torch.graph import AllRows, Bags, Embedding, Gradient, Pool
+from psbench.torch.inputs import source_of, tensors_in
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
-Wanted = list[tuple["Embedding", torch.Tensor]]  # flat int64 ids
+Wanted = list[tuple[Embedding, torch.Tensor]]  # flat int64 ids
 
 _MOST_SEARCHES = 4  # in a row and in vain, for where in the inputs an embedding's ids are
-
-
-@dataclass(eq=False, kw_only=True)
-class Embedding:
-    """A parameter whose rows are in a sparse table, which it may share with others."""
-
-    name: str
-    parameter: torch.nn.Parameter
-    table: str
-    place: int  # among the table's members
-    rows: int | None  # None if it has a row for any key
-    width: int
-    start: torch.Tensor | None = None  # if given, the table holds only the change from this
-    pending: list["Gradient"] = field(default_factory=list)
-    whole: bool = False  # whether the parameter itself is up to date, and is used for this step
 
 
 class Opened(NamedTuple):
@@ -45,21 +31,6 @@ class Opened(NamedTuple):
 
     pull: Pull
     parts: dict[Embedding, list[tuple[torch.Tensor, slice]]]
-
-
-class Bags(NamedTuple):
-    """Ids in bags, as the kernels take them."""
-
-    ids: torch.Tensor
-    offsets: torch.Tensor | None = None  # with the end of the last bag
-    weights: torch.Tensor | None = None
-
-
-class Gradient(NamedTuple):
-    bags: Bags
-    grads: torch.Tensor  # [bags, 1, width]
-    pull: Pull | None = None  # that the rows came from, and their place among its keys
-    part: slice = slice(0)
 
 
 class Lookups:
@@ -79,6 +50,8 @@ class Lookups:
         # In this call of the model: lookups that were expected, and embeddings with any other.
         self._hits, self._relearning = Counter[Embedding](), set[str]()
         self._sums: dict[str, Buffer] = {}
+        # By table: the expected lookups' results that are not yet taken, by where their ids start.
+        self._ready: dict[str, dict[int, torch.Tensor]] = {}
 
     @property
     def strategy(self) -> Strategy:
@@ -93,7 +66,7 @@ class Lookups:
     def release(self) -> None:
         while self._current:
             self._current.pop().pull.close()
-        self._prepared = False
+        self._prepared, self._ready = False, {}
 
     def open_for(self, args: Any, kwargs: Mapping[str, Any], train: bool) -> Opened:
         """Start the pull for a call of the model with these arguments."""
@@ -130,8 +103,27 @@ class Lookups:
         with torch._C.DisableTorchFunctionSubclass():
             train = torch.is_grad_enabled() and embedding.parameter.requires_grad
             pull, part, ids = self._find(embedding, bags.ids, train)
+            if train and embedding.rows and pull is self._current[0].pull:
+                rows = (
+                    self._all_rows(embedding.table).pop(part.start, None) if ids.numel() else None
+                )
+                if rows is not None:
+                    return rows if len(shape) == 1 else rows.view(*shape, embedding.width)
             found = self, embedding, bags._replace(ids=ids), pull, part, shape
-            return _Pool.apply(embedding.parameter, found)  # type: ignore[no-untyped-call]
+            return Pool.apply(embedding.parameter, found)  # type: ignore[no-untyped-call]
+
+    def _all_rows(self, table: str) -> dict[int, torch.Tensor]:
+        """One gather and one node of the graph serve all lookups that were expected in a table."""
+        if table not in self._ready:
+            pull, parts = self._current[0]
+            own = [(e, ids, part) for e in parts if e.table == table for ids, part in parts[e]]
+            own = sorted((one for one in own if one[1].numel()), key=lambda one: one[2].start)
+            parameters = (embedding.parameter for embedding, *_ in own)
+            outs = AllRows.apply((self.strategy.backend, pull, own), *parameters)  # type: ignore[no-untyped-call]
+            self._ready[table] = {
+                part.start: out for (*_, part), out in zip(own, outs, strict=True)
+            }
+        return self._ready[table]
 
     def read(self, embedding: Embedding, bags: Bags, pull: Pull, part: slice, out: Any) -> None:
         backend = self.strategy.backend
@@ -161,7 +153,7 @@ class Lookups:
             self._current.append(opened)
             for table in anew:
                 by_table[table] = [
-                    (e, g._replace(pull=opened.pull, part=opened.parts[e].pop(0)[1]))
+                    (e, g._replace(pull=opened.pull, part=opened.parts[e].pop(0)[1], of_all=None))
                     for e, g in by_table[table]
                 ]
         backend = self.strategy.backend
@@ -172,7 +164,10 @@ class Lookups:
             if table not in self._sums:
                 self._sums[table] = Buffer(backend, values.dtype)
             sums = self._sums[table].zeros(*values.shape)
-            for _, (bags, grads, _, part) in parts:
+            each = [gradient for _, gradient in parts]
+            if (of_all := each[0].of_all) is not None and all(g.of_all is of_all for g in each):
+                each = [Gradient(Bags(each[0].bags.ids), of_all, pull, slice(None))]
+            for bags, grads, _, part, _ in each:
                 rows = backend.borrow(grads), inverse[part]
                 backend.kernels.merge(*rows, *self._borrowed(bags), scale, sums)
             self.strategy.push({table: sums}, pull, samples)
@@ -205,11 +200,11 @@ class Lookups:
         for embedding, ids in wanted:
             by_table[embedding.table].append((embedding, ids))
         for table, own in by_table.items():
-            sizes = [len(ids) for _, ids in own]
+            sizes = [ids.numel() for _, ids in own]
             ids = joined = torch.cat([ids for _, ids in own])
             if own[0][0].rows is not None:
-                facts = ids.new_tensor([[e.rows, e.place << MEMBER_SHIFT] for e, _ in own])
-                limits, places = facts.repeat_interleave(ids.new_tensor(sizes), dim=0).T
+                members = tuple((e.rows, e.place << MEMBER_SHIFT) for e, _ in own)
+                limits, places = _for_each_id(members, tuple(sizes), ids.device)
                 if (outside := (ids < 0) | (ids >= limits)).any():
                     first = int(outside.int().argmax())
                     embedding = own[bisect_right(list(accumulate(sizes)), first)][0]
@@ -219,7 +214,7 @@ class Lookups:
                 joined = ids + places
             keys[table] = self.strategy.backend.borrow(joined).view(np.uint64)
             for (embedding, _), own_ids, part in zip(
-                own, ids.split(sizes), slices(sizes), strict=True
+                own, ids.split_with_sizes(sizes), slices(sizes), strict=True
             ):
                 parts[embedding].append((own_ids, part))
         return Opened(self.strategy.pull(keys, train), parts)
@@ -237,7 +232,7 @@ class Lookups:
         if self._declared or self._searches[embedding.name] >= _MOST_SEARCHES or len(ids) < 2:
             return
         self._searches[embedding.name] += 1
-        if source := _source_of(ids, self._inputs):
+        if source := source_of(ids, self._inputs):
             if embedding.name not in self._relearning:  # an earlier batch may have misled
                 self._relearning.add(embedding.name)
                 self.sources[embedding.name] = self.sources[embedding.name][: self._hits[embedding]]
@@ -274,46 +269,12 @@ def ahead(
             own.pull.close()
 
 
-class _Pool(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, parameter: torch.Tensor, found: tuple[Any, ...]) -> torch.Tensor:
-        lookups, embedding, bags, pull, part, shape = context.found = found
-        out = parameter.new_empty((*shape, embedding.width))
-        lookups.read(embedding, bags, pull, part, out)
-        return out
-
-    @staticmethod
-    def backward(context: Any, *grads: torch.Tensor) -> tuple[None, None]:
-        _, embedding, bags, pull, part, _ = context.found
-        # A copy, since autograd may reuse the tensor.
-        own = grads[0].detach().clone(memory_format=torch.contiguous_format)
-        embedding.pending.append(Gradient(bags, own.view(-1, 1, embedding.width), pull, part))
-        return None, None
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    if isinstance(tree, torch.Tensor):
-        return [tree]
-    if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    if not isinstance(tree, list | tuple):
-        return []
-    more = getattr(tree, "__dict__", {}).values()  # a Batch's ids
-    return [tensor for part in (*tree, *more) for tensor in tensors_in(part)]
-
-
-def _source_of(ids: torch.Tensor, inputs: list[torch.Tensor]) -> tuple[int, Any] | None:
-    for place, own in enumerate(inputs):
-        if own.is_sparse or own.device != ids.device or own.is_complex() or not own.ndim:
-            continue
-        if own.numel() == len(ids) and torch.equal(own.reshape(-1).long(), ids):
-            return place, None
-        if own.ndim > 1 and len(own) and len(ids) % len(own) == 0:
-            columns, wanted = own.flatten(1), ids.view(len(own), -1)
-            for first in (columns == wanted[:, :1]).all(dim=0).nonzero().ravel().tolist():
-                if torch.equal(columns[:, first : first + wanted.shape[1]].long(), wanted):
-                    return place, (first, first + wanted.shape[1])
-    return None
+@lru_cache(maxsize=16)
+def _for_each_id(
+    facts: tuple[tuple[Any, ...], ...], counts: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
+    columns = torch.tensor(facts, device=device).T.contiguous()
+    return columns.repeat_interleave(torch.tensor(counts, device=device), dim=1)
 
 
 def _cover_their_pull(table: str, own: list[tuple[Embedding, Gradient]]) -> bool:

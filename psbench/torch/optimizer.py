@@ -142,8 +142,10 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:
             self._link.zero_grad()
-        for original in self._originals:
-            original.zero_grad(set_to_none)
+        groups = len(self.param_groups)
+        if not set_to_none or self._frozen or groups != len(self._link.groups.groups):
+            for original in self._originals:
+                original.zero_grad(set_to_none)
 
     def ahead(self, batches: Iterable[Item], inputs: Callable[[Item], Any]) -> Iterator[Item]:
         """The same batches, with their rows asked for as early as the strategy can use.

@@ -14,7 +14,9 @@ from torch.nn import functional
 
 from psbench.errors import InputError
 from psbench.torch.dense import is_rescaled, require_alike
-from psbench.torch.lookups import Bags, Embedding, Gradient, Lookups, tensors_in
+from psbench.torch.graph import Bags, Embedding, Gradient
+from psbench.torch.inputs import tensors_in
+from psbench.torch.lookups import Lookups
 
 # What says nothing of the values.
 _HARMLESS = {

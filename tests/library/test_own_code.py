@@ -1,10 +1,13 @@
 """The user's own models and strategies, in the benchmark."""
 
+import shlex
+from dataclasses import replace
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 import torch
 
@@ -15,7 +18,11 @@ from helpers import write_table
 from psbench import InputError
 from psbench.bench import RunSettings
 from psbench.bench.runner import run
+from psbench.importing import imported
 from psbench.strategy import STRATEGIES, check_strategy
+from psbench.training import InferSettings
+from psbench.training.infer import infer
+from psbench.training.train import train
 
 pytestmark = pytest.mark.mpi
 HERE = "library.test_own_code"
@@ -43,6 +50,28 @@ class Hashed(torch.nn.Module):
 def hashed(shape):
     torch.manual_seed(0)
     return psbench.torch.Task(Hashed(shape))
+
+
+def stock(shape):
+    """It takes plain ids, gives chances, and has an optimizer that hogwild cannot run."""
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(max(shape.vocabulary_sizes), 4, sparse=True)
+    top = torch.nn.Linear(4 * shape.slots, 1)
+    return psbench.torch.Task(
+        torch.nn.Sequential(table, torch.nn.Flatten(), top, torch.nn.Sigmoid()),
+        inputs=lambda batch: batch.ids,
+        loss=lambda chances, labels: torch.nn.functional.binary_cross_entropy(
+            chances[:, 0], labels
+        ),
+        optimizer=[
+            torch.optim.SparseAdam(table.parameters(), 0.05),
+            torch.optim.RMSprop(top.parameters(), 0.01),
+        ],
+    )
+
+
+def in_jax_with_optax(shape):
+    return replace(in_jax(shape), optimizer=optax.adam(0.05))
 
 
 def in_jax(shape):
@@ -155,3 +184,72 @@ def test_the_conformance_test_passes_a_right_strategy_and_fails_wrong_ones():
 
     with pytest.raises(AssertionError, match="ledger"):
         check_strategy(Forgetful)
+
+
+@pytest.mark.parametrize(
+    ("model", "strategy"), [("two_towers:task", "heter"), (f"{HERE}:stock", "ps-sync")]
+)
+def test_a_model_goes_from_a_verdict_through_training_to_an_export(
+    cluster, tmp_path, model, strategy
+):
+    folder = Path(cluster.everyone.broadcast(str(tmp_path)))
+    record = compared(cluster, tmp_path, model=model, strategies=f"hogwild,{strategy}", lr=None)
+    assert record.own_optimizer
+    assert [r.check.detail for r in record.results if not r.skipped and not r.check.passed] == []
+    command, call = record.results[1].recipe
+    assert f"strategy={strategy!r}" in call
+    words = shlex.split(command.partition(" train ")[2])
+    given = {flag[2:].replace("-", "_"): own for flag, own in zip(*[iter(words)] * 2, strict=True)}
+    given |= {name: int(own) for name, own in given.items() if own.isdigit()}
+    given |= {"checkpoint": str(folder / "model"), "lr": float(given["lr"])}
+    train(cluster, given | {"samples": 2048}, lambda *_: None)
+    score = train(cluster, given | {"resume": True}, lambda *_: None)
+    if model.endswith("stock"):  # it draws no random numbers
+        assert score.auc == pytest.approx(record.results[1].repeats[0].curve[-1].auc, abs=1e-3)
+
+    data, make = psbench.Data(folder / "t.csv"), imported("model", model)
+    made = make(data.shape)
+    with psbench.torch.DistributedOptimizer(made.optimizer, made.module) as optimizer:
+        optimizer.load(folder / "model")
+        optimizer.export(folder / "model.safetensors")
+    served = psbench.torch.load_exported(make(data.shape).module, folder / "model.safetensors")
+    batch, labels = next(psbench.torch.batches(data, 1024, "test"))
+    outputs = served(made.inputs(batch) if made.inputs else batch)
+    assert made.loss(outputs, labels).item() == pytest.approx(score.log_loss, rel=1e-4)
+
+    asked = InferSettings(
+        checkpoint=str(folder / "model"), data=str(folder / "t.csv"), out=str(folder / "p.csv")
+    )
+    with pytest.raises(InputError, match=f"--model {model}"):
+        infer(cluster, asked, lambda *_: None)
+    if model.endswith("stock"):
+        infer(cluster, replace(asked, model=model), lambda *_: None)
+        written = np.loadtxt(folder / "p.csv", delimiter=",", skiprows=1)[:, 1]
+        expected = served(made.inputs(batch)).detach().numpy().ravel()
+        assert all(np.isclose(written, one, atol=1e-5).any() for one in expected)
+    else:
+        with pytest.raises(InputError, match="no output for each row"):
+            infer(cluster, replace(asked, model=model), lambda *_: None)
+
+
+def test_a_jax_model_trains_with_its_own_optimizer(cluster, tmp_path):
+    model = f"{HERE}:in_jax_with_optax"
+    record = compared(cluster, tmp_path, model=model, strategies="hogwild,ps-sync", lr=None)
+    assert "shared memory" in record.results[0].skipped
+    assert record.results[1].check.passed
+    folder = Path(cluster.everyone.broadcast(str(tmp_path)))
+    given = {"model": model, "data": str(folder / "t.csv"), "checkpoint": str(folder / "model")}
+    given |= {"strategy": "ps-sync", "global_batch": 64}
+    train(cluster, given | {"samples": 2048}, lambda *_: None)
+    score = train(cluster, given | {"samples": 4096, "resume": True}, lambda *_: None)
+    assert score.auc == pytest.approx(record.results[1].repeats[0].curve[-1].auc, abs=1e-3)
+
+
+def test_a_check_of_a_users_model_can_fail(cluster, tmp_path):
+    record = compared(cluster, tmp_path, model="two_towers:task", strategies=f"{HERE}:Halving")
+    assert "off by" in record.results[0].check.detail
+
+
+class Halving(STRATEGIES["allreduce"]):
+    def commit(self, push):
+        super().commit(push._replace(lr_scale=0.5))
