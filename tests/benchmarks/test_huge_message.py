@@ -8,10 +8,13 @@ import pytest
 
 from psbench.cluster.meter import Meter
 from psbench.cluster.transport import Transfers, Transport
+from psbench.tables.backend import cpu_backend
 
 
 @pytest.mark.mpi(min_size=2)
 def test_more_than_two_gibibytes_arrive_whole(cluster):
+    if min(cluster.everyone.allgather(cpu_backend().free_bytes())) < 8 * 2**30:
+        pytest.skip("it needs 8 GiB of free memory")
     transport, transfers = Transport(cluster.everyone, Meter()), Transfers()
     array = np.full(2**31 + 2**20, cluster.rank + 1, np.uint8)
     array[-1] = 7

@@ -22,7 +22,7 @@ from psbench.bench import RunSettings
 from psbench.bench.runner import run
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.filterwarnings("ignore::UserWarning")]
-ROUNDS, BATCH, WARM_UP = 1, 1024, 4
+ROUNDS, BATCH, WARM_UP = 3, 1024, 4
 SPANNING = ["allreduce", "sharded", "ps-sync", "ps-async"]
 
 

@@ -72,7 +72,7 @@ def test_keys_may_be_declared_ahead(cluster, strategy):
     def program():
         model = Fields()
         plain = optim.SGD(model.parameters(), 0.02)
-        with DistributedOptimizer(plain, model, strategy=strategy) as worker:
+        with DistributedOptimizer(plain, model, strategy=strategy, merge_steps=2) as worker:
             train(model, worker, worker.ahead(batches(40), lambda ids: ids))
         if STRATEGIES[strategy].synchronous:
             torch.testing.assert_close(model.state_dict(), alone(Fields(), 40))
