@@ -24,6 +24,6 @@ def test_more_than_two_gibibytes_arrive_whole(cluster):
         array[-1] = 0
         transport.receive(array, 0, transfers)
     transport.wait(transfers, "the message")
-    transport.allreduce(array)
+    transport.start_allreduce(array)()
     assert array[:-1].min() == array[:-1].max() == sum(range(cluster.size + 1)) - 1
     assert array[-1] == 7 * cluster.size
