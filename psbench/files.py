@@ -1,6 +1,7 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,3 +45,14 @@ def replacing(path: Path) -> Iterator[TextIO]:
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
+    is_formula = re.match(r"\s*[-=+@](?![0-9.]+$)|\s*[=@]", text)
+    return "'" * bool(is_formula) + printable(text)

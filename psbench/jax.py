@@ -14,10 +14,12 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from psbench.data import batch as data
+from psbench.data.objectives import Number
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import CannotRunError, InputError
 from psbench.library.worker import Worker, placed
 from psbench.models import task
+from psbench.models.base import Design
 from psbench.models.slots import Slots
 from psbench.runtime.bundles import Bundle, Tensor, bundled
 from psbench.runtime.placement import Placement, required
@@ -255,7 +257,12 @@ class Task(task.Task):
     def _loss(self, outputs: Any, targets: Any) -> Any:
         if self.loss:
             return self.loss(outputs, targets)
-        return optax.sigmoid_binary_cross_entropy(outputs.reshape(targets.shape), targets).mean()
+        if self._objective.shape:
+            classes = targets.astype(np.int32)
+            return optax.softmax_cross_entropy_with_integer_labels(outputs, classes).mean()
+        is_number = isinstance(self._objective, Number)
+        each = optax.l2_loss if is_number else optax.sigmoid_binary_cross_entropy
+        return each(outputs.reshape(targets.shape), targets).mean()
 
     @cached_property
     def _structure(self) -> Structure:
@@ -281,9 +288,7 @@ class Task(task.Task):
 class _Model:
     def __init__(self, owner: Task, example: data.Batch) -> None:
         self._task, self._most_rows = owner, 0
-        self._slots = Slots(
-            example, cpu_backend(), "float32", width=owner.width, linear=False, ctr=None
-        )
+        self._slots = Slots(Design(example, cpu_backend(), "float32", owner.width), linear=False)
         self.tables = list(self._slots.tables)
         self.registered: dict[str, Any] = {}
 

@@ -1,41 +1,97 @@
 """The result of a run: one versioned JSON file, from which every report is made."""
 
 import json
+import math
 import sys
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from collections.abc import Iterator
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_origin
 
 from psbench.errors import InputError
 from psbench.files import replacing
 
-SCHEMA = 1
+SCHEMA = 2
 # Settings that say where results go or how long to wait, and change no result.
 INCIDENTAL = ("out", "html", "trace", "dry_run", "timeout", "cache_dir")
 _SETTINGS_SHOWN: dict[str, Any] = {"samples": int, "repeats": int}
-_SETTINGS_SHOWN |= dict.fromkeys(("batch_size", "global_batch"), int | None)
+_SETTINGS_SHOWN |= dict.fromkeys(("batch_size", "global_batch", "cap"), int | None)
+# What schema 1 called these keys. They are written too, for programs that read them.
+_FIRST_NAMES = {
+    "score": "auc",
+    "loss": "log_loss",
+    "validation_loss": "validation_log_loss",
+    "validation_score": "validation_auc",
+    "target": "target_auc",
+}
+_ANY_SIGN = (*_FIRST_NAMES, "chance")
+_NESTED = ("results", "repeats", "curve", "tuning")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """What a model's predictions are scored by."""
+
+    name: str
+    higher_is_better: bool = True
+    own: bool = False  # whether it is the function of a user's task
+
+    def merit(self, score: float | None) -> float:
+        """Higher is better, whatever the metric."""
+        if score is None:
+            return -math.inf
+        return score if self.higher_is_better else -score
+
+    def reaches(self, score: float | None, target: float | None) -> bool:
+        return target is not None and self.merit(score) >= self.merit(target)
+
+    def text(self, score: float) -> str:
+        return f"{score:.4f}" if 0.01 <= abs(score) < 100 or not score else f"{score:.5g}"
+
+    def at(self, score: float | None) -> str:
+        return f"{self.name} {'undefined' if score is None else self.text(score)}"
+
+    def require_target(self, target: float, chance: float | None) -> None:
+        if not math.isfinite(target):
+            raise InputError(f"--target is {target}, but must be a number.")
+        if self.reaches(chance, target):
+            raise InputError(
+                f"--target {target:g} is no better than chance, which is {self.at(chance)}. Give a "
+                f"{'higher' if self.higher_is_better else 'lower'} one."
+            )
+        if self.name in ("AUC", "accuracy") and not self.own and target > 1:
+            raise InputError(f"--target is {target:g}, but {self.name} is at most 1.")
+
+
+AUC = Metric("AUC")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """Accuracy on held-out rows after so much training. None where it is undefined."""
+    """The metric and the loss on held-out rows after so much training. None where undefined."""
 
     samples: int
     seconds: float
-    auc: float | None
-    log_loss: float | None
-    validation_log_loss: float | None
+    score: float | None
+    loss: float | None
+    validation_score: float | None = None
+    validation_loss: float | None = None
 
 
-def crossing(curve: list[Point], target: float | None) -> tuple[float, float] | None:
-    """The seconds and samples at which AUC first reaches the target, between the curve's points."""
+def crossing(
+    curve: list[Point], target: float | None, metric: Metric
+) -> tuple[float, float] | None:
+    """The seconds and samples at which the score first reaches the target, between two points."""
     for before, after in pairwise(curve):
-        if target is not None and before.auc is not None and (after.auc or 0) >= target:
-            if before.auc >= target:  # untrained weights are good enough: nothing was reached
+        if target is None or before.score is None or after.score is None:
+            continue
+        if metric.reaches(after.score, target):
+            if metric.reaches(before.score, target):  # untrained weights are good enough
                 return None
-            share = (target - before.auc) / ((after.auc or 0) - before.auc)
+            share = (target - before.score) / (after.score - before.score)
             return (
                 before.seconds + share * (after.seconds - before.seconds),
                 before.samples + share * (after.samples - before.samples),
@@ -47,9 +103,10 @@ def crossing(curve: list[Point], target: float | None) -> tuple[float, float] | 
 class Repeat:
     seed: int
     seconds: float
-    samples_per_s: float
-    auc: float | None
-    log_loss: float | None
+    samples_per_s: float  # from empty tables, so with the making of rows
+    steady_samples_per_s: float | None = None  # on samples whose rows all exist
+    score: float | None
+    loss: float | None
     time_to_target_s: float | None
     curve: list[Point]
 
@@ -77,7 +134,10 @@ class Trial:
     lr: float
     sparse_lr: float
     servers: int
-    validation_auc: float | None  # the best of its curve; None if it diverged
+    batch_size: int | None = None
+    options: dict[str, int] = field(default_factory=dict)  # the strategy's own
+    samples: int | None = None  # that it trained on before it arrived or was dropped
+    validation_score: float | None  # the best of its curve; None if it diverged
     samples_to_goal: float | None
     seconds_to_goal: float | None
     chosen: bool = False
@@ -106,12 +166,14 @@ class Result:
     lr: float | None = None
     sparse_lr: float | None = None
     global_batch: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the strategy's own
     updates: int | None = None
     samples: int | None = None
     samples_per_s: float | None = None
+    steady_samples_per_s: float | None = None
     repeats: list[Repeat] = field(default_factory=list)
-    auc: float | None = None
-    log_loss: float | None = None
+    score: float | None = None
+    loss: float | None = None
     time_to_target_s: float | None = None
     bytes_per_sample: float | None = None
     phases_s: dict[str, float] | None = None
@@ -131,6 +193,18 @@ class Result:
     staleness_histogram: list[int] = field(default_factory=list)
     tuning: list[Trial] = field(default_factory=list)
     recipe: list[str] = field(default_factory=list)  # the lines that train under it
+
+    def timed_to(self, target: float | None, metric: Metric) -> "Result":
+        """With the times at which its curves reach this target."""
+        reached = [crossing(repeat.curve, target, metric) for repeat in self.repeats]
+        repeats = [
+            replace(repeat, time_to_target_s=at[0] if at else None)
+            for repeat, at in zip(self.repeats, reached, strict=True)
+        ]
+        middle = median([at[0] if at else math.inf for at in reached] or [math.inf])
+        return replace(
+            self, repeats=repeats, time_to_target_s=middle if middle < math.inf else None
+        )
 
     @property
     def was_stale(self) -> bool:
@@ -217,7 +291,10 @@ class _JsonFile:
     def write(self, path: Path) -> None:
         """Atomically, so that a run that is killed leaves its last whole record."""
         with replacing(path) as file:
-            file.write(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
+            file.write(json.dumps(self._stored(), indent=1, allow_nan=False) + "\n")
+
+    def _stored(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,12 +305,44 @@ class Record(_JsonFile):
     config: dict[str, Any]
     cluster: ClusterFacts
     data: DataFacts
-    target_auc: float | None
+    metric: Metric = AUC
+    target: float | None
+    chance: float | None = None  # the score of a model that learns nothing
+    elapsed_s: float | None = None
     warnings: list[str]
     results: list[Result]
     sweep: Sweep | None = None
     own_optimizer: bool = False  # whether the model brought one, in place of the config's
     tables: list[TableFacts] = field(default_factory=list)  # of a built-in model, once complete
+
+    @property
+    def raced(self) -> bool:
+        """Whether each run ended at the target."""
+        return bool(self.config.get("cap")) and self.target is not None
+
+    def with_target(self, target: float) -> "Record":
+        """Decided again from the curves."""
+        self.metric.require_target(target, self.chance)
+        results = [result.timed_to(target, self.metric) for result in self.results]
+        for result in results if self.raced else []:
+            for repeat in result.repeats:
+                cut_short = repeat.curve[-1].samples < self.config["cap"] and not result.diverged
+                if cut_short and not repeat.time_to_target_s:
+                    raise InputError(
+                        f"{result.strategy} stopped at {self.metric.at(self.target)}, so the "
+                        f"record cannot say when it would reach {target:g}. Give an easier target, "
+                        "or run again with this one."
+                    )
+        return replace(self, target=target, results=results)
+
+    def _stored(self) -> dict[str, Any]:
+        stored = asdict(self)
+        for part in _parts(stored):
+            for name in [name for name in _FIRST_NAMES if name in part]:
+                part[_FIRST_NAMES[name]] = (
+                    part[name] if self.metric == AUC or self.metric.own else None
+                )
+        return stored
 
     @classmethod
     def read(cls, path: Path) -> "Record":
@@ -250,10 +359,12 @@ class Record(_JsonFile):
             raise InputError(
                 f"{path} has schema {schema}; this psbench reads {SCHEMA}. Upgrade it."
             )
-        if schema != SCHEMA or "results" not in stored:
+        if schema not in (1, SCHEMA) or "results" not in stored:
             raise InputError(f"{path} is not the record of a run. {remedy}")
         try:
-            record: Record = _typed(cls, stored, "record")
+            record: Record = _typed(
+                cls, _from_schema_1(stored) if schema == 1 else stored, "record"
+            )
             for name, kind in _SETTINGS_SHOWN.items():
                 _typed(kind, record.config.get(name), f"record.config.{name}")
             return record
@@ -285,6 +396,24 @@ class CommRecord(_JsonFile):
     results: list[CommResult]
 
 
+def _parts(stored: Any) -> Iterator[dict[str, Any]]:
+    """A stored record, and its results, repeats, points and trials."""
+    if isinstance(stored, dict):
+        yield stored
+        for parts in map(stored.get, _NESTED):
+            for part in parts if isinstance(parts, list) else []:
+                yield from _parts(part)
+
+
+def _from_schema_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It called every metric AUC, and named a user's own only in a warning."""
+    for part in _parts(stored):
+        part |= {name: part[first] for name, first in _FIRST_NAMES.items() if first in part}
+    if "What is shown as AUC is the metric of" in str(stored.get("warnings")):
+        return stored | {"schema": SCHEMA, "metric": asdict(Metric("metric", own=True))}
+    return stored | {"schema": SCHEMA, "chance": 0.5}
+
+
 def _typed(kind: Any, value: Any, where: str) -> Any:
     """A JSON value as an instance of the annotation `kind`. `where` names it in a ValueError."""
     origin, inner = get_origin(kind), get_args(kind)
@@ -306,7 +435,8 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
         return kind(**known)
     if kind in (str, bool) and type(value) is kind:
         return value
-    # Every number is a count, a time or a score. NaN fails the comparison too.
-    if kind in (int, float) and type(value) in (int, kind) and 0 <= value <= sys.float_info.max:
+    # Other numbers are counts or times. NaN fails the comparison too.
+    least = -sys.float_info.max if where.rpartition(".")[2] in _ANY_SIGN else 0
+    if kind in (int, float) and type(value) in (int, kind) and least <= value <= sys.float_info.max:
         return value
     raise ValueError(f"{where} cannot be {value!r:.40}")

@@ -62,6 +62,6 @@ def check_strategy(strategy: str | type[Strategy], comm: object = None, **option
     )
     if failure := audit(run, _SAMPLES):
         raise AssertionError(failure.detail)
-    if not (auc := run.curve[-1].auc or 0) > _LEAST_AUC:
+    if not (auc := run.curve[-1].score or 0) > _LEAST_AUC:
         raise AssertionError(f"it did not learn: AUC {auc:.2f}")
     return f"{verdict.detail}; it trains on each sample once, and learns"

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from psbench.bench import RunSettings
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
 from psbench.errors import CannotRunError
+from psbench.record import Check, Repeat, Result
 
 # Never write this again: later releases must open it. 3 ranks trained it, 2 of them servers.
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
@@ -145,6 +147,21 @@ def write_table(path, rows, seed=0):
     lines = [f"{int(y)},{x:.3f},city{c}" for y, x, c in zip(labels, sizes, cities, strict=True)]
     path.write_text("\n".join(["label,size,city", *lines]) + "\n")
     return path
+
+
+def made_up_result(name, times, seeds=None, **rest):
+    """With these times to the target. None is a miss, after 10 s."""
+    blank = {"seconds": 10, "samples_per_s": 1, "score": 0.8, "loss": 0.4, "curve": []}
+    repeats = [
+        Repeat(seed=seed, time_to_target_s=time, **blank)
+        for seed, time in zip(seeds or range(len(times)), times, strict=True)
+    ]
+    middle = median(time or np.inf for time in times)
+    return Result(
+        **{"strategy": name, "samples_per_s": 1, "check": Check(passed=True, detail="")} | rest,
+        repeats=repeats,
+        time_to_target_s=middle if middle < np.inf else None,
+    )
 
 
 def quiet(doing, done):

@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import median
 
@@ -16,13 +16,15 @@ from psbench.cluster.meter import Meter, Tally
 from psbench.data.dataset import release_pages
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models.base import Model
-from psbench.models.task import scores
 from psbench.record import Point
 from psbench.runtime.loop import gathered_logits, train, turns
 from psbench.runtime.placement import Placement, Session
 from psbench.strategies.base import Strategy
 from psbench_kernels import Array
 
+REHEARSAL = 1_000_003  # the repeat of pilots and trials, which no measured round has
+_GOLDEN = (5**0.5 - 1) / 2
+_STEADY_SHARE = 0.25
 _WARM_UP_STEPS = 4
 _THREAD_TRIALS, _TRIAL_STEPS = 3, 24
 
@@ -39,6 +41,7 @@ class Measurement:
     servers: list[Tally]
     peak_rss_bytes: list[int]  # by rank
     diverged: bool
+    steady_samples_per_s: float | None
     threads: int  # the first worker's, for BLAS
     straggling_s: float  # by which the slowest worker's compute held up the mean worker
     timelines: list[Array]  # on the first rank, if traced: each rank's rows of phase, start, end
@@ -76,46 +79,57 @@ def measure(
     stops: Sequence[int],
     repeat: int,
     most_spans: int = 0,
+    until: Callable[[Point], bool] | None = None,
+    steady: bool = False,
 ) -> Measurement:
     """Collective. Trains from fresh weights, and stops the clock at each stop to evaluate.
 
-    Each rank traces its first `most_spans` phases.
+    It ends early at a point that satisfies `until`. If `steady`, it then times some of the same
+    samples again, whose rows now exist. Each rank traces its first `most_spans` phases.
     """
     seed = plan.settings.seed + repeat
+    rows, repeats = len(plan.dataset.train), plan.settings.repeats
     # Each round starts elsewhere.
-    offset = repeat * len(plan.dataset.train) // plan.settings.repeats
+    offset = repeat * rows // repeats if repeat < repeats else int(repeat * _GOLDEN % 1 * rows)
     job = plan.job(placement, model, seed, meter=Meter(most_spans, placement.backend.clock()))
     cluster, roles = plan.cluster, placement.team.roles
     straggler = Straggler.parse(plan.settings.straggler, cluster.size)
     model = straggler.slowing(model, placement.backend, cluster.rank, seed)
 
+    def timed(strategy: Strategy, start: int, stop: int) -> float:
+        bounds = turns(strategy, offset + start, offset + stop, placement.global_batch)
+        release_pages()
+        strategy.workers.barrier()
+        started = time.perf_counter()
+        train(strategy, model, (plan.dataset.samples(*at, placement.backend) for at in bounds))
+        strategy.workers.barrier()
+        # The longest view: from the first worker that started to the last that finished.
+        return float(max(strategy.workers.allgather(time.perf_counter() - started)))
+
     def work(strategy: Strategy) -> list[Point]:
         curve = [_evaluate(strategy, model, plan, samples=0, seconds=0.0)]
         for stop in stops:
-            bounds = turns(
-                strategy, offset + curve[-1].samples, offset + stop, placement.global_batch
-            )
-            release_pages()
-            strategy.workers.barrier()
-            started = time.perf_counter()
-            train(
-                strategy,
-                model,
-                (plan.dataset.samples(*batch, placement.backend) for batch in bounds),
-            )
-            strategy.workers.barrier()
-            # The longest view: from the first worker that started to the last that finished.
-            elapsed_s = max(strategy.workers.allgather(time.perf_counter() - started))
-            curve.append(_evaluate(strategy, model, plan, stop, curve[-1].seconds + elapsed_s))
+            seconds = curve[-1].seconds + timed(strategy, curve[-1].samples, stop)
+            curve.append(point := _evaluate(strategy, model, plan, stop, seconds))
+            if until and strategy.workers.broadcast(point.loss is None or until(point)):
+                break
         return curve
+
+    def again(strategy: Strategy) -> float:
+        seen, batch = (curve or [])[-1].samples, placement.global_batch
+        samples = min(seen, math.ceil(_STEADY_SHARE * seen / batch) * batch)
+        return samples / timed(strategy, 0, samples)
 
     gc.collect()  # an earlier strategy's tables may hang on reference cycles
     machine.reset_peak_memory()
-    curve, finite, shortage = None, True, None
+    curve, steady_per_s, finite, shortage, meter = None, None, True, None, job.meter
     try:
         with Session(placement.kind, job) as session, np.errstate(all="ignore"):
             curve = session.run(work)
             finite = session.holding is None or session.holding.store.is_finite()
+            meter = job.meter.so_far()
+            if steady:
+                steady_per_s = session.run(again)
     except CannotRunError as error:
         shortage = str(error)
     except (PsbenchError, MemoryError) as error:
@@ -123,16 +137,16 @@ def measure(
         if len(roles.workers + roles.servers) > 1:
             raise
         shortage = str(error).rstrip(".") or "it ran out of memory"
-    job.meter.settle()
     own = [
         [vars(point) for point in curve or []],
-        asdict(job.meter.tally),
+        asdict(meter.tally),
         machine.peak_memory_bytes(),
         placement.team.threads,
+        steady_per_s,
         finite,
         shortage,
     ]
-    curves, tallies, peaks, threads, finites, shortages = zip(
+    curves, tallies, peaks, threads, steadies, finites, shortages = zip(
         *plan.cluster.everyone.allgather(own), strict=True
     )
     if any(shortages):
@@ -144,10 +158,11 @@ def measure(
         servers=[Tally(**tallies[rank]) for rank in roles.servers],
         peak_rss_bytes=list(peaks),
         threads=threads[roles.workers[0]],
-        straggling_s=_straggling_s(plan, placement, job.meter),
-        timelines=cluster.everyone.gather(_timeline(job.meter)) if most_spans else [],
+        steady_samples_per_s=steadies[roles.workers[0]],
+        straggling_s=_straggling_s(plan, placement, meter),
+        timelines=cluster.everyone.gather(_timeline(meter)) if most_spans else [],
         diverged=not all(finites)
-        or any(point["log_loss"] is None for point in curves[roles.workers[0]]),
+        or any(point["loss"] is None for point in curves[roles.workers[0]]),
     )
 
 
@@ -179,16 +194,17 @@ def _evaluate(
 ) -> Point:
     """Only the first worker's point has the scores."""
     test, validation = plan.dataset.test, plan.dataset.validation
-    auc, loss = scores(plan.task, test.labels, gathered_logits(strategy, model, test))
-    _, validation_loss = scores(
-        plan.task, validation.labels, gathered_logits(strategy, model, validation)
+    score, loss = plan.scores(test, gathered_logits(strategy, model, test))
+    validation_score, validation_loss = plan.scores(
+        validation, gathered_logits(strategy, model, validation)
     )
     return Point(
         samples=samples,
         seconds=seconds,
-        auc=auc,
-        log_loss=loss,
-        validation_log_loss=validation_loss,
+        score=score,
+        loss=loss,
+        validation_score=validation_score,
+        validation_loss=validation_loss,
     )
 
 

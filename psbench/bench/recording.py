@@ -14,22 +14,26 @@ import numpy as np
 
 from psbench import machine
 from psbench.bench import RunPlan
+from psbench.bench.budget import seconds_of
+from psbench.bench.course import chance
 from psbench.bench.footprint import table_facts
 from psbench.bench.recipes import recipe
-from psbench.bench.results import Entry, result_of, target_auc
+from psbench.bench.results import Entry, result_of
 from psbench.bench.stragglers import Straggler
-from psbench.bench.tuning import soonest
+from psbench.bench.tuning import MOST_TRIALS
 from psbench.cluster.devices import Devices
 from psbench.cluster.launch import library_name
 from psbench.cluster.meter import PHASES
 from psbench.cluster.topology import Cluster
+from psbench.data.objectives import BINARY
 from psbench.files import replacing
-from psbench.record import ClusterFacts, DataFacts, Record, Result
+from psbench.record import AUC, ClusterFacts, DataFacts, Record, Result
 
 _MOST_SPANS = 1_000_000  # in a file: about 80 MB
 _SHORT_RUN_S = 0.5
 _WIDE_SPREAD = 0.1
-_WIDE_AUC_RANGE = 0.01
+_WIDE_SCORE_RANGE = 0.015  # of the score
+_OVERRUN = 1.1
 _FEW_TEST_ROWS = 200  # of the rarer class
 
 
@@ -58,13 +62,18 @@ def cluster_facts(cluster: Cluster, devices: Devices) -> ClusterFacts:
     )
 
 
-def record_of(plan: RunPlan, entries: list[Entry], started: datetime, complete: bool) -> Record:
+def record_of(
+    plan: RunPlan, entries: list[Entry], target: float | None, started: datetime, complete: bool
+) -> Record:
     cluster, settings, dataset = plan.cluster, plan.settings, plan.dataset
-    target = target_auc(entries, settings)
-    results = [result_of(entry, settings, target) for entry in entries]
+    elapsed_s = (datetime.now().astimezone() - started).total_seconds()
+    binary = dataset.encoding and dataset.objective == BINARY
+    results = [result_of(entry, settings, target, plan.metric) for entry in entries]
     for at, entry in enumerate(entries):
         if entry.placement:
-            results[at] = replace(results[at], recipe=recipe(entry.plan(plan), entry.placement))
+            samples = results[at].samples or settings.samples  # in a race, as many as it needed
+            lines = recipe(entry.plan(plan).but(samples=samples), entry.placement)
+            results[at] = replace(results[at], recipe=lines)
     placements = [entry.placement for entry in entries if entry.placement]
     return Record(
         started=started.isoformat(timespec="seconds"),
@@ -72,18 +81,21 @@ def record_of(plan: RunPlan, entries: list[Entry], started: datetime, complete: 
         config=settings.flat(),
         cluster=cluster_facts(cluster, plan.devices),
         data=DataFacts(
-            name=settings.workload or Path(settings.data or "").name,
+            name=settings.workload or Path(settings.data or "").name or "its own batches",
             train_rows=len(dataset.train),
             validation_rows=len(dataset.validation),
             test_rows=len(dataset.test),
             dense_features=dataset.train.dense.shape[1],
             slots=dataset.train.slots,
-            positive_label=dataset.encoding.classes[1] if dataset.encoding else None,
+            positive_label=dataset.encoding.classes[1] if dataset.encoding and binary else None,
             best_auc=dataset.best_auc,
         ),
-        target_auc=target,
+        metric=plan.metric,
+        target=target,
+        chance=chance(plan),
+        elapsed_s=max(elapsed_s, 0),
         own_optimizer=bool(plan.task and plan.task.optimizer),
-        warnings=caveats(plan, results),
+        warnings=caveats(plan, results) + _of_the_budget(plan, entries, elapsed_s),
         results=results,
         # Counting takes a pass over the keys: once, and only on the rank that writes.
         tables=table_facts(plan, placements[0])
@@ -137,9 +149,8 @@ def caveats(plan: RunPlan, results: list[Result]) -> list[str]:
         _of_the_cluster(plan, results)
         + _of_the_gpus(plan)
         + _of_the_data(plan)
-        + _of_the_results(results)
+        + _of_the_results(plan, results)
         + _of_the_stragglers(plan, results)
-        + _of_the_tuning(plan, results)
     )
 
 
@@ -179,8 +190,8 @@ def _of_the_gpus(plan: RunPlan) -> list[str]:
 
 def _of_the_data(plan: RunPlan) -> list[str]:
     found = [f"Data: {note.rstrip('.')}." for note in plan.dataset.notes]
-    if plan.task and plan.task.metric:
-        return [*found, f"What is shown as AUC is the metric of {plan.settings.model}."]
+    if plan.metric != AUC:
+        return found
     labels = plan.dataset.test.labels
     rarer = int(min(np.count_nonzero(labels), np.count_nonzero(labels == 0)))
     if rarer == 0:
@@ -196,7 +207,7 @@ def _of_the_data(plan: RunPlan) -> list[str]:
     return found
 
 
-def _of_the_results(results: list[Result]) -> list[str]:
+def _of_the_results(plan: RunPlan, results: list[Result]) -> list[str]:
     found = []
     for result in results:
         if result.skipped:
@@ -206,24 +217,27 @@ def _of_the_results(results: list[Result]) -> list[str]:
     measured = [result for result in results if result.repeats]
     troubles: dict[str, Callable[[Result], bool]] = {
         "{} diverged. Lower --lr.": lambda r: r.diverged,
-        f"A run of {{}} took under {_SHORT_RUN_S} s, too short to time well. Raise --samples.": (
+        f"A run of {{}} took under {_SHORT_RUN_S} s, too short to time well. Give a --budget.": (
             lambda r: min(repeat.seconds for repeat in r.repeats) < _SHORT_RUN_S
         ),
-        "The speed of {} varied widely. Stop other work on the machine, or raise --repeats.": (
+        "The speed of {} varied widely. Stop other work on the machine, or give a --budget.": (
             lambda r: r.spread > _WIDE_SPREAD
         ),
     }
-    for message, applies in troubles.items():
+    # A budget's repeats take in the noise, so only divergence is news there.
+    for message, applies in list(troubles.items())[: 1 if plan.settings.budget else None]:
         if names := [result.strategy for result in measured if applies(result)]:
             found.append(message.format(", ".join(names)))
     ranges = []
     for result in measured:
-        aucs = [repeat.auc for repeat in result.repeats if repeat.auc is not None]
-        if aucs and max(aucs) - min(aucs) > _WIDE_AUC_RANGE:
-            ranges.append(f"{result.strategy} {min(aucs):.3f} to {max(aucs):.3f}")
-    if ranges:
+        scores = [repeat.score for repeat in result.repeats if repeat.score is not None]
+        if scores and max(scores) - min(scores) > _WIDE_SCORE_RANGE * abs(max(scores)):
+            low, high = (plan.metric.text(end(scores)) for end in (min, max))
+            ranges.append(f"{result.strategy} {low} to {high}")
+    if ranges and not plan.settings.cap:  # a race ends wherever it has passed the target
         found.append(
-            f"AUC varied between repeats: {', '.join(ranges)}. Lower --lr, or use more rows."
+            f"{plan.metric.name} varied between repeats: {', '.join(ranges)}. Lower --lr, or use "
+            "more rows."
         )
     return found
 
@@ -239,23 +253,18 @@ def _of_the_stragglers(plan: RunPlan, results: list[Result]) -> list[str]:
     ]
 
 
-def _of_the_tuning(plan: RunPlan, results: list[Result]) -> list[str]:
-    edges: dict[str, list[str]] = {}
-    for result in results:
-        if not (best := next((trial for trial in result.tuning if trial.chosen), None)):
-            continue
-        # The first trials differ in their rate alone; the later ones in their servers.
-        rates = [trial for trial in result.tuning if trial.servers == result.tuning[0].servers]
-        rate = rates[soonest(rates, lambda trial: trial.samples_to_goal)].lr
-        counts = {trial.servers for trial in result.tuning}
-        troubles = {
-            "The best learning rate of {} is the highest that was tried. Raise --lr, which centres "
-            "the search.": rate == max(trial.lr for trial in rates),
-            "The best learning rate of {} is the lowest that was tried. Lower --lr, which centres "
-            "the search.": rate == min(trial.lr for trial in rates),
-            "The best server count of {} is the highest that was tried. Try more with "
-            "--servers.": len(counts) > 1 and best.servers == max(counts) < plan.cluster.size - 1,
-        }
-        for message in filter(troubles.__getitem__, troubles):
-            edges.setdefault(message, []).append(result.strategy)
-    return [message.format(", ".join(names)) for message, names in edges.items()]
+def _of_the_budget(plan: RunPlan, entries: list[Entry], elapsed_s: float) -> list[str]:
+    budget, found = plan.settings.budget, []
+    if cut := [entry for entry in entries if entry.runs and not entry.search_finished]:
+        trials = max(len(entry.trials) for entry in cut)
+        remedy = "Raise --budget" if trials < MOST_TRIALS else "Start it from the chosen settings"
+        found.append(
+            f"The search of {', '.join(entry.name for entry in cut)} had settings left to try "
+            f"after {trials} trial(s). {remedy}."
+        )
+    if budget and elapsed_s > _OVERRUN * seconds_of(budget):
+        found.append(
+            f"The run took {elapsed_s:.0f} s, because --budget {budget} is too short to prepare "
+            "and repeat every strategy. Raise it, or enter fewer strategies."
+        )
+    return found

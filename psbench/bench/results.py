@@ -1,10 +1,9 @@
 """From measurements to a strategy's entry in the record."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,11 @@ from psbench.bench import RunPlan, RunSettings
 from psbench.bench.measure import Measurement
 from psbench.cluster.meter import PHASES, Tally
 from psbench.errors import CannotRunError
-from psbench.record import Check, Load, Point, Repeat, Result, Trial, crossing
+from psbench.record import Check, Load, Metric, Point, Repeat, Result, Trial
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
+from psbench.strategies import FLAGS
 from psbench.strategies.base import Strategy
-
-_TARGET_SHARE = 0.9  # of the baseline's gain in AUC
-_LEAST_GAIN = 0.01  # below this, nothing was learned
 
 
 @dataclass(kw_only=True)
@@ -35,6 +32,12 @@ class Entry:
     measurements: list[Measurement] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     tuned: dict[str, Any] = field(default_factory=dict)  # the settings of the best trial
+    search_finished: bool = True
+    twin: "Entry | None" = None  # an earlier entry of the same strategy, which this one copies
+
+    @property
+    def runs(self) -> bool:
+        return self.placement is not None and not self.skipped
 
     def settings(self, shared: RunSettings) -> RunSettings:
         return replace(shared, compress=self.compress, **self.tuned)
@@ -52,29 +55,7 @@ class Entry:
             self.measurements.clear()
 
 
-def target_auc(entries: list[Entry], settings: RunSettings) -> float | None:
-    """Near what `single` reaches or, without it, the best synchronous strategy, or the best."""
-    if settings.target_auc is not None:
-        return settings.target_auc
-    baselines = []
-    for entry in entries:
-        curves = [measurement.curve for measurement in entry.measurements]
-        end = _median([_chosen(curve).auc for curve in curves])
-        if entry.placement and entry.check and entry.check.passed and end is not None:
-            start = max(curve[0].auc or 0 for curve in curves)
-            if ":" not in (settings.model or ""):  # a model's own metric may have any range
-                start = max(start, 0.5)
-            if end - start >= _LEAST_GAIN and not any(run.diverged for run in entry.measurements):
-                serial = entry.placement.kind.synchronous
-                alone = serial and len(entry.placement.team.roles.workers) == 1
-                baselines.append((alone, serial, end, start))
-    if not baselines:
-        return None
-    *_, end, start = max(baselines)
-    return round(start + _TARGET_SHARE * (end - start), 4)
-
-
-def result_of(entry: Entry, settings: RunSettings, target: float | None) -> Result:
+def result_of(entry: Entry, settings: RunSettings, target: float | None, metric: Metric) -> Result:
     placement, runs = entry.placement, entry.measurements
     found = Result(
         strategy=entry.name,
@@ -97,24 +78,25 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None) -> Resu
         lr=lr,
         sparse_lr=sparse_lr,
         global_batch=placement.global_batch,
+        options={name: own for name, own in placement.options.items() if name in FLAGS},
     )
     if not runs:
         return found
-    repeats = [_repeat(run, target) for run in runs]
+    repeats = [_repeat(run) for run in runs]
     tallies = [tally for run in runs for tally in run.workers + run.servers]
     by_staleness = np.sum([tally.staleness_histogram for tally in tallies], axis=0)
-    times = [math.inf if r.time_to_target_s is None else r.time_to_target_s for r in repeats]
+    steady = [run.steady_samples_per_s for run in runs if run.steady_samples_per_s]
     return replace(
         found,
         diverged=any(run.diverged for run in runs),
-        updates=max(tally.updates for tally in tallies),
+        updates=median_low(max(t.updates for t in run.workers + run.servers) for run in runs),
         threads=runs[0].threads,
-        samples=runs[0].samples,
+        samples=median_low(run.samples for run in runs),
         samples_per_s=median(repeat.samples_per_s for repeat in repeats),
         repeats=repeats,
-        auc=_median([repeat.auc for repeat in repeats]),
-        log_loss=_median([repeat.log_loss for repeat in repeats]),
-        time_to_target_s=median(times) if median(times) < math.inf else None,
+        steady_samples_per_s=median(steady) if steady else None,
+        score=_median([repeat.score for repeat in repeats]),
+        loss=_median([repeat.loss for repeat in repeats]),
         bytes_per_sample=sum(t.sent_bytes for t in tallies) / sum(run.samples for run in runs),
         phases_s=_phases([[t.wall_s for t in run.workers] for run in runs]),
         phases_cpu_s=_phases([[t.cpu_s for t in run.workers] for run in runs]),
@@ -133,7 +115,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None) -> Resu
         exchange_s=median(fmean(map(_exchange_s, run.workers)) for run in runs),
         straggling_s=max(0.0, median(run.straggling_s for run in runs)),
         staleness_histogram=np.trim_zeros(by_staleness, "b").tolist(),
-    )
+    ).timed_to(target, metric)
 
 
 def _loads(ranks: tuple[int, ...], runs: list[list[Tally]]) -> list[Load]:
@@ -154,23 +136,24 @@ def _exchange_s(worker: Tally) -> float:
     return sum(s for phase, s in worker.wall_s.items() if phase == "wait" or worker.sends_in[phase])
 
 
-def _repeat(run: Measurement, target: float | None) -> Repeat:
-    best, reached = _chosen(run.curve), crossing(run.curve, target)
+def _repeat(run: Measurement) -> Repeat:
+    best = chosen_point(run.curve)
     return Repeat(
         seed=run.seed,
         seconds=run.seconds,
         samples_per_s=run.samples / run.seconds,
-        auc=best.auc,
-        log_loss=best.log_loss,
-        time_to_target_s=reached[0] if reached else None,
+        steady_samples_per_s=run.steady_samples_per_s,
+        score=best.score,
+        loss=best.loss,
+        time_to_target_s=None,
         curve=run.curve,
     )
 
 
-def _chosen(curve: list[Point]) -> Point:
+def chosen_point(curve: list[Point]) -> Point:
     """The point that was best on validation rows; without those, the last."""
-    scored = [point for point in curve[1:] if point.validation_log_loss is not None]
-    return min(scored, key=lambda point: point.validation_log_loss or 0, default=curve[-1])
+    scored = [point for point in curve[1:] if point.validation_loss is not None]
+    return min(scored, key=lambda point: point.validation_loss or 0, default=curve[-1])
 
 
 def _median(values: list[float | None]) -> float | None:

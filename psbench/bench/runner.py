@@ -1,16 +1,20 @@
-"""A whole run: check and warm up each strategy, then measure them in interleaved rounds."""
+"""A whole run: check each strategy, set the target, tune, and race in interleaved rounds."""
 
 import gc
+import time
 from collections import Counter
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from psbench.bench import MeasuringOptions, RunPlan, RunSettings, footprint, tuning
+from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples, seconds_of
 from psbench.bench.checks import audit, check
-from psbench.bench.measure import at_whole_steps, evaluation_stops, measure, trial_speed, warmed_up
+from psbench.bench.course import Course, require_real_target, set_course, target_of
+from psbench.bench.evidence import Judge
+from psbench.bench.measure import at_whole_steps, measure, trial_speed, warmed_up
 from psbench.bench.recording import record_of, spans_per_rank, write_trace
-from psbench.bench.results import Entry
+from psbench.bench.results import Entry, result_of
 from psbench.bench.stragglers import Straggler
 from psbench.cluster.codecs import compression
 from psbench.cluster.topology import Cluster
@@ -21,10 +25,11 @@ from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.record import Estimate, Record, Sweep
 from psbench.runtime.plan import make_plan
-from psbench.runtime.settings import with_known_names
+from psbench.runtime.settings import default_samples, with_known_names
 from psbench.strategies import STRATEGIES
 
-_MOST_VALIDATION_ROWS = 65_536
+_MOST_HELD_OUT_ROWS = 65_536  # for validation and, under a budget, for the test
+_CAP_FACTOR = 3
 
 
 def run(
@@ -33,87 +38,156 @@ def run(
     """Collective. The first rank writes the record anew after each measurement."""
     started = datetime.now().astimezone()
     settings = checked(settings, cluster.size)
-    out = Path(
-        settings.out or cluster.everyone.broadcast(f"results/psbench-{started:%Y%m%d-%H%M%S}.json")
+    budget = Budget(cluster.everyone, settings.budget)
+    out = settings.out or cluster.everyone.broadcast(
+        f"results/psbench-{started:%Y%m%d-%H%M%S}.json"
     )
-    settings = replace(settings, out=str(out))
+    settings = replace(settings, out=str(Path(out)))
     cluster.everyone.on_first(lambda: _require_outputs(settings))
-    progress("preparing the data", 0)
-    plan = planned(cluster, settings)
+    plan = _fitted(cluster, settings, budget, progress)
     settings, entries = plan.settings, _entries(plan.settings)
-    steps = len(entries) * (settings.repeats + 1)
+
+    def told(doing: str, rounds_done: float = 1) -> None:
+        share = budget.share_spent() if settings.budget else rounds_done / (settings.repeats + 1)
+        progress(doing, share)
+
     keys = footprint.keys_met(plan)
     for done, entry in enumerate(entries):
-        progress(f"{entry.name}: compiling, checking, warming up", done / steps)
+        told(f"{entry.name}: compiling, checking, warming up", done / len(entries))
         _enter(plan, entry, keys)
-    if settings.tune:
-        tuning.tune(plan, entries, lambda doing: progress(doing, len(entries) / steps))
+    course = set_course(plan, entries, told)
+    if settings.searched:
+        tuning.tune(plan, entries, course, budget, told)
         for entry in entries:
-            if entry.tuned.get("servers") not in (None, settings.servers):
-                _enter(plan, entry, keys)  # other roles need a check of their own
+            if entry.runs:
+                _enter(plan, entry, keys)  # other roles and intervals need a check of their own
 
-    def save(complete: bool) -> Record:
-        record = replace(record_of(plan, entries, started, complete), sweep=sweep)
-        if cluster.rank == 0:
-            record.write(out)
-        return record
-
-    stops = evaluation_stops(plan, [entry.placement for entry in entries if entry.placement])
-    spans = spans_per_rank(cluster.size, len(entries)) if settings.trace else 0
+    race = _Race(plan, entries, course, started, sweep)
     for repeat in range(settings.repeats):
-        for done, entry in enumerate(entries, start=len(entries) * (repeat + 1)):
-            if entry.placement and not entry.skipped:
-                progress(f"{entry.name}: round {repeat + 1} of {settings.repeats}", done / steps)
-                with entry.skipping():
-                    own, placement = entry.plan(plan), entry.placement
-                    model = own.model(placement.backend)
-                    measurement = measure(
-                        own,
-                        placement,
-                        model,
-                        at_whole_steps(placement, stops),
-                        repeat,
-                        0 if repeat else spans,
-                    )
-                    entry.measurements.append(measurement)
-                    entry.check = audit(measurement, stops[-1]) or entry.check
-                if cluster.rank == 0:
-                    save(complete=False)
+        for done, entry in enumerate(entries):
+            if entry.runs:
+                doing = f"{entry.name}: round {repeat + 1} of {settings.repeats}"
+                told(doing, 1 + repeat + done / len(entries))
+                race.measure(entry, repeat)
         if settings.trace and repeat == 0 and cluster.rank == 0:
-            write_trace(Path(settings.trace), entries, spans)
+            write_trace(Path(settings.trace), entries, race.spans)
+    for repeat in range(settings.repeats, MOST_ROUNDS if settings.budget else 0):
+        leaders = race.undecided()
+        if not leaders or budget.left_s() < sum(race.took_s[entry.name] for entry in leaders):
+            break
+        told(f"{', '.join(entry.name for entry in leaders)}: round {repeat + 1}")
+        for entry in leaders[:: -1 if repeat % 2 else 1]:  # so that going first helps nobody
+            race.measure(entry, repeat)
     gc.unfreeze()  # a sweep goes on to another run, which must not inherit this one's garbage
-    return save(complete=True)
+    return race.save(complete=True)
+
+
+class _Race:
+    def __init__(
+        self,
+        plan: RunPlan,
+        entries: list[Entry],
+        course: Course,
+        started: datetime,
+        sweep: Sweep | None,
+    ) -> None:
+        self._plan, self._entries, self._course = plan, entries, course
+        self._started, self._sweep = started, sweep
+        self._stops = course.stops(plan, [entry.placement for entry in entries if entry.placement])
+        self.spans = spans_per_rank(plan.cluster.size, len(entries)) if plan.settings.trace else 0
+        self.took_s: dict[str, float] = {}  # each entry's last round, on and off the clock
+
+    def measure(self, entry: Entry, repeat: int) -> None:
+        plan, placement, began = entry.plan(self._plan), entry.placement, time.monotonic()
+        assert placement is not None
+        if until := self._course.finish(plan):  # the target, not the validation rows, ends a race
+            none = plan.dataset.validation.slice(0, 0)
+            plan = replace(plan, dataset=replace(plan.dataset, validation=none))
+        with entry.skipping():
+            measurement = measure(
+                plan,
+                placement,
+                plan.model(placement.backend),
+                at_whole_steps(placement, self._stops),
+                repeat,
+                most_spans=0 if repeat else self.spans,
+                until=until,
+                steady=repeat < plan.settings.repeats,
+            )
+            entry.measurements.append(measurement)
+            entry.check = audit(measurement, measurement.curve[-1].samples) or entry.check
+        if plan.cluster.rank == 0:
+            self.save(complete=False)
+        self.took_s[entry.name] = plan.cluster.everyone.broadcast(time.monotonic() - began)
+
+    def undecided(self) -> list[Entry]:
+        plan, target = self._plan, self._course.target
+        results = [result_of(entry, plan.settings, target, plan.metric) for entry in self._entries]
+        names = plan.cluster.everyone.broadcast(Judge(sequential=True).undecided(results))
+        return [entry for entry in self._entries if entry.name in names]
+
+    def save(self, complete: bool) -> Record:
+        plan, entries = self._plan, self._entries
+        target = target_of(plan, entries, self._course)
+        record = replace(
+            record_of(plan, entries, target, self._started, complete), sweep=self._sweep
+        )
+        if plan.cluster.rank == 0:
+            record.write(Path(plan.settings.out or ""))
+        return record
 
 
 def dry_run(cluster: Cluster, settings: RunSettings, progress: Progress) -> list[Estimate]:
     """Collective. Trains each strategy for a few steps only, and writes nothing."""
-    progress("preparing the data", 0)
-    plan = planned(cluster, checked(settings, cluster.size))
-    entries, keys, estimates = _entries(plan.settings), footprint.keys_met(plan), []
-    for done, entry in enumerate(entries):
-        progress(f"{entry.name}: compiling, timing a few steps", done / len(entries))
+    settings = checked(settings, cluster.size)
+    plan = _fitted(cluster, settings, Budget(cluster.everyone, settings.budget), progress)
+    return _estimates(plan, progress)
+
+
+def _estimates(plan: RunPlan, progress: Progress) -> list[Estimate]:
+    settings = plan.settings
+    entries, keys, estimates = _entries(settings), footprint.keys_met(plan), []
+    trainings = settings.repeats + (tuning.USUAL_TRIALS if settings.searched else 0)
+    for entry in entries:
+        progress(f"{entry.name}: compiling, timing a few steps", 0)
         with entry.skipping():
             own = entry.plan(plan)
             placement = own.place(entry.name, entry.kind)
             table_bytes = footprint.table_bytes(own, placement, keys)
             speed = trial_speed(own, warmed_up(own, placement))
-            trainings = settings.repeats
-            if settings.tune:
-                trainings += len(tuning.LR_FACTORS) + len(tuning.server_counts(own, placement))
-            seconds = trainings * (own.settings.samples or 0) / speed
+            seconds = trainings * (settings.samples or 0) / speed
             estimates.append(Estimate(entry.name, None, table_bytes, speed, trainings, seconds))
         if entry.skipped:
             estimates.append(Estimate(entry.name, entry.skipped))
     return estimates
 
 
+def _fitted(cluster: Cluster, settings: RunSettings, budget: Budget, progress: Progress) -> RunPlan:
+    """Collective. Under a budget, with a length that fits it at the strategies' speeds."""
+    progress("preparing the data", 0)
+    plan = planned(cluster, settings)
+    if not settings.budget:
+        return plan
+    if not (settings.samples or settings.epochs):
+        speeds = [own.samples_per_s for own in _estimates(plan, progress) if not own.skipped]
+        samples = fitting_samples(plan, speeds, budget.left_s())
+        if samples != plan.settings.samples:
+            cap, rows = settings.cap or _CAP_FACTOR * samples, plan.settings.validation_rows
+            sized = replace(settings, samples=samples, cap=cap, validation_rows=rows or None)
+            plan = planned(cluster, sized)
+    progress(announcement(plan, budget.left_s()), budget.share_spent())
+    return plan
+
+
 def checked(settings: RunSettings, ranks: int) -> RunSettings:
     """With known names. Refuses all that can be refused without the data."""
     Straggler.parse(settings.straggler, ranks)
-    if settings.tune and settings.validation_rows == 0:
-        raise InputError("--tune chooses on validation rows: drop --validation-rows 0.")
-    if settings.tune and settings.lr == 0:
-        raise InputError("--tune tries multiples of --lr, so that cannot be 0.")
+    if settings.budget is not None:
+        seconds_of(settings.budget)
+    if settings.searched and settings.validation_rows == 0:
+        raise InputError("tuning chooses on validation rows: drop --validation-rows 0.")
+    if "lr" in settings.searched and settings.lr == 0:
+        raise InputError("tuning tries multiples of --lr, so that cannot be 0.")
     names = [STRATEGIES.spelled(name, "all") for name in listed(settings.strategies) or [""]]
     names = [each for name in names for each in (STRATEGIES if name == "all" else [name])]
     settings.require_known_options(STRATEGIES[name] for name in names)
@@ -124,21 +198,44 @@ def checked(settings: RunSettings, ranks: int) -> RunSettings:
 
 
 def planned(cluster: Cluster, settings: RunSettings) -> RunPlan:
-    """Collective. With validation rows, if tuning needs them."""
-    if settings.tune and settings.workload and not settings.validation_rows:
-        settings = replace(settings, validation_rows=WORKLOADS[settings.workload].test_rows)
-    plan = make_plan(cluster, settings)
-    if settings.tune and plan.task and plan.task.optimizer and plan.task._lr is None:
-        raise InputError(f"--tune cannot change the rate of {settings.model}'s optimizer: drop it.")
-    if not settings.tune or len(plan.dataset.validation):
+    """Collective. Unless the user fixed the length, it is a race, and has a cap."""
+    races = not (settings.samples or settings.epochs or settings.cap)
+    if settings.generated:
+        if races:  # now, so that enough rows are generated
+            settings = replace(
+                settings, cap=_CAP_FACTOR * default_samples(settings, 0, cluster.size)
+            )
+        if settings.searched and not settings.validation_rows:
+            settings = replace(
+                settings, validation_rows=WORKLOADS[settings.workload or ""].test_rows
+            )
+    if settings.budget and not settings.eval_rows:
+        settings = replace(settings, eval_rows=_MOST_HELD_OUT_ROWS)
+    plan = _with_validation_rows(make_plan(cluster, settings), settings)
+    require_real_target(plan)
+    if "lr" in settings.searched and plan.task and plan.task.optimizer and plan.task._lr is None:
+        others = [name for name in settings.searched if name != "lr"]
+        if settings.tune and not others:
+            raise InputError(
+                f"--tune cannot change the rate of {settings.model}'s optimizer: drop it."
+            )
+        plan = plan.but(search=",".join(others) or "none")
+    # A simulated GPU is slow, and there to check.
+    if races and plan.devices.kind != "cuda-sim":
+        return plan.but(cap=_CAP_FACTOR * (plan.settings.samples or 0))
+    return plan.but(cap=None) if races else plan
+
+
+def _with_validation_rows(plan: RunPlan, asked: RunSettings) -> RunPlan:
+    if not asked.searched or len(plan.dataset.validation):
         return plan
     rows = plan.dataset.train
-    cut = len(rows) - min(len(rows) // 10, _MOST_VALIDATION_ROWS)
+    cut = len(rows) - min(len(rows) // 10, _MOST_HELD_OUT_ROWS)
     if cut == len(rows):
-        raise InputError(f"--tune cannot spare validation rows from {len(rows)}. Use more rows.")
+        raise InputError(f"tuning cannot spare validation rows from {len(rows)}. Use more rows.")
     train, validation = rows.slice(0, cut), rows.slice(cut, len(rows))
     dataset = replace(plan.dataset, train=train, validation=validation, resident=None)
-    return make_plan(cluster, settings, dataset)
+    return make_plan(plan.cluster, asked, dataset)
 
 
 def _entries(settings: RunSettings) -> list[Entry]:
@@ -152,10 +249,18 @@ def _entries(settings: RunSettings) -> list[Entry]:
         if settings.compress and kind.sends_gradients:
             label += f"+{compression(settings.compress)[0]}"
             entries.append(Entry(name=label, kind=kind, compress=settings.compress))
+    firsts: dict[object, Entry] = {}
+    for entry in entries:
+        first = firsts.setdefault((entry.kind, entry.compress), entry)
+        entry.twin = None if first is entry else first
     return entries
 
 
 def _enter(plan: RunPlan, entry: Entry, keys: dict[str, int]) -> None:
+    if twin := entry.twin:  # or a noisy trial could give the two different settings
+        entry.placement, entry.check, entry.skipped = twin.placement, twin.check, twin.skipped
+        entry.tuned, entry.trials = twin.tuned, twin.trials
+        return
     with entry.skipping():
         own = entry.plan(plan)
         placement = own.place(entry.name, entry.kind)

@@ -99,6 +99,7 @@ def sweep(
             sizes = everyone.broadcast(everyone.together(partial(_sizes, parts[largest], settings)))
             if at.sweep.scaling == "weak":
                 sizes["samples"] = max(1, sizes["samples"] * at.ranks // largest)
+                sizes["cap"] = settings.cap  # work for each rank is fixed, unless a race is asked
             settings = replace(settings, epochs=None, **sizes)
         everyone.together(partial(_run, parts[at.ranks], settings, told, at.sweep))
         gc.collect()
@@ -163,7 +164,8 @@ def _sizes(part: Cluster | None, settings: RunSettings) -> Values:
     if part is None:
         return {}
     settled = runner.planned(part, settings).settings
-    return {name: getattr(settled, name) for name in ("samples", "batch_size", "validation_rows")}
+    names = "samples", "cap", "batch_size", "validation_rows"
+    return {name: getattr(settled, name) for name in names}
 
 
 def _run(part: Cluster | None, settings: RunSettings, progress: Progress, at: Sweep) -> None:

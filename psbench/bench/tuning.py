@@ -1,126 +1,215 @@
-"""The same search for every strategy: first the learning rate, then the number of servers.
+"""The same search for every strategy: one setting at a time, in each direction while that helps.
 
 It never looks at the test rows, and it trains from weights that no measured round starts from.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from statistics import median
 from typing import Any
 
 from psbench.bench import RunPlan
-from psbench.bench.measure import Measurement, at_whole_steps, evaluation_stops, measure, warmed_up
-from psbench.bench.results import Entry, target_auc
+from psbench.bench.budget import TUNING_SHARE, Budget
+from psbench.bench.course import Course
+from psbench.bench.measure import REHEARSAL, at_whole_steps, measure, warmed_up
+from psbench.bench.results import Entry
 from psbench.errors import CannotRunError
-from psbench.record import Trial, crossing
+from psbench.record import Point, Trial, crossing
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
 
-# Times the untuned rate. Nearest first, since the earlier of two equal trials wins.
-LR_FACTORS = (1, 1 / 3, 3, 1 / 9, 9)
+USUAL_TRIALS, MOST_TRIALS = 16, 40  # of each strategy
+_STEP, _INTERVAL_STEP = 2, 3
+_SMALLEST_BATCH, _FEWEST_UPDATES = 16, 16  # in the pilot's length
+# One timing is noisy, so settings within this factor of the best are timed again in a final.
+_NEAR, _FINALISTS, _FINAL_ROUNDS = 1.25, 3, 4
+
+Setting = Mapping[str, float]  # by the names in --search; `lr` is a factor on the usual rates
 
 
-def server_counts(plan: RunPlan, placement: Placement) -> list[int]:
-    """The counts to try beside the placement's own: powers of two, and half the ranks."""
-    servers, half = len(placement.team.roles.servers), plan.cluster.size // 2
-    if not servers or plan.settings.servers:
-        return []
-    return sorted(({2**power for power in range(half.bit_length())} | {half}) - {servers})
-
-
-def tune(plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]) -> None:
-    """Collective. Gives each entry its trials, and the settings of the best."""
+def tune(
+    plan: RunPlan,
+    entries: list[Entry],
+    course: Course,
+    budget: Budget,
+    progress: Callable[[str], None],
+) -> None:
+    """Collective. The strategies take turns, so each may have as many trials as any other."""
     rows = plan.dataset.validation
     plan = replace(plan, dataset=replace(plan.dataset, test=rows, validation=rows.slice(0, 0)))
-    # A strategy that is entered twice is searched once, so that both entries stay the same.
-    firsts: dict[object, Entry] = {}
-    for entry in entries:
-        if entry.placement and not entry.skipped:
-            firsts.setdefault((entry.kind, entry.compress), entry)
-    stops = evaluation_stops(
-        plan, [entry.placement for entry in firsts.values() if entry.placement]
-    )
-
-    searches = []
-    for entry in firsts.values():
-        progress(f"{entry.name}: trying {len(LR_FACTORS)} learning rates")
-        with entry.skipping():
-            search = _Search(plan, entry, stops)
-            search.try_rates()
-            searches.append(search)
-    # One goal for all, set on validation rows as the target is on test rows.
-    at_their_best = [
-        replace(search.entry, measurements=[max(search.runs, key=lambda r: _best_auc(r) or 0)])
-        for search in searches
-    ]
-    goal = target_auc(at_their_best, plan.settings)
+    stops = course.stops(plan, [entry.placement for entry in entries if entry.placement])
+    searches = [_Search(plan, e, course, stops) for e in entries if e.runs and not e.twin]
+    going = {search: search.climb() for search in searches}
+    now_s, turn_s = budget.spent_s(), 0.0
+    end_s = now_s + TUNING_SHARE * max(budget.seconds - now_s, 0)
+    for turn in range(1, MOST_TRIALS + 1):
+        if not going or now_s + turn_s > end_s:
+            break
+        progress(f"tuning {', '.join(search.entry.name for search in going)}: trial {turn}")
+        for search, climb in list(going.items()):
+            tried = False
+            with search.entry.skipping():
+                tried = next(climb, False)
+            if not tried:
+                del going[search]
+        before_s, now_s = now_s, budget.spent_s()
+        turn_s = now_s - before_s
     for search in searches:
-        search.choose(goal, progress)
+        search.conclude()
 
-    for entry in entries:
-        if first := firsts.get((entry.kind, entry.compress)):
-            entry.tuned, entry.trials = first.tuned, first.trials
-            entry.skipped = entry.skipped or first.skipped
+
+@dataclass(eq=False)
+class _Tried:
+    setting: Setting
+    changes: dict[str, Any]  # to the run's settings
+    trial: Trial
+
+
+def _seconds(tried: _Tried) -> float:
+    return tried.trial.seconds_to_goal or math.inf
 
 
 class _Search:
-    def __init__(self, plan: RunPlan, entry: Entry, stops: list[int]) -> None:
+    def __init__(self, plan: RunPlan, entry: Entry, course: Course, stops: list[int]) -> None:
         assert entry.placement is not None
-        self.entry, self.runs = entry, list[Measurement]()
-        self._plan, self._entrant, self._stops = entry.plan(plan), entry.placement, stops
-        self._tried: list[dict[str, Any]] = []
+        self.entry, self._entrant = entry, entry.placement
+        self._plan, self._course, self._stops = entry.plan(plan), course, stops
+        self._tried: list[_Tried] = []
+        self._best: _Tried | None = None
+        entry.search_finished = False
 
-    def try_rates(self) -> None:
-        for factor in LR_FACTORS:
-            self._try(self._plan, self._entrant, factor)
+    def climb(self) -> Iterator[bool]:
+        """Yields after each trial. It ends where no neighbour is better."""
+        known = {"lr": self._course.lr_factor, "batch_size": self._entrant.batch_size}
+        if servers := len(self._entrant.team.roles.servers):
+            known["servers"] = servers
+        known |= self._entrant.options
+        start = {name: known[name] for name in self._plan.settings.searched if name in known}
+        self._best, before = self._try(start, "lr"), None
+        yield True
+        while self._best is not before:
+            before = self._best
+            for name in start:
+                for up in (True, False):
+                    yield from self._follow(name, up)
+        self.entry.search_finished = True
+        yield from self._final()
 
-    def choose(self, goal: float | None, progress: Callable[[str], None]) -> None:
-        # A rate is judged by samples, which no other work on the machine can disturb.
-        best = soonest(self._trials(goal), lambda trial: trial.samples_to_goal)
-        for count in server_counts(self._plan, self._entrant):
-            progress(f"{self.entry.name}: trying {count} server(s)")
-            plan = self._plan.but(servers=count)
-            with suppress(CannotRunError):  # this count does not suit the cluster; others may
-                placement = warmed_up(plan, plan.place(self.entry.name, self.entry.kind))
-                self._try(plan, placement, LR_FACTORS[best])
-        trials = self._trials(goal)
-        rivals = [best, *range(len(LR_FACTORS), len(trials))]
-        best = rivals[soonest([trials[i] for i in rivals], lambda trial: trial.seconds_to_goal)]
-        trials[best] = replace(trials[best], chosen=True)
-        self.entry.tuned, self.entry.trials = self._tried[best], trials
-
-    def _try(self, plan: RunPlan, placement: Placement, factor: float) -> None:
-        lr, sparse_lr = learning_rates(plan.settings, placement.global_batch)
-        tried: dict[str, Any] = {"lr": factor * lr, "sparse_lr": factor * sparse_lr}
-        plan = plan.but(**tried)
-        model = plan.model(placement.backend)
-        stops = at_whole_steps(placement, self._stops)
-        self.runs.append(measure(plan, placement, model, stops, plan.settings.repeats))
-        self._tried.append(tried | {"servers": plan.settings.servers})
-
-    def _trials(self, goal: float | None) -> list[Trial]:
-        trials = []
-        for tried, run in zip(self._tried, self.runs, strict=True):
-            reached = None if run.diverged else crossing(run.curve, goal)
-            trials.append(
-                Trial(
-                    lr=tried["lr"],
-                    sparse_lr=tried["sparse_lr"],
-                    servers=len(run.servers),
-                    validation_auc=_best_auc(run),
-                    seconds_to_goal=reached[0] if reached else None,
-                    samples_to_goal=reached[1] if reached else None,
+    def _final(self) -> Iterator[bool]:
+        """The nearest rivals with other batches, servers or intervals take turns with the best."""
+        assert self._best is not None
+        limit_s = _NEAR * (self._best.trial.seconds_to_goal or 0)
+        by_shape: dict[object, _Tried] = {}
+        for own in [self._best, *sorted(self._tried, key=_seconds)]:
+            if _seconds(own) <= limit_s:
+                by_shape.setdefault(tuple({**own.setting, "lr": 1}.items()), own)
+        times = {own: [_seconds(own)] for own in list(by_shape.values())[:_FINALISTS]}
+        for _ in range(_FINAL_ROUNDS if len(times) > 1 else 0):
+            for own, seconds in times.items():
+                seconds.append(_seconds(self._run(own.setting, "final")))
+                yield True
+            for own, seconds in times.items():
+                middle = median(seconds)
+                own.trial = replace(
+                    own.trial, seconds_to_goal=middle if middle < math.inf else None
                 )
-            )
-        return trials
+            self._best = min(times, key=_seconds)
 
+    def conclude(self) -> None:
+        entry, best = self.entry, self._best
+        entry.trials = [replace(own.trial, chosen=own is best) for own in self._tried]
+        entry.tuned = best.changes if best else {}
 
-def soonest(trials: list[Trial], cost: Callable[[Trial], float | None]) -> int:
-    """The place of the first to the goal or, if none got there, of the most accurate."""
-    orders = [(cost(trial) or math.inf, -(trial.validation_auc or 0)) for trial in trials]
-    return orders.index(min(orders))
+    def _follow(self, name: str, up: bool) -> Iterator[bool]:
+        while best := self._best:
+            value = self._neighbour(name, best, up)
+            setting = {**best.setting, name: value or 0}
+            if value is None or any(own.setting == setting for own in self._tried):
+                return
+            with suppress(CannotRunError):  # this setting does not suit the cluster; others may
+                other = self._try(setting, name)
+                if self._beats(other.trial, best.trial, name, up):
+                    self._best = other
+                yield True
+            if self._best is best:
+                return
 
+    def _neighbour(self, name: str, best: _Tried, up: bool) -> float | None:
+        value, samples = best.setting[name], self._plan.settings.samples or 0
+        if name == "lr":
+            return value * _STEP if up else value / _STEP
+        workers, batch = len(self._entrant.team.roles.workers), best.trial.batch_size or 1
+        step, least, most = {
+            "batch_size": (_STEP, _SMALLEST_BATCH, samples // (workers * _FEWEST_UPDATES)),
+            "servers": (_STEP, 1, self._plan.cluster.size - 1),
+        }.get(name, (_INTERVAL_STEP, 1, samples // (workers * batch)))
+        moved = min(max(1, value * step), most) if up else max(value // step, least)
+        if name == "batch_size" and up and moved != value * step:
+            return None
+        return moved if (moved > value if up else moved < value) else None
 
-def _best_auc(run: Measurement) -> float | None:
-    return None if run.diverged else max(point.auc or 0 for point in run.curve[1:]) or None
+    def _beats(self, other: Trial, best: Trial, name: str, up: bool) -> bool:
+        if best.validation_score is None:  # it diverged, so smaller steps are the way
+            return other.validation_score is not None or (name == "lr" and not up)
+        if not (best.seconds_to_goal and best.samples_to_goal):
+            merit = self._plan.metric.merit
+            more_accurate = merit(other.validation_score) > merit(best.validation_score)
+            return bool(other.seconds_to_goal) or more_accurate
+        if name == "lr":  # judged by samples, which no other work on the machine can disturb
+            return (other.samples_to_goal or math.inf) < best.samples_to_goal
+        return (other.seconds_to_goal or math.inf) < best.seconds_to_goal
+
+    def _try(self, setting: Setting, name: str) -> _Tried:
+        self._tried.append(self._run(setting, name))
+        return self._tried[-1]
+
+    def _run(self, setting: Setting, name: str) -> _Tried:
+        """A trial is dropped once it cannot beat the best, which differs from it in `name`."""
+        plan, placement, changes = self._placed(setting)
+        metric, goal, best = plan.metric, self._course.goal, self._best and self._best.trial
+
+        def until(point: Point) -> bool:
+            if metric.reaches(point.score, goal):
+                return True
+            if not (best and best.samples_to_goal and best.seconds_to_goal):
+                return False
+            if name == "lr":
+                return point.samples >= best.samples_to_goal
+            return point.seconds >= _NEAR * best.seconds_to_goal
+
+        stops, model = at_whole_steps(placement, self._stops), plan.model(placement.backend)
+        run = measure(plan, placement, model, stops, REHEARSAL, until=until)
+        reached = None if run.diverged else crossing(run.curve, goal, metric)
+        scores = [None if run.diverged else point.score for point in run.curve[1:]]
+        lr, sparse_lr = learning_rates(plan.settings, placement.global_batch)
+        trial = Trial(
+            lr=lr,
+            sparse_lr=sparse_lr,
+            servers=len(run.servers),
+            batch_size=placement.batch_size,
+            options={name: int(setting[name]) for name in setting if name in placement.options},
+            samples=run.samples,
+            validation_score=max(scores, key=metric.merit),
+            seconds_to_goal=reached[0] if reached else None,
+            samples_to_goal=reached[1] if reached else None,
+        )
+        return _Tried(setting, changes, trial)
+
+    def _placed(self, setting: Setting) -> tuple[RunPlan, Placement, dict[str, Any]]:
+        usual, entrant = self._plan.settings, self._entrant
+        changes: dict[str, Any] = {n: setting[n] for n in ("batch_size", "servers") if n in setting}
+        if changes.get("servers") == len(entrant.team.roles.servers):
+            del changes["servers"]  # the default count may lie otherwise on the nodes
+        flags = {name: setting[name] for name in setting if name in usual.strategy_flags}
+        changes["strategy_flags"] = {**usual.strategy_flags, **flags}
+        plan = self._plan.but(**changes)
+        placement = plan.place(self.entry.name, self.entry.kind)
+        if "lr" in setting:  # the usual rates grow with the samples in an update
+            lr, sparse_lr = learning_rates(usual, placement.global_batch)
+            changes |= {"lr": setting["lr"] * lr, "sparse_lr": setting["lr"] * sparse_lr}
+            plan = plan.but(**changes)
+        if "servers" in changes:
+            return plan, warmed_up(plan, placement), changes
+        return plan, replace(placement, team=entrant.team), changes

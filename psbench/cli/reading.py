@@ -35,6 +35,7 @@ def data(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a pattern.")],
     format: Annotated[str | None, _as_in_run("format", "NAME")] = None,
     label: Annotated[str | None, _as_in_run("label", "NAME|NUMBER")] = None,
+    label_kind: Annotated[str | None, _as_in_run("label_kind", "binary|number|classes")] = None,
     dense: Annotated[str | None, _as_in_run("dense", "COLUMNS")] = None,
     categorical: Annotated[str | None, _as_in_run("categorical", "COLUMNS")] = None,
     ignore: Annotated[str | None, _as_in_run("ignore", "COLUMNS")] = None,
@@ -67,6 +68,9 @@ def report(
     markdown: Annotated[Path | None, _file("Verdicts and tables.")] = None,
     csv: Annotated[Path | None, _file("A row for each run and strategy.")] = None,
     picture: Annotated[Path | None, _file("One overview, as .svg or .png.")] = None,
+    target: Annotated[
+        float | None, typer.Option(help="Decide again, for this score, from the stored curves.")
+    ] = None,
 ) -> None:
     """Make reports from one record or many. Without a file to write, print the verdict."""
     from psbench.report import documents, terminal
@@ -78,7 +82,7 @@ def report(
         raise InputError("a report in a .json file could replace a record. Give it another name.")
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("two reports would go to the same file. Give each its own.")
-    study = Study.read(records)
+    study = Study.read(records, target)
     makers = ((html, documents.html), (markdown, documents.markdown), (csv, documents.spreadsheet))
     for path, make in makers:
         if path:

@@ -106,10 +106,11 @@ def train(given: dict[str, Any]) -> None:
 
         score = train(cluster, given, progress)
         if score and cluster.rank == 0:
-            auc = "undefined (one class)" if score.auc is None else f"{score.auc:.4f}"
+            why = " (one class)" if score.score is None and not score.metric.own else ""
             print(
-                f"AUC {auc}, log loss {score.log_loss:.4f}, on {score.rows:,} held-out rows after "
-                f"{score.samples:,} samples.\nCheckpoint: {given['checkpoint']}"
+                f"{score.metric.at(score.score)}{why}, {score.loss_name} {score.loss:.4f}, on "
+                f"{score.rows:,} held-out rows after {score.samples:,} samples.\n"
+                f"Checkpoint: {given['checkpoint']}"
             )
 
 

@@ -1,5 +1,6 @@
 """What one rank did during a measurement."""
 
+import copy
 import time
 from array import array
 from dataclasses import dataclass, field
@@ -61,6 +62,14 @@ class Meter:
         if self._clock:
             for ended, at_s in self._clock.finish():
                 self._end(ended, at_s)
+
+    def so_far(self) -> "Meter":
+        """A settled copy, which later work does not change."""
+        self.settle()
+        kept = Meter()
+        kept.tally, kept.compute_s = copy.deepcopy(self.tally), self.compute_s[:]
+        kept.timeline = self.timeline[:]
+        return kept
 
     def _end(self, phase: str | None, wall_s: float) -> None:
         if phase is not None:

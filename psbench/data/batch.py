@@ -17,7 +17,7 @@ class Batch:
     so that a slice of rows copies nothing. Without offsets, every bag holds exactly one key.
     """
 
-    labels: Array  # float32 [rows], 0 or 1
+    labels: Array  # float32 [rows]: 0 or 1, a number, or a class's place
     dense: Array  # float32 [rows, features]
     keys: Array  # uint64 [occurrences]
     slots: int

@@ -9,17 +9,16 @@ from typing import NoReturn
 
 import numpy as np
 
-from psbench.data import fields
 from psbench.data.cells import FORMS, FRACTION, GROUPED, OTHER, SMALL, Cells
 from psbench.data.delimited import CRITEO_FEATURES
-from psbench.data.fields import is_number, is_value, kind_of, label_class
+from psbench.data.fields import kind_of
+from psbench.data.labels import MOST_CLASSES
 from psbench.data.reader import Decision, Reader
 from psbench.data.source import expand_names
 from psbench.errors import InputError
 from psbench_kernels import Array
 
 _LARGE_WEIGHT = 100
-_MOST_LABEL_TEXTS = 1000  # far more than two classes have spellings
 _ROWS_TO_TELL_AN_ID = 1_000_000
 _READABLE = {"number", "numeric_id", "missing"}  # in a column that is known to be dense
 _MAKE_CATEGORICAL = " If it holds categories, name it in --categorical."
@@ -44,8 +43,9 @@ class Profile:
     """What the rows so far hold, in the label and in the columns that may be dense."""
 
     def __init__(self, reader: Reader, label: int | None, columns: list[int]) -> None:
+        """If the label is among the `columns`, it is a number."""
         self.reader, self._label, self._columns = reader, label, columns
-        self.labels = Counter[str]()  # rows by the label's text
+        self.labels = Counter[str]()  # rows by the label's text; of a number, only missing ones
         self.widths = np.ones(len(reader.names), np.int64)  # the most values in a cell
         self._forms = np.zeros((len(reader.names), len(FORMS)), np.int64)
         self._others = {column: Counter[str]() for column in columns}  # by `kind_of`
@@ -68,7 +68,7 @@ class Profile:
             if self._label is not None:
                 self._count_labels(cells, self._label)
             yield cells
-            if len(self.labels) > _MOST_LABEL_TEXTS:
+            if len(self.labels) > MOST_CLASSES:
                 return  # The label will be refused.
 
     def _count_values(self, cells: Cells) -> None:
@@ -106,7 +106,11 @@ class Profile:
                 f"{cells.where(several[0])}: the label, {self.reader.describe(label)}, holds "
                 "several values. Correct or remove such rows, or name another column with --label."
             )
-        self.labels += values.counts() + Counter({"": len(cells) - len(values)})
+        self.labels += Counter({"": len(cells) - len(values)})
+        if label not in self._columns:
+            self.labels += values.counts()
+        elif self._others[label]["missing"]:
+            self.labels[""] += 1
 
     @property
     def notes(self) -> list[str]:
@@ -223,6 +227,8 @@ def known_roles(reader: Reader) -> dict[int, Decision]:
             roles[at] = "dense" if name[0] == "i" else "categorical", "Criteo's layout"
         elif is_avazu and (name == "id" or _AVAZU_FEATURE.fullmatch(name)):
             roles[at] = "ignored" if name == "id" else "categorical", "Avazu's layout"
+        elif name.endswith(":token"):
+            roles[at] = "categorical", "RecBole's layout"
     return roles
 
 
@@ -236,96 +242,3 @@ def _may_be_row_id(reader: Reader, column: int) -> bool:
 def _counts_up(head: list[str]) -> bool:
     first = int(head[0]) if re.fullmatch(r"0|[1-9]\d{0,14}", head[0]) else None
     return first is not None and head == [str(first + at) for at in range(len(head))]
-
-
-def find_label(reader: Reader, roles: dict[int, Decision]) -> int:
-    """Finds its column, and adds it to the roles that the user gave."""
-    given = reader.source.options.label
-    if given and reader.format in ("libsvm", "libffm"):
-        raise InputError(f"In {reader.format}, the label starts each line: drop --label.")
-    label = _named_column(reader, given)
-    if label in roles:
-        raise InputError(
-            f"{reader.describe(label)} is the label, but is {roles[label][1]}. Leave it out there, "
-            "or name another column with --label."
-        )
-    role, reason = reader.declared.get(label, (None, ""))
-    if role != "label":
-        reason = "by its name" if reader.header else "Criteo's layout"
-    roles[label] = "label", "named by --label" if given else reason
-    return label
-
-
-def _named_column(reader: Reader, given: str | None) -> int:
-    names = [name.lower() for name in reader.names]
-    if given is None:
-        named = [at for at, (role, _) in reader.declared.items() if role == "label"]
-        named = named or [at for at, name in enumerate(names) if name in fields.LABEL_NAMES]
-        # Beside `label`, a column `y` or `class` is a feature.
-        named = [at for at in named if names[at] not in ("y", "class")] or named
-    else:
-        named = reader.columns_called(given)
-    if len(named) == 1:
-        return named[0]
-
-    binary = [at for at in range(len(names)) if len(_head_classes(reader, at)) == 2]
-    problem = "Cannot tell which column is the label"
-    if given is not None:
-        problem = f"--label {given} names {'several' if named else 'none'} of {len(names)} columns"
-    choices = [
-        f"\n  {reader.describe(at)}: {', '.join(map(repr, _head_classes(reader, at).values()))}"
-        for at in binary[:20]
-    ]
-    raise InputError(
-        f"{problem} in {reader.path}. Give --label a column's name, or its number from 1. "
-        + ("These hold two values:" if binary else "None holds exactly two values")
-        + ("".join(choices) or f" in the first {len(reader.head[0])} rows.")
-    )
-
-
-def check_head(reader: Reader, column: int) -> None:
-    """Refuse a column of many values before a pass over the file collects them all."""
-    if len(_head_classes(reader, column)) > 2:
-        choose_classes(reader, column, Counter(reader.head[column]), None)
-
-
-def choose_classes(
-    reader: Reader, column: int, counts: dict[str, int], known: list[str] | None
-) -> list[str]:
-    """The negative and the positive class, given the rows by label text."""
-    rows = Counter[str]()
-    for text, count in sorted(counts.items()):
-        rows[label_class(text)] += count
-    likeliest = sorted(filter(None, rows), key=lambda name: (-rows[name], not is_value(name)))
-    classes = known or likeliest[:2]
-    if set(rows) - set(classes):
-        where, text = reader.find(column, lambda text: label_class(text) not in classes)
-        found = f"is {text!r}" if text else "is empty"
-        raise InputError(
-            f"{where}: the label, {reader.describe(column)}, {found}, but a label has two values "
-            f"(here {' and '.join(map(repr, classes)) or 'none'}). Correct or remove such rows, "
-            "or name another column with --label."
-        )
-    if known:
-        return known
-    if len(classes) < 2:
-        raise InputError(
-            f"{reader.path}: the label, {reader.describe(column)}, is {classes[0]!r} in every row. "
-            "Give rows of both classes, or name another column with --label."
-        )
-
-    def positiveness(name: str) -> tuple[float, ...]:
-        if all(map(is_number, classes)):
-            return (float(name),)
-        says_yes = name in (*fields.POSITIVE_WORDS, "1", "+") or name.startswith(">")
-        denies = name.startswith(("<", "no ", "not "))
-        says_no = name in (*fields.NEGATIVE_WORDS, "0", "-") or denies
-        return says_yes - says_no, -rows[name]
-
-    return sorted(sorted(classes), key=positiveness)
-
-
-def _head_classes(reader: Reader, column: int) -> dict[str, str]:
-    classes = {label_class(text): text for text in sorted(set(reader.head[column]))}
-    classes.pop("", None)
-    return classes

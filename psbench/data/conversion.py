@@ -21,15 +21,14 @@ from psbench.data.columns import (
     ROW_ID,
     Column,
     Profile,
-    check_head,
-    choose_classes,
-    find_label,
     given_roles,
     known_roles,
 )
 from psbench.data.dataset import Encoding, StoredRows, write_rows
 from psbench.data.delimited import open_delimited
 from psbench.data.fields import LABEL_NAMES, is_number, label_class
+from psbench.data.labels import choose_classes, find_label, label_kind
+from psbench.data.objectives import Number
 from psbench.data.reader import HEAD_ROWS, Decision, DenseError, Inputs, Reader
 from psbench.data.source import Source, open_text
 from psbench.errors import InputError
@@ -52,7 +51,6 @@ class Table:
 
     encoding: Encoding  # without a scaling, which depends on which rows are trained on
     columns: list[Column]
-    positive_label: str  # as this file spells it
     notes: list[str]
 
     @property
@@ -60,7 +58,7 @@ class Table:
         positions = self.encoding.positions
         dense = {at: self.encoding.width(at) for at in positions("dense")}
         [label] = positions("label")
-        return Inputs(dense, positions("categorical"), label, self.encoding.classes[1])
+        return Inputs(dense, positions("categorical"), label, self.encoding.classes)
 
 
 @contextmanager
@@ -98,16 +96,16 @@ def read_table(
     reader = open_reader(source, trained)
     given = _trained_roles(reader, trained) if trained else given_roles(reader)
     label = trained.positions("label")[0] if trained else find_label(reader, given)
-    check_head(reader, label)
+    kind = label_kind(reader, label, trained)
     fixed = known_roles(reader) | given
     everything = range(len(reader.names))
     maybe_dense = [at for at in everything if at not in fixed or fixed[at][0] == "dense"]
-    profile = Profile(reader, label, maybe_dense)
+    profile = Profile(reader, label, maybe_dense + [label] * (kind == Number.kind))
 
     blocks = profile.counted_blocks()
     first, guess = next(blocks), None
     with suppress(InputError):  # The first block may hold only one class, for example.
-        guess = _decide(profile, label, given, trained).inputs
+        guess = _decide(profile, label, kind, given, trained).inputs
     source.progress("checking", 1)
     try:
         if guess:
@@ -117,18 +115,22 @@ def read_table(
     for _ in blocks:
         pass  # The profile needs any that were not stored.
 
-    table = _decide(profile, label, given, trained)
+    table = _decide(profile, label, kind, given, trained)
     if table.inputs != guess:
         store(reader.batch(cells, table.inputs) for cells in reader.blocks("converting again"))
     return table
 
 
 def _decide(
-    profile: Profile, label: int, given: dict[int, Decision], trained: Encoding | None
+    profile: Profile, label: int, kind: str, given: dict[int, Decision], trained: Encoding | None
 ) -> Table:
     reader, everything = profile.reader, range(len(profile.reader.names))
-    classes = choose_classes(reader, label, profile.labels, trained.classes if trained else None)
+    known = trained.classes if trained else None
+    classes = choose_classes(reader, label, kind, profile.labels, known)
     roles, notes = known_roles(reader) | given, list(reader.notes)
+    if kind == Number.kind:
+        profile.require_numbers(label, given=True)
+        profile.check_points(label, True, notes)
     for at in everything:
         by_type = reader.format == "parquet" and roles.get(at) == reader.declared.get(at)
         if at not in roles:
@@ -142,6 +144,7 @@ def _decide(
     _require_a_feature(reader, roles)
 
     widths = [*map(trained.width, everything)] if trained else profile.widths.tolist()
+    spellings = {label_class(text): text for text in sorted(profile.labels, reverse=True)}
     encoding = Encoding(
         names=reader.names,
         roles=[roles[at][0] for at in everything],
@@ -154,11 +157,12 @@ def _decide(
         deviation=[],
         format=reader.format,
         widths=widths,
+        label_kind=kind,
+        spellings=[spellings.get(name, name) for name in classes],
     )
     examples = [next(filter(None, texts), "") for texts in reader.head]
-    positives = [text for text in profile.labels if label_class(text) == classes[1]]
     columns = [Column(reader.names[at], *roles[at], examples[at], widths[at]) for at in everything]
-    return Table(encoding, columns, min(positives, default=classes[1]), notes + profile.notes)
+    return Table(encoding, columns, notes + profile.notes)
 
 
 def require_lists_fit(reader: Reader, trained: Encoding) -> None:

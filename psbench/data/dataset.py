@@ -17,6 +17,7 @@ from weakref import WeakSet
 import numpy as np
 
 from psbench.data.batch import Batch
+from psbench.data.objectives import BINARY, Binary, Classes, Number, Objective
 from psbench.data.vocabulary import Vocabulary
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
@@ -35,13 +36,23 @@ class Encoding:
     header: bool
     separator: str
     decimal_mark: str
-    classes: list[str]  # negative, positive
+    classes: list[str]  # negative and positive, or all of many; none for a number
     key_version: int
     mean: list[float]  # of each dense feature, as `Scaling` has them
     deviation: list[float]
     # The first checkpoints have none of these, and were all trained on delimited text.
     format: str = "csv"
     widths: list[int] = field(default_factory=list)  # the most values in a cell of each column
+    label_kind: str = Binary.kind
+    spellings: list[str] = field(default_factory=list)  # of the classes, in the training file
+    label_mean: float = 0.0
+    label_deviation: float = 1.0
+
+    @property
+    def objective(self) -> Objective:
+        if self.label_kind == Number.kind:
+            return Number(self.label_mean, self.label_deviation)
+        return Classes(tuple(self.spellings)) if self.label_kind == Classes.kind else BINARY
 
     def positions(self, *roles: str) -> list[int]:
         return [at for at, own in enumerate(self.roles) if own in roles]
@@ -71,6 +82,10 @@ class Dataset:
         validation_rows = facts.pop("validation_rows", 0)
         whole = cls(train=rows, validation=rows, test=map_rows(folder / "test"), **facts)
         return whole.setting_aside(validation_rows)
+
+    @property
+    def objective(self) -> Objective:
+        return self.encoding.objective if self.encoding else BINARY
 
     def setting_aside(self, rows: int) -> "Dataset":
         """With the last training rows as its validation rows."""

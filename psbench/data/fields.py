@@ -6,6 +6,7 @@ import re
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", "\\n", "?", "-", ".")
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "class")
+RATING_NAMES = ("rating", "ratings", "stars")  # a label too, where no other column is named as one
 POSITIVE_WORDS = ("yes", "y", "true", "t", "positive", "pos", "click", "clicked")
 NEGATIVE_WORDS = ("no", "n", "false", "f", "negative", "neg")
 

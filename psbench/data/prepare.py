@@ -17,6 +17,8 @@ from psbench.data.conversion import converted, open_reader, recognise, require_l
 from psbench.data.dataset import Encoding, StoredRows, describe, map_rows, write_rows
 from psbench.data.delimited import MOST_TITLE_ROWS, Delimited, by_column
 from psbench.data.fields import is_number, label_class
+from psbench.data.labels import one_valued
+from psbench.data.objectives import Number
 from psbench.data.reader import Inputs, Reader, ahead
 from psbench.data.source import DataOptions, FileOptions, Progress, Source, quiet
 from psbench.errors import InputError
@@ -80,6 +82,12 @@ def _write_split(settings: DataOptions, sources: list[Source], folder: Path) -> 
         in_order = test.chunks(first_test_row, test_end)
         write_rows(folder / "test", map(scaling.apply, ahead(in_order)), lasting=True)
         encoding = replace(table.encoding, **scaling._asdict())
+        if encoding.label_kind == Number.kind:
+            labels = train.array("labels", np.array([(0, count)]))
+            mean, deviation = float(labels.mean(dtype=float)), float(labels.std(dtype=float))
+            if not deviation > 0:
+                raise one_valued(source.name, f"among the training rows, is {mean:g}")
+            encoding = replace(encoding, label_mean=mean, label_deviation=deviation)
         describe(folder, notes=notes, encoding=encoding, crc32=train.crc32(count))
 
 
@@ -226,6 +234,11 @@ def _by_position(path: Path, body: list[list[str]], encoding: Encoding, notes: l
         any(columns[expected - 1])
         or set(map(label_class, columns[label])) <= {"", *encoding.classes}
     )
+    if width >= expected and not (labelled or encoding.classes):
+        raise InputError(
+            f"{path} has no header, and its last column is empty, so psbench cannot tell whether "
+            "the label is there. Add a header."
+        )
     if not labelled:
         notes.append(f"read as the training file's columns without the label, column {label + 1}")
     present = [at for at in range(expected) if labelled or at != label]

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -37,7 +37,7 @@ class Inputs:
     dense: dict[int, int]  # with the number of features in each
     slots: list[int]
     label: int | None = None
-    positive: str = ""  # the label's class
+    classes: Sequence[str] = ()  # of the label; none if it is a number
 
 
 @dataclass(kw_only=True)
@@ -112,10 +112,12 @@ class Reader(ABC):
     def batch(self, cells: Cells, inputs: Inputs) -> Batch:
         """It lets bad labels and words in dense columns pass: the caller must refuse those."""
         labels = np.zeros(len(cells), np.float32)
-        if inputs.label is not None:
+        if inputs.label is not None and inputs.classes:
             values, bags = cells.select([inputs.label])
-            positive = values.map(lambda text: label_class(text) == inputs.positive)
-            labels[np.diff(bags) > 0] = positive
+            places = {name: place for place, name in enumerate(inputs.classes)}
+            labels[np.diff(bags) > 0] = values.map(lambda text: places.get(label_class(text), 0))
+        elif inputs.label is not None:
+            labels = self._dense(cells, [inputs.label], np.ones(1, int)).ravel()
         values, bags = cells.select(inputs.slots)
         return Batch(
             labels=labels,

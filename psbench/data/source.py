@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple, Self, TextIO
 
 from psbench.config import COMMON, Options, listed, option
+from psbench.data.objectives import LABEL_KINDS
 from psbench.errors import InputError
 
 # Told what is being done, and what share of it is done.
@@ -33,6 +34,9 @@ class FileOptions(Options):
     title = "How --data is read"
     format: str | None = option(None, "csv, parquet, libsvm and more. Recognised if left out.")
     label: str | None = option(None, "The label column, by name or by number from 1.", group=COMMON)
+    label_kind: str | None = option(
+        None, "What the label is. Default: binary, but a rating is a number.", choices=LABEL_KINDS
+    )
     dense: str | None = option(None, "Columns to read as numbers, with commas between.")
     categorical: str | None = option(None, "Columns to read as ids.")
     ignore: str | None = option(None, "Columns to leave out.")
@@ -47,7 +51,7 @@ class DataOptions(FileOptions):
         None, "Your own file, folder or pattern, in place of a workload.", group=COMMON
     )
     workload: str | None = option(
-        None, "Generated data: ctr (the default), sparse or dense.", group=COMMON
+        None, "ctr (the default), sparse or dense, which are generated; or purchases.", group=COMMON
     )
     skew: float | None = option(None, "A workload's Zipf exponent. Default: 1.1.", least=0, most=4)
     test_data: str | None = option(None, "Rows to score on. Default: the last 20% of --data.")

@@ -40,7 +40,7 @@ class Data:
         with prepared(DataOptions(data=os.fspath(path), **options)) as folder:
             self._dataset = Dataset.open(folder)
         self._vocabulary = Vocabulary(self._dataset.train)
-        self.shape = DataShape._of(self._dataset.train, self._vocabulary)
+        self.shape = DataShape._of(self._dataset, self._vocabulary)
 
     def batches(
         self, size: int, part: str = "train", index: int = 0, workers: int = 1

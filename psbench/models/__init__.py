@@ -1,15 +1,12 @@
 """Models: they compute gradients, and know nothing of where weights live."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from psbench.config import COMMON, Options, option
-from psbench.data.batch import Batch
 from psbench.models.additive import Additive, FusedDeepFm
-from psbench.models.base import Model
+from psbench.models.base import Design, Model
 from psbench.models.dlrm import Dlrm
-from psbench.tables.backend import Backend
-from psbench.tables.ctr import Ctr
 from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
 
@@ -22,39 +19,26 @@ class ModelOptions(Options):
     width: int = option(16, "Embedding width.", least=1, most=4096)
 
 
-class Maker(Protocol):
-    def __call__(
-        self, example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
-    ) -> Model:
-        """A model for batches like `example`, with embeddings this wide, in a CTR table or not."""
+def logistic(design: Design) -> Model:
+    return Additive(replace(design, width=0), linear=True)
 
 
-def logistic(
-    example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
-) -> Model:
-    return Additive(example, backend, dtype, ctr, linear=True)
+def fm(design: Design) -> Model:
+    return Additive(design, linear=True, pairs=True)
 
 
-def fm(example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None) -> Model:
-    return Additive(example, backend, dtype, ctr, width=width, linear=True, pairs=True)
+def deepfm(design: Design) -> Model:
+    if design.backend.fuses and design.example.slots > 1 and not design.objective.shape:
+        return FusedDeepFm(design)
+    return Additive(design, linear=True, pairs=True, hidden=(HIDDEN, TOP))
 
 
-def deepfm(
-    example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
-) -> Model:
-    if backend.fuses and example.slots > 1:
-        return FusedDeepFm(example, backend, dtype, ctr, width)
-    return Additive(
-        example, backend, dtype, ctr, width=width, linear=True, pairs=True, hidden=(HIDDEN, TOP)
-    )
-
-
-def mlp(example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None) -> Model:
+def mlp(design: Design) -> Model:
     """About 4 million dense weights."""
-    return Additive(example, backend, dtype, ctr, width=width, hidden=(2048, 1536, 512))
+    return Additive(design, hidden=(2048, 1536, 512))
 
 
-MODELS: dict[str, Maker] = {
+MODELS: dict[str, Callable[[Design], Model]] = {
     "logistic": logistic,
     "fm": fm,
     "deepfm": deepfm,

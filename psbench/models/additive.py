@@ -3,6 +3,8 @@
 - linear: a weight for each key and each dense feature.
 - pairs: the dot products of all pairs of slots, each slot being the sum of its keys' embeddings.
 - deep: a perceptron over the slots' embeddings and the dense features.
+
+With many classes, each has its own linear weights and its own weighting of the pairs' dimensions.
 """
 
 import math
@@ -11,10 +13,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.models.base import FlatLayout, LogLoss, Perceptron
+from psbench.data.objectives import BINARY
+from psbench.models.base import Design, FlatLayout, Loss, Perceptron, bias_backward, head_backward
 from psbench.models.slots import TABLE, Slots
-from psbench.tables.backend import Backend, Buffer
-from psbench.tables.ctr import Ctr
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.reference.deepfm import HIDDEN, TOP
@@ -22,19 +23,11 @@ from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
 class Additive:
     def __init__(
-        self,
-        example: Batch,
-        backend: Backend,
-        dtype: str,
-        ctr: Ctr | None,
-        *,
-        width: int = 0,
-        linear: bool = False,
-        pairs: bool = False,
-        hidden: Sequence[int] = (),
+        self, design: Design, linear: bool = False, pairs: bool = False, hidden: Sequence[int] = ()
     ) -> None:
-        self._xp, self._kernels = backend.xp, backend.kernels
-        self._slots = Slots(example, backend, dtype, width=width, linear=linear, ctr=ctr)
+        backend, dtype, out = design.backend, design.dtype, design.objective.shape
+        self._xp, self._kernels, self._objective = backend.xp, backend.kernels, design.objective
+        self._slots = Slots(design, linear)
         self._width, features = self._slots.width, self._slots.features
         self._embedded = self._slots.count * self._width
         self._linear, self._pairs = linear, pairs and self._slots.count > 1
@@ -42,24 +35,27 @@ class Additive:
         shapes: dict[str, tuple[int, ...]] = {}
         if hidden:
             self._deep = Perceptron("deep", [self._embedded + features, *hidden], backend, dtype)
-            shapes = self._deep.shapes | {"head": (hidden[-1],)}
-        self._layout = FlatLayout(shapes | {"linear": (features if linear else 0,), "bias": (1,)})
+            shapes = self._deep.shapes | {"head": (hidden[-1], *out)}
+        if self._pairs and out:
+            shapes["pairs"] = (self._width, *out)
+        shapes |= {"linear": (features if linear else 0, *out), "bias": out or (1,)}
+        self._layout = FlatLayout(shapes)
         self.tables = [TableSpec(name="dense", sparse=False, width=self._layout.size, dtype=dtype)]
         self.tables += self._slots.tables
-        self._backend, self._logit_grads = backend, Buffer(backend, dtype)
+        self._backend = backend
         self._dense_grads = self._xp.empty(self._layout.size, dtype)
         self._named_grads = self._layout.views(self._dense_grads)
-        self._inputs, self._sums, self._logits, self._term, self._upstream = (
-            Buffer(backend, dtype) for _ in range(5)
-        )
+        self._inputs, self._sums, self._term, self._upstream = design.buffers(4)
+        self._logits, self._logit_grads = design.buffers(2)
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         flat, rng = np.zeros(self._layout.size, np.float32), np.random.default_rng(seed)
+        weights = self._layout.views(flat)
         if self._deep:
-            weights = self._layout.views(flat)
             self._deep.initialise(weights, rng)
-            weights["head"][:] = rng.uniform(-1, 1, weights["head"].shape)
-            weights["head"] /= math.sqrt(len(weights["head"]))
+        for head in (weights[name] for name in ("head", "pairs") if name in weights):
+            head[:] = rng.uniform(-1, 1, head.shape)
+            head /= math.sqrt(len(head))
         return {"dense": flat}
 
     def keys(self, batch: Batch) -> dict[str, Array]:
@@ -67,37 +63,45 @@ class Additive:
 
     def logits(self, params: Params, batch: Batch) -> Array:
         xp, weights, samples = self._xp, self._layout.views(params.dense["dense"]), len(batch)
-        logits, term = self._logits.empty(samples), self._term.empty(samples)
+        shape = samples, *self._objective.shape
+        logits, term = self._logits.empty(*shape), self._term.empty(*shape)
         logits[:] = weights["bias"]
         inputs, pooled, features = self._input_views(batch)
         self._slots.forward(params, batch, pooled, features, logits)
         if self._linear:
             logits += xp.matmul(features, weights["linear"], out=term)
-        if self._pairs:
+        if "pairs" in weights:
+            self._pair_sums = (pooled.sum(axis=1) ** 2 - (pooled**2).sum(axis=1)) / 2
+            logits += xp.matmul(self._pair_sums, weights["pairs"], out=term)
+        elif self._pairs:
             self._kernels.interact(pooled, self._sums.empty(samples, self._width), logits)
         if self._deep:
             self._top = self._deep.forward(weights, inputs)
             logits += xp.matmul(self._top, weights["head"], out=term)
         return logits
 
-    def gradients(self, params: Params, batch: Batch) -> tuple[LogLoss, dict[str, Array]]:
+    def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
         xp, weights, samples = self._xp, self._layout.views(params.dense["dense"]), len(batch)
-        loss = LogLoss(self.logits(params, batch), batch.labels, self._backend)
-        logit_grads = loss.gradient(self._logit_grads.empty(samples))
+        loss = Loss(self._objective, self.logits(params, batch), batch.labels, self._backend)
+        logit_grads = loss.gradient(self._logit_grads)
         _, pooled, features = self._input_views(batch)
         grads = self._named_grads
-        logit_grads.sum(keepdims=True, out=grads["bias"])
+        bias_backward(logit_grads, grads["bias"])
         if self._linear:
-            xp.matmul(logit_grads, features, out=grads["linear"])
+            xp.matmul(features.T, logit_grads, out=grads["linear"])
         if self._deep:
-            xp.matmul(logit_grads, self._top, out=grads["head"])
             upstream = self._upstream.empty(*self._top.shape)
-            xp.multiply(logit_grads.reshape(samples, 1), weights["head"], out=upstream)
+            head_backward(xp, self._top, weights["head"], logit_grads, grads["head"], upstream)
             upstream = self._deep.backward(weights, upstream, grads, self._embedded)
             pooled_grads = upstream.reshape(pooled.shape)
         else:
             pooled_grads = self._upstream.zeros(*pooled.shape)
-        if self._pairs:
+        if "pairs" in weights:
+            out = self._sums.empty(samples, self._width)
+            head_backward(xp, self._pair_sums, weights["pairs"], logit_grads, grads["pairs"], out)
+            others = pooled.sum(axis=1, keepdims=True) - pooled
+            pooled_grads += out.reshape(samples, 1, self._width) * others
+        elif self._pairs:
             sums = self._sums.empty(samples, self._width)
             self._kernels.interact_backward(pooled, sums, logit_grads, pooled_grads)
         row_grads = self._slots.backward(params, batch, pooled_grads, logit_grads)
@@ -113,35 +117,40 @@ class Additive:
 class FusedDeepFm(Additive):
     """The same weights and results as its base, which gets the batches that the kernels refuse."""
 
-    def __init__(
-        self, example: Batch, backend: Backend, dtype: str, ctr: Ctr | None, width: int
-    ) -> None:
-        super().__init__(
-            example, backend, dtype, ctr, width=width, linear=True, pairs=True, hidden=(HIDDEN, TOP)
-        )
-        self._first = backend.kernels.deepfm.FirstLayer(backend, dtype, example.slots, width)
-        self._hidden, self._tops, self._features = (Buffer(backend, dtype) for _ in range(3))
+    def __init__(self, design: Design) -> None:
+        super().__init__(design, linear=True, pairs=True, hidden=(HIDDEN, TOP))
+        backend, slots = design.backend, design.example.slots
+        self._first = backend.kernels.deepfm.FirstLayer(backend, design.dtype, slots, design.width)
+        self._hidden, self._tops, self._top_grads, self._features = design.buffers(4)
 
     def logits(self, params: Params, batch: Batch) -> Array:
         if not self._first.suits(batch.offsets, batch.values):
             return super().logits(params, batch)
         weights = self._layout.views(params.dense["dense"])
         logits, _, _, tops = self._forward(weights, params, batch)
-        self._kernels.bias_relu(tops, weights["deep1.bias"])
-        logits += self._xp.matmul(tops, weights["head"], out=self._term.empty(len(batch)))
+        self._add_head(weights, tops, logits)
         return logits
 
-    def gradients(self, params: Params, batch: Batch) -> tuple[LogLoss, dict[str, Array]]:
+    def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
         if not self._first.suits(batch.offsets, batch.values):
             return super().gradients(params, batch)
         assert self._deep is not None
         xp, weights, grads = self._xp, self._layout.views(params.dense["dense"]), self._named_grads
         logits, features, hidden, top_grads = self._forward(weights, params, batch)
-        logit_grads = self._logit_grads.empty(len(batch))
-        self._kernels.deepfm.head(
-            *(top_grads, weights["deep1.bias"], weights["head"], logits, batch.labels),
-            *(logit_grads, grads["deep1.bias"], grads["head"], grads["bias"]),
-        )
+        loss = Loss(self._objective, logits, batch.labels, self._backend)
+        if self._objective == BINARY:
+            logit_grads = self._logit_grads.empty(len(batch))
+            self._kernels.deepfm.head(
+                *(top_grads, weights["deep1.bias"], weights["head"], logits, batch.labels),
+                *(logit_grads, grads["deep1.bias"], grads["head"], grads["bias"]),
+            )
+        else:
+            tops, top_grads = top_grads, self._top_grads.empty(*top_grads.shape)
+            self._add_head(weights, tops, logits)
+            bias_backward(logit_grads := loss.gradient(self._logit_grads), grads["bias"])
+            head_backward(xp, tops, weights["head"], logit_grads, grads["head"], top_grads)
+            self._kernels.relu_backward(tops, top_grads)
+            xp.matmul(self._deep.ones(len(batch)), top_grads, out=grads["deep1.bias"])
         xp.matmul(logit_grads, features, out=grads["linear"])
         xp.matmul(hidden.T, top_grads, out=grads["deep1.weight"])
         upstream = self._upstream.empty(*hidden.shape)
@@ -152,8 +161,11 @@ class FusedDeepFm(Additive):
         layer_grads = grads["deep0.weight"][: self._embedded]
         row_grads = self._slots.blank_grads(params, batch)
         self._first.backward(upstream, logit_grads, layer_grads, *self._slots.columns(row_grads))
-        loss = LogLoss(logits, batch.labels, self._backend)
         return loss, {"dense": self._dense_grads, TABLE: row_grads}
+
+    def _add_head(self, weights: dict[str, Array], tops: Array, logits: Array) -> None:
+        self._kernels.bias_relu(tops, weights["deep1.bias"])
+        logits += self._xp.matmul(tops, weights["head"], out=self._term.empty(len(tops)))
 
     def _forward(
         self, weights: dict[str, Array], params: Params, batch: Batch

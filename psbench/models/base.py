@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from psbench.data.batch import Batch
+from psbench.data.objectives import BINARY, Objective
 from psbench.tables.backend import Backend, Buffer
+from psbench.tables.ctr import Ctr
 from psbench.tables.keys import slices
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
@@ -31,25 +34,54 @@ class Model(Protocol):
         """The batch's mean loss, to be read with `float`, and its gradient by table."""
 
 
-class LogLoss(NamedTuple):
+class Loss(NamedTuple):
     """Training needs only its gradient, so its value is computed when `float` asks for it."""
 
+    objective: Objective
     logits: Array
     labels: Array
     backend: Backend
 
     def __float__(self) -> float:
         logits, labels = self.backend.to_host(self.logits), self.backend.to_host(self.labels)
-        return float((np.logaddexp(logits, 0) - logits * labels).sum()) / max(len(logits), 1)
+        loss = self.objective.loss(labels, logits) if len(labels) else 0.0
+        return math.nan if loss is None else loss
 
-    def gradient(self, out: Array) -> Array:
+    def gradient(self, buffer: Buffer) -> Array:
         """By each logit."""
-        xp = self.backend.xp
-        xp.logaddexp(self.logits, 0, out=out)
-        xp.exp(xp.subtract(self.logits, out, out=out), out=out)  # the sigmoid, without overflow
-        out -= self.labels
+        out = buffer.empty(*self.logits.shape)
+        self.objective.gradient(self.backend.xp, self.labels, self.logits, out)
         out *= 1 / max(len(out), 1)
         return out
+
+
+@dataclass(frozen=True)
+class Design:
+    """What a built-in model is made for."""
+
+    example: Batch
+    backend: Backend
+    dtype: str
+    width: int  # of an embedding
+    ctr: Ctr | None = None
+    objective: Objective = BINARY
+
+    def buffers(self, count: int) -> list[Buffer]:
+        return [Buffer(self.backend, self.dtype) for _ in range(count)]
+
+
+def head_backward(
+    xp: Any, inputs: Array, head: Array, logit_grads: Array, head_grads: Array, out: Array
+) -> Array:
+    """For `logits = inputs @ head`: fill `head_grads`, and return the inputs' gradient in `out`."""
+    xp.matmul(inputs.T, logit_grads, out=head_grads)
+    if head.ndim > 1:
+        return xp.matmul(logit_grads, head.T, out=out)
+    return xp.multiply(logit_grads.reshape(len(inputs), 1), head, out=out)
+
+
+def bias_backward(logit_grads: Array, bias_grads: Array) -> None:
+    logit_grads.sum(axis=0, keepdims=logit_grads.ndim == 1, out=bias_grads)
 
 
 class FlatLayout:

@@ -6,10 +6,8 @@ import math
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.models.base import FlatLayout, LogLoss, Perceptron
+from psbench.models.base import Design, FlatLayout, Loss, Perceptron, bias_backward, head_backward
 from psbench.models.slots import Slots
-from psbench.tables.backend import Backend, Buffer
-from psbench.tables.ctr import Ctr
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
 
@@ -18,11 +16,10 @@ _BOTTOM_BIAS = 0.1  # at 0, a bottom without features would stay cut off by its 
 
 
 class Dlrm:
-    def __init__(
-        self, example: Batch, backend: Backend, dtype: str, width: int, ctr: Ctr | None = None
-    ) -> None:
-        self._xp, self._width = backend.xp, width
-        self._slots = Slots(example, backend, dtype, width=width, linear=False, ctr=ctr)
+    def __init__(self, design: Design) -> None:
+        backend, dtype, width = design.backend, design.dtype, design.width
+        self._xp, self._width, self._objective = backend.xp, width, design.objective
+        self._slots, out = Slots(design, linear=False), design.objective.shape
         self._vectors = count = self._slots.count + 1  # the bottom's comes last
         firsts, seconds = np.tril_indices(count, -1)
         self._pairs = len(firsts)
@@ -35,26 +32,23 @@ class Dlrm:
         self._bottom = Perceptron("bottom", [self._slots.features, *_BOTTOM, width], backend, dtype)
         self._top = Perceptron("top", [width + self._pairs, *_TOP], backend, dtype)
         self._layout = FlatLayout(
-            self._bottom.shapes | self._top.shapes | {"head": (_TOP[-1],), "bias": (1,)}
+            self._bottom.shapes | self._top.shapes | {"head": (_TOP[-1], *out), "bias": out or (1,)}
         )
         dense = TableSpec(name="dense", sparse=False, width=self._layout.size, dtype=dtype)
         self.tables = [dense, *self._slots.tables]
-        self._backend, self._logit_grads = backend, Buffer(backend, dtype)
+        self._backend = backend
         self._dense_grads = self._xp.empty(self._layout.size, dtype)
         self._named_grads = self._layout.views(self._dense_grads)
-        self._features, self._stacked, self._transposed, self._products, self._inputs = (
-            Buffer(backend, dtype) for _ in range(5)
-        )
-        self._logits, self._upstream, self._stacked_grads = (
-            Buffer(backend, dtype) for _ in range(3)
-        )
+        self._features, self._stacked, self._transposed, self._products = design.buffers(4)
+        self._inputs, self._upstream, self._stacked_grads = design.buffers(3)
+        self._logits, self._logit_grads = design.buffers(2)
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         flat, rng = np.zeros(self._layout.size, np.float32), np.random.default_rng(seed)
         weights = self._layout.views(flat)
         self._bottom.initialise(weights, rng, bias=_BOTTOM_BIAS)
         self._top.initialise(weights, rng)
-        weights["head"][:] = rng.uniform(-1, 1, _TOP[-1]) / math.sqrt(_TOP[-1])
+        weights["head"][:] = rng.uniform(-1, 1, weights["head"].shape) / math.sqrt(_TOP[-1])
         return {"dense": flat}
 
     def keys(self, batch: Batch) -> dict[str, Array]:
@@ -62,7 +56,7 @@ class Dlrm:
 
     def logits(self, params: Params, batch: Batch) -> Array:
         weights, samples = self._layout.views(params.dense["dense"]), len(batch)
-        logits = self._logits.empty(samples)
+        logits = self._logits.empty(samples, *self._objective.shape)
         logits[:] = weights["bias"]
         features = self._features.empty(samples, self._slots.features)
         vectors = self._stacked.empty(samples, self._vectors, self._width)
@@ -74,15 +68,14 @@ class Dlrm:
         logits += self._xp.matmul(self._last, weights["head"])
         return logits
 
-    def gradients(self, params: Params, batch: Batch) -> tuple[LogLoss, dict[str, Array]]:
+    def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
         xp, weights, samples = self._xp, self._layout.views(params.dense["dense"]), len(batch)
-        loss = LogLoss(self.logits(params, batch), batch.labels, self._backend)
-        logit_grads = loss.gradient(self._logit_grads.empty(samples))
+        loss = Loss(self._objective, self.logits(params, batch), batch.labels, self._backend)
+        logit_grads = loss.gradient(self._logit_grads)
         grads = self._named_grads
-        logit_grads.sum(keepdims=True, out=grads["bias"])
-        xp.matmul(logit_grads, self._last, out=grads["head"])
+        bias_backward(logit_grads, grads["bias"])
         upstream = self._upstream.empty(*self._last.shape)
-        xp.multiply(logit_grads.reshape(samples, 1), weights["head"], out=upstream)
+        head_backward(xp, self._last, weights["head"], logit_grads, grads["head"], upstream)
         input_grads = self._top.backward(weights, upstream, grads, self._width + self._pairs)
         vector_grads = self._dot_products_backward(input_grads)
         upstream = self._upstream.empty(samples, self._width)

@@ -1,12 +1,14 @@
 """From a sparse table's rows to what a model sees of them, and gradients back again.
 
 A key's embedding and linear weight share one row, so that a step looks each key up once. A plain
-row is (embedding, linear weight). A CTR row is (show, click, linear weight, embedding).
+row is (embedding, linear weight), with such a weight for each of many classes. A CTR row is
+(show, click, linear weight, embedding).
 """
 
+import math
+
 from psbench.data.batch import Batch
-from psbench.tables.backend import Backend, Buffer
-from psbench.tables.ctr import Ctr
+from psbench.models.base import Design
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, W, X
@@ -16,18 +18,11 @@ _EMBEDDING_SCALE = 0.01
 
 
 class Slots:
-    def __init__(
-        self,
-        example: Batch,
-        backend: Backend,
-        dtype: str,
-        *,
-        width: int,
-        linear: bool,
-        ctr: Ctr | None,
-    ) -> None:
+    def __init__(self, design: Design, linear: bool) -> None:
         """CTR rows have a linear weight whatever `linear` says: it is all that a rare key has."""
+        example, backend, width, ctr = design.example, design.backend, design.width, design.ctr
         self._xp, self._kernels = backend.xp, backend.kernels
+        self._outputs = math.prod(design.objective.shape)
         self.count = example.slots
         self.width = width if self.count else 0
         self._ctr = ctr if self.count else None
@@ -35,17 +30,17 @@ class Slots:
         self._cvm = bool(self._ctr and self._ctr.cvm)
         self.features = example.dense.shape[1] + self._cvm * COUNTS * self.count
         self._embedding = slice(X, X + width) if ctr else slice(0, width)
-        self._weight = slice(W, X) if ctr else slice(width, width + 1)
+        self._weight = slice(W, X) if ctr else slice(width, width + self._outputs)
         table = TableSpec(
             name=TABLE,
             sparse=True,
-            width=X + width if ctr else width + linear,
+            width=X + width if ctr else width + linear * self._outputs,
             init_scale=_EMBEDDING_SCALE if width and not ctr else 0,
-            dtype=dtype,
+            dtype=design.dtype,
             ctr=ctr,
         )
         self.tables = [table] if self.count else []
-        self._term, self._counts, self._grads = (Buffer(backend, dtype) for _ in range(3))
+        self._term, self._counts, self._grads = design.buffers(3)
 
     def keys(self, batch: Batch) -> dict[str, Array]:
         return {TABLE: batch.keys} if self.count else {}
@@ -62,10 +57,10 @@ class Slots:
             bags = inverse, batch.offsets, batch.values
             self._kernels.pool(values[:, self._embedding], *bags, pooled)
         if self._linear:
-            term = self._term.empty(len(batch))
+            term = self._term.empty(len(batch), 1, self._outputs)
             bags = inverse, self._sample_offsets(batch), batch.values
-            self._kernels.pool(values[:, self._weight], *bags, term.reshape(len(batch), 1, 1))
-            logits += term
+            self._kernels.pool(values[:, self._weight], *bags, term)
+            logits += term.reshape(logits.shape)
 
     def fill_features(self, params: Params, batch: Batch, features: Array) -> None:
         """The batch's own and then, with CVM, two for each slot."""
@@ -96,7 +91,7 @@ class Slots:
             self._kernels.merge(pooled_grads, *bags, 1.0, grads[:, self._embedding])
         if self._linear:
             bags = inverse, self._sample_offsets(batch), batch.values
-            by_sample = logit_grads.reshape(len(batch), 1, 1)
+            by_sample = logit_grads.reshape(len(batch), 1, self._outputs)
             self._kernels.merge(by_sample, *bags, 1.0, grads[:, self._weight])
         return {TABLE: grads}
 

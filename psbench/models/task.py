@@ -11,12 +11,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from psbench.data import metrics
 from psbench.data.batch import Batch
+from psbench.data.dataset import Dataset
+from psbench.data.objectives import BINARY, Number, Objective
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.models.base import Model
+from psbench.record import Metric
 from psbench_kernels import Array
 
 
@@ -26,11 +28,17 @@ class DataShape:
 
     dense_features: int
     slots: int
+    classes: int = 2  # of the label; 0 if it is a number
     _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def _of(cls, rows: Batch, vocabulary: Vocabulary) -> "DataShape":
-        return cls(dense_features=rows.dense.shape[1], slots=rows.slots, _vocabulary=vocabulary)
+    def _of(cls, dataset: Dataset, vocabulary: Vocabulary) -> "DataShape":
+        return cls(
+            dense_features=dataset.train.dense.shape[1],
+            slots=dataset.train.slots,
+            classes=len(dataset.encoding.classes) if dataset.encoding else 2,
+            _vocabulary=vocabulary,
+        )
 
     @property
     def vocabulary_sizes(self) -> list[int]:
@@ -88,18 +96,29 @@ class OwnRows(Batch):
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
-    """`loss(outputs, targets)` is a mean over rows, by default the log loss of logits.
+    """`loss(outputs, targets)` is a mean over rows, and `metric(outputs, targets)` gets arrays.
 
-    `metric(outputs, targets)` gets NumPy arrays and is better when higher, by default AUC. `train`
-    and `test` are the user's own batches, in place of `--data`.
+    By default both suit the kind of label. `train` and `test` are the user's own batches, in place
+    of `--data`.
     """
 
     loss: Callable[[Any, Any], Any] | None = None
     metric: Callable[[Array, Array], float] | None = None
+    metric_name: str | None = None  # by default, the function's
+    higher_is_better: bool = True
     train: Iterable[Sequence[Any]] | None = None
     test: Iterable[Sequence[Any]] | None = None
     optimizer: Any = None  # the framework's own
     _wrapping: ClassVar[str]  # the call that trains it in the user's program, with {} for options
+    _objective: ClassVar[Objective] = BINARY  # `load_task` gives each task that of its data
+
+    @property
+    def _metric(self) -> Metric:
+        if not self.metric:
+            return self._objective.metric
+        name = self.metric_name or getattr(self.metric, "__name__", "")
+        name = "metric" if name in ("", "<lambda>") else name
+        return Metric(name, bool(self.higher_is_better), own=True)
 
     @property
     def _lr(self) -> float | None:
@@ -130,32 +149,29 @@ class Task(ABC):
     def _own_loss(self, outputs: Array, targets: Array) -> float: ...
 
 
-def scores(task: Task | None, targets: Array, outputs: Array) -> tuple[float | None, float | None]:
+def scores(
+    task: Task | None, objective: Objective, targets: Array, outputs: Array
+) -> tuple[float | None, float | None]:
     """The metric and the loss, or None where they are undefined."""
     if not (len(outputs) and np.isfinite(outputs).all()):
         return None, None
-    own_metric, own_loss = (task.metric, task.loss) if task else (None, None)
     if task and task._learned.get("by batch"):
         return _finite(outputs[:, 0].mean()), _finite(outputs[:, 1].mean())
-    if task and outputs.size != len(targets):
+    if task and outputs.size != len(targets) * math.prod(objective.shape):
         require_own_scores(task)
-    metric = (
-        own_metric(outputs, targets)
-        if own_metric
-        else metrics.auc(targets.ravel(), outputs.ravel())
-    )
-    loss = (
-        task._own_loss(outputs, targets)
-        if task and own_loss
-        else metrics.log_loss(targets.ravel(), outputs.ravel())
-    )
+
+    def usual(measure: Callable[[Array, Array], float | None]) -> float | None:
+        return measure(targets.ravel(), outputs.reshape(len(targets), *objective.shape))
+
+    metric = task.metric(outputs, targets) if task and task.metric else usual(objective.score)
+    loss = task._own_loss(outputs, targets) if task and task.loss else usual(objective.loss)
     return _finite(metric), _finite(loss)
 
 
 def require_own_scores(task: Task) -> None:
     if not (task.metric and task.loss):
         raise InputError(
-            "the model gives more than a logit a row: give its task a loss and a metric."
+            "the model has other outputs than the label needs: give its task a loss and a metric."
         )
 
 
@@ -163,7 +179,7 @@ def brings_batches(reference: str) -> bool:
     return not inspect.signature(_function(reference)).parameters
 
 
-def load_task(reference: str, *shape: DataShape) -> Task:
+def load_task(reference: str, objective: Objective, *shape: DataShape) -> Task:
     task = _function(reference)(*shape)
     if not isinstance(task, Task):
         raise InputError(
@@ -175,6 +191,8 @@ def load_task(reference: str, *shape: DataShape) -> Task:
             f"{reference} must either take one argument, the shape of psbench's data, or take none "
             "and give its task both train and test batches."
         )
+    # A user's model predicts a number in the label's own unit.
+    vars(task)["_objective"] = Number() if isinstance(objective, Number) else objective
     return task
 
 

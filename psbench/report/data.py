@@ -10,13 +10,15 @@ from rich.table import Column, Table
 from psbench.data import conversion
 from psbench.data.dataset import StoredRows
 from psbench.data.delimited import SEPARATORS
+from psbench.data.objectives import Binary
 from psbench.data.source import Source
-from psbench.report.terminal import printable
+from psbench.files import printable
 
 
 def summarise(source: Source, table: conversion.Table, rows: StoredRows) -> dict[str, Any]:
     """As --json prints it."""
     positives = keys = 0
+    encoding, binary = table.encoding, table.encoding.label_kind == Binary.kind
     seen = [np.empty(0, np.uint64)]
     for batch in rows.chunks(0, rows.count):
         positives += int(np.count_nonzero(batch.labels))
@@ -32,8 +34,10 @@ def summarise(source: Source, table: conversion.Table, rows: StoredRows) -> dict
         "separator": SEPARATORS.get(table.encoding.separator),  # of delimited text
         "header": table.encoding.header,
         "rows": rows.count,
-        "positives": positives,
-        "positive_label": table.positive_label,
+        "label_kind": encoding.label_kind,
+        "classes": encoding.spellings,
+        "positives": positives if binary else None,
+        "positive_label": encoding.spellings[1] if binary else None,
         "dense_features": sum(table.inputs.dense.values()),
         "slots": len(table.inputs.slots),
         "keys": keys,  # occurrences
@@ -48,12 +52,17 @@ def print_summary(summary: dict[str, Any]) -> None:
     console.width = min(console.width, 100) if console.is_terminal else 100
     header = "with a header" if summary["header"] else "no header"
     layout = f", {summary['separator']}-separated, {header}" if summary["separator"] else ""
-    share = summary["positives"] / summary["rows"]
+    share, label = 0.0, {"Label": "a number"}
+    if summary["label_kind"] == Binary.kind:
+        share = summary["positives"] / summary["rows"]
+        label = {"Positives": "{positives:,} ({share:.1%}), labelled {positive_label}"}
+    elif summary["classes"]:
+        label = {"Label": f"one of {len(summary['classes']):,} classes"}
     facts = {
         "File": "{path} ({files:,} files)" if summary["files"] > 1 else "{path}",
         "Format": "{format}" + layout,
         "Rows": "{rows:,}",
-        "Positives": "{positives:,} ({share:.1%}), labelled {positive_label}",
+        **label,
         "Features": "{dense_features} dense, {slots} categorical",
         "Keys": "{keys:,}, of which {unique_keys:,} are unique",
     }

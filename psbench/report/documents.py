@@ -11,9 +11,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from psbench.errors import InputError
+from psbench.files import as_cell, printable
+from psbench.record import AUC
 from psbench.report.study import Study, outcome
-from psbench.report.terminal import PHASES, TITLES, printable, result_rows, setup
-from psbench.report.verdict import bottlenecks, ranking, scope, verdict, winners, winning_recipe
+from psbench.report.terminal import PHASES, footnotes, legend, result_rows, setup, titles
+from psbench.report.verdict import (
+    bottlenecks,
+    ranking,
+    scope,
+    standing,
+    verdict,
+    winners,
+    winning_recipe,
+)
 
 _MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
 _PLAIN_COLUMNS = (
@@ -48,6 +58,7 @@ def spreadsheet(study: Study) -> str:
     rows = []
     for run in study.runs:
         record, cluster = run.record, run.record.cluster
+        as_auc, best = record.metric == AUC or record.metric.own, winners(record)
         causes = {found.strategy: found.cause for found in bottlenecks(record)}
         shared = {
             "started": record.started,
@@ -56,19 +67,30 @@ def spreadsheet(study: Study) -> str:
             "nodes": cluster.nodes,
             "network": cluster.network,
             "straggler": record.config.get("straggler"),
-            "target_auc": record.target_auc,
+            "target_auc": record.target if as_auc else None,
         }
         # An axis such as `servers` or `lr` is what was asked; the column of that name is what ran.
         shared |= {f"axis_{axis}": value for axis, value in run.at.items() if axis not in shared}
         for result in record.results:
-            row = shared | {name: getattr(result, name) for name in _PLAIN_COLUMNS}
+            own = vars(result) | {"auc": None, "log_loss": None}
+            if as_auc:
+                own |= {"auc": result.score, "log_loss": result.loss}
+            row = shared | {name: own[name] for name in _PLAIN_COLUMNS}
             row |= {f"{phase}_s": (result.phases_s or {}).get(phase) for phase in PHASES}
             row |= {
                 "repeats": len(result.repeats),
                 "staleness_mean": (result.staleness or {}).get("mean"),
                 "check_passed": result.check and result.check.passed,
-                "wins": result in winners(record),
+                "wins": result in best,
                 "bottleneck": causes.get(result.strategy),
+                "outcome": standing(record, best) if result in best else None,
+                "metric": record.metric.name,
+                "higher_is_better": record.metric.higher_is_better,
+                "target": record.target,
+                "score": result.score,
+                "loss": result.loss,
+                "steady_samples_per_s": result.steady_samples_per_s,
+                "crosses_nodes": result.crosses_nodes,
             }
             rows.append({_inert(name): _inert(value) for name, value in row.items()})
     stream = io.StringIO()
@@ -93,10 +115,7 @@ def save_page(study: Study, path: Path | str) -> None:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
-    if not isinstance(value, str):
-        return value
-    return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)
+    return as_cell(value) if isinstance(value, str) else value
 
 
 def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **extras: Any) -> str:
@@ -119,6 +138,10 @@ def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **ext
         winning_recipe,
         setup,
         result_rows,
+        titles,
+        legend,
+        footnotes,
+        standing,
     )
     environment.globals |= {helper.__name__: helper for helper in helpers} | extras
-    return environment.get_template(template).render(study=study, titles=TITLES)
+    return environment.get_template(template).render(study=study)

@@ -6,6 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from statistics import median
 from typing import Any
 
@@ -16,9 +17,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from psbench.files import printable
 from psbench.record import Record, Result
 from psbench.report.study import Run, Study, outcome
-from psbench.report.terminal import PHASES, printable
+from psbench.report.terminal import PHASES
 from psbench.report.verdict import ranking, scope
 
 _COLOURS = {
@@ -36,6 +38,7 @@ _COLOURS = {
 }
 _OTHER_COLOURS = ("#0f766e", "#a21caf", "#a16207", "#4338ca", "#9f1239")
 _PHASE_COLOURS = ("#1e3a8a", "#3b82f6", "#93c5fd", "#5eead4", "#f59e0b")
+_BAR = 0.4  # of a row, to leave room for its label
 _INK, _FAINT = "#1f2937", "#e5e7eb"
 _STYLE: Any = {
     "text.parse_math": False,  # users' text is never a formula
@@ -76,7 +79,7 @@ def overview(study: Study, kind: str) -> bytes:
         columns, rows = study.grid()
         with _figure(1.2 + 2.5 * len(columns), 0.9 + 1.15 * len(rows)) as figure:
             _winners(figure.subplots(), columns, rows)
-            figure.suptitle("First to the target AUC", fontweight="bold")
+            figure.suptitle("First to the target", fontweight="bold")
             figure.supxlabel(_hardware(study), size=8.5)
             return _saved(figure, kind)
     with _figure(10, 4) as figure:
@@ -102,44 +105,54 @@ def race(axes: Axes, record: Record) -> None:
         times = [r.time_to_target_s for r in result.repeats if r.time_to_target_s]
         shade, seconds = colour(result.strategy), result.time_to_target_s
         if seconds:
-            axes.barh(place, seconds, 0.62, color=shade)
+            axes.barh(place, seconds, _BAR, color=shade)
             note = f"{seconds:.3g} s"
         else:
             seconds = median(repeat.seconds for repeat in result.repeats)
-            axes.barh(place, seconds, 0.62, fill=False, hatch="////", edgecolor=shade)
+            axes.barh(place, seconds, _BAR, fill=False, hatch="////", edgecolor=shade)
             note = "missed"
         axes.plot(times, [place] * len(times), "o", ms=4, mfc="white", mec=_INK)
-        end = (max([seconds, *times]), place)
-        axes.annotate(note, end, (6, 0), textcoords="offset points", va="center")
+        # Above the bar's end, where no dot can lie.
+        lifted: Any = {"textcoords": "offset points", "ha": "center", "va": "bottom", "size": 9}
+        axes.annotate(note, (seconds, place - _BAR / 2), (0, 1), **lifted)
     _name_rows(axes, [result.strategy for result in ranked])
-    axes.margins(x=0.2)
-    axes.set_xlabel(f"seconds to AUC {record.target_auc:.4f}" if record.target_auc else "no target")
+    axes.margins(x=0.1)
+    axes.set_ylim(len(ranked) - 0.6, -0.7)
+    goal = f"seconds to {record.metric.at(record.target)}"
+    axes.set_xlabel("no target" if record.target is None else _wrapped(goal, 48))
 
 
 def curves(axes: Axes, record: Record, against: str) -> None:
-    """AUC against seconds or samples: the median over repeats at each evaluation."""
+    """The score against seconds or samples: the median over the repeats that were still going."""
     seen = []
     for result in _measured(record):
-        marks = list(zip(*(repeat.curve for repeat in result.repeats), strict=False))
+        stops = zip_longest(*(repeat.curve for repeat in result.repeats))
+        going = [[point for point in stop if point] for stop in stops]
+        marks = [mark for mark in going if 2 * len(mark) >= len(result.repeats)]
         x = [median(getattr(point, against) for point in mark) for mark in marks]
-        y = [np.median(np.array([point.auc for point in mark], float)) for mark in marks]
-        state = " (missed)" if record.target_auc and not result.time_to_target_s else ""
+        y = [np.median(np.array([point.score for point in mark], float)) for mark in marks]
+        state = " (missed)" if record.target is not None and not result.time_to_target_s else ""
         state = " (diverged)" if result.diverged else state
         if result.check and not result.check.passed:
             state = " (failed its check)"
         _line(axes, x, y, result.strategy, state)
         if state:
             axes.plot(x[-1:], y[-1:], "x", ms=8, mew=2, color=colour(result.strategy))
-        seen += [auc for auc in y[1:] if np.isfinite(auc)]
-    if record.target_auc:
-        axes.axhline(record.target_auc, color=_INK, lw=0.8, ls=":", label="target")
-        seen.append(record.target_auc)
+        seen += [score for score in y[1:] if np.isfinite(score)]
+    if record.target is not None:
+        axes.axhline(record.target, color=_INK, lw=0.8, ls=":", label="target")
+        seen.append(record.target)
     if seen:  # the untrained point would leave the race a sliver of the plot
         span = max(max(seen) - min(seen), 0.01)
-        axes.set_ylim(min(seen) - 0.3 * span, max(seen) + 0.08 * span)
+        below, above = (0.3, 0.08) if record.metric.higher_is_better else (0.08, 0.3)
+        axes.set_ylim(min(seen) - below * span, max(seen) + above * span)
     if against == "samples":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set(xlabel=against, ylabel="AUC on held-out rows", xlim=(0, None))
+    axes.set(
+        xlabel=against,
+        ylabel=_wrapped(f"{record.metric.name} on held-out rows", 32),
+        xlim=(0, None),
+    )
     _finish(axes)
 
 
@@ -163,7 +176,7 @@ def staleness(axes: Axes, results: list[Result]) -> None:
     for place, result in enumerate(results):
         counts = np.array(result.staleness_histogram)
         x = np.arange(len(counts)) - 0.4 + (place + 0.5) * width
-        shade, name = colour(result.strategy), printable(result.strategy)
+        shade, name = colour(result.strategy), _wrapped(result.strategy, 40)
         alpha = 1 if result.strategy in _COLOURS else 0.55
         axes.bar(x, counts / counts.sum(), width, color=shade, alpha=alpha, label=name)
     names = [str(n) if n < 2 else f"{2 ** (n - 1)}-{2**n - 1}" for n in range(bins)]
@@ -179,7 +192,7 @@ def server_load(axes: Axes, results: list[Result]) -> None:
         run_s = median(repeat.seconds for repeat in result.repeats)
         x = np.arange(len(result.server_loads)) - 0.4 + (place + 0.5) * width
         busy = [server.busy_s / run_s for server in result.server_loads]
-        shade, name = colour(result.strategy), printable(result.strategy)
+        shade, name = colour(result.strategy), _wrapped(result.strategy, 40)
         alpha = 1 if result.strategy in _COLOURS else 0.55
         axes.bar(x, busy, width * 0.9, color=shade, alpha=alpha, label=name)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -249,7 +262,7 @@ def _measured(record: Record) -> list[Result]:
 
 def _line(axes: Axes, x: Any, y: Any, strategy: str, note: str = "") -> None:
     style = "--" if "+" in strategy or "#" in strategy else "-"
-    label = printable(strategy) + note
+    label = _wrapped(strategy + note, 40)
     axes.plot(x, y, style, marker="o", ms=3, lw=1.6, color=colour(strategy), label=label)
 
 

@@ -9,12 +9,14 @@ from statistics import fmean, variance
 from typing import Any, NamedTuple
 
 from psbench.bench import RunSettings
+from psbench.bench.evidence import LEAST_REPEATS, t_95
 from psbench.config import flag
 from psbench.errors import InputError
-from psbench.record import INCIDENTAL, Record, Result, crossing
-from psbench.report.verdict import LEAST_REPEATS, counted, leaders, margin, ranking, t_95, winners
+from psbench.record import INCIDENTAL, Metric, Record, Result, crossing
+from psbench.report.verdict import across_nodes, counted, judge, ranking, standing, winners
 
-_AUC_TOLERANCE = 0.002
+_SCORE_TOLERANCE = 0.002  # of a score above 1, that share of it
+_JOINTS = {"ahead": "", "equal": " = ", "undecided": " or "}
 
 
 class Outcome(NamedTuple):
@@ -53,8 +55,8 @@ class Study:
         self.runs = sorted(runs, key=lambda run: [_order(value) for value in run.at.values()])
 
     @classmethod
-    def read(cls, paths: Sequence[Path]) -> "Study":
-        """A folder stands for the .json files in it."""
+    def read(cls, paths: Sequence[Path], target: float | None = None) -> "Study":
+        """A folder stands for the .json files in it. A target decides each record again."""
         files = []
         for path in paths:
             found = sorted(path.glob("*.json")) if path.is_dir() else [path]
@@ -63,7 +65,12 @@ class Study:
                     f"{path} holds no .json record. Give the folder of a run or sweep."
                 )
             files += found
-        return cls([Record.read(file) for file in dict.fromkeys(files)])
+        records = [Record.read(file) for file in dict.fromkeys(files)]
+        if target is None:
+            return cls(records)
+        if len({record.metric for record in records}) > 1:
+            raise InputError("--target needs records of one metric. Report each metric's apart.")
+        return cls([record.with_target(target) for record in records])
 
     def grid(self) -> tuple[list[str], dict[str, list[Run | None]]]:
         """The columns' names, and the runs of each row. With several axes the first makes rows."""
@@ -91,9 +98,11 @@ class Study:
     def verdict(self) -> str:
         """Of several runs: who wins how many."""
         counts = Counter[str]()
-        for best in (winners(run.record) for run in self.runs):
-            name = f"{best[0].strategy} wins" if len(best) == 1 else "a tie in"
-            counts[name if best else "no winner is named in"] += 1
+        for record in (run.record for run in self.runs):
+            if len(best := winners(record)) > 1:
+                counts[f"the leaders are {standing(record, best)} in"] += 1
+            else:
+                counts[f"{best[0].strategy} wins" if best else "no winner is named in"] += 1
         ordered = sorted(counts, key=lambda name: (not name.endswith("wins"), -counts[name]))
         parts = [f"{name} {counts[name]}" for name in ordered]
         return f"Of {counted(len(self.runs), 'run')}, {'; '.join(parts)}."
@@ -104,15 +113,19 @@ def outcome(record: Record) -> Outcome:
     if not best:
         fastest = max(ranked, key=lambda result: result.samples_per_s or 0, default=None)
         return Outcome(None, "no winner", f"most samples/s: {fastest.strategy}" if fastest else "")
-    title, detail = " = ".join(r.strategy for r in best), f"{best[0].time_to_target_s:.3g} s"
+    detail, rivals = f"{best[0].time_to_target_s:.3g} s", [r for r in ranked if r is not best[0]]
     if len(best) > 1:
-        detail += ", a tie"
-    elif len(ranked) > 1 and ranked[1].time_to_target_s:
-        detail += f", {margin(best[0], ranked[1])[0]:.1f}× as soon as the next"
-    across, able = "", leaders([result for result in ranked if result.crosses_nodes])
-    if able and not any(result.crosses_nodes for result in best):
-        across = f"across nodes: {' = '.join(r.strategy for r in able)}"
-    return Outcome(best[0].strategy, title, detail, across)
+        detail += f", {standing(record, best)}"
+    elif rivals and rivals[0].time_to_target_s:
+        detail += f", {judge(record).margin(best[0], rivals[0]).ratio:.1f}× as soon as the next"
+    across = ""
+    if (able := across_nodes(record)) and not any(result.crosses_nodes for result in best):
+        across = f"across nodes: {_joined(record, able)}"
+    return Outcome(best[0].strategy, _joined(record, best), detail, across)
+
+
+def _joined(record: Record, leaders: list[Result]) -> str:
+    return _JOINTS[standing(record, leaders)].join(result.strategy for result in leaders)
 
 
 def _facts(record: Record) -> dict[str, Any]:
@@ -184,25 +197,42 @@ def changes(old: Record, new: Record, tolerance: float) -> list[Change]:
         raise InputError(
             "NEW has no strategy that OLD measured. Run both with the same --strategies."
         )
+    if not (old.metric == new.metric or (old.metric.own and new.metric.own)):
+        raise InputError(
+            f"OLD is scored by {old.metric.name} and NEW by {new.metric.name}. Compare like jobs."
+        )
+    # Both are timed to the old target, unless the new runs ended before it.
+    metric, raced = new.metric, old.raced or new.raced
+    target = min(old.target, new.target, key=metric.merit) if new.raced else old.target
     found: list[Change] = []
     for name in (result.strategy for result in old.results if result.strategy in sound[0]):
         if name in sound[1]:
-            found += _of_figures(sound[0][name], sound[1][name], old.target_auc, tolerance)
+            found += _of_times(sound[0][name], sound[1][name], target, metric, tolerance)
+            if not raced:  # a race ends at the target, whatever it could have reached
+                found += _of_scores(sound[0][name], sound[1][name], metric)
         elif name in entered:
             found.append(Change(name, "state", "ok", _state(entered[name]), "", "WORSE"))
         else:
             found.append(Change(name, "state", "ok", "not entered", "", "unknown"))
+    if old.raced and new.raced and old.target is not None and new.target is not None:
+        found.append(_of_targets(old.target, new.target, metric))
     return found
 
 
-def _of_figures(
-    old: Result, new: Result, target: float | None, tolerance: float
+def _of_targets(old: float, new: float, metric: Metric) -> Change:
+    """One pilot set each, so their noise is unknown."""
+    texts = metric.text(old), metric.text(new), f"{new - old:+.4f}"
+    return Change("all", f"target {metric.name}", *texts, "not judged")
+
+
+def _of_times(
+    old: Result, new: Result, target: float | None, metric: Metric, tolerance: float
 ) -> Iterator[Change]:
     speeds = [[repeat.samples_per_s for repeat in result.repeats] for result in (old, new)]
     yield _ratio(old.strategy, "samples/s", speeds, "{:,.0f}", tolerance, better=1)
 
-    # Both are timed to the old target, since each run sets its own. A miss counts as its run.
-    reached = [[crossing(r.curve, target) for r in result.repeats] for result in (old, new)]
+    # A miss counts as its whole run.
+    reached = [[crossing(r.curve, target, metric) for r in result.repeats] for result in (old, new)]
     if all(reached[0]) and not any(reached[1]):
         judgement = "WORSE" if min(map(len, reached)) >= LEAST_REPEATS else "too few repeats"
         yield Change(old.strategy, "time to target", "reached", "missed", "", judgement)
@@ -213,13 +243,16 @@ def _of_figures(
         ]
         yield _ratio(old.strategy, "time to target", times, "{:.3g} s", tolerance, better=-1)
 
-    aucs = [[r.auc for r in result.repeats if r.auc is not None] for result in (old, new)]
-    if all(aucs):
-        shift, noise = _shift(*aucs)
-        change = f"{shift:+.4f}" + (f" ± {noise:.4f}" if noise < math.inf else "")
-        means = [f"{fmean(side):.4f}" for side in aucs]
-        judgement = _judged(shift, noise, _AUC_TOLERANCE)
-        yield Change(old.strategy, "AUC", means[0], means[1], change, judgement)
+
+def _of_scores(old: Result, new: Result, metric: Metric) -> Iterator[Change]:
+    scores = [[r.score for r in result.repeats if r.score is not None] for result in (old, new)]
+    if all(scores):
+        shift, noise = _shift(*scores)
+        change = f"{round(shift, 4) + 0.0:+.4f}" + (f" ± {noise:.4f}" if noise < math.inf else "")
+        means = [fmean(side) for side in scores]
+        judgement = _judged(metric.merit(shift), noise, _SCORE_TOLERANCE * max(1, abs(means[0])))
+        before, after = map(metric.text, means)
+        yield Change(old.strategy, metric.name, before, after, change, judgement)
 
 
 def _ratio(

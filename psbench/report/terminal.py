@@ -11,28 +11,28 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from psbench.bench.evidence import LEAST_REPEATS
+from psbench.files import printable
 from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
-from psbench.record import CommRecord, Estimate, Record, Result
+from psbench.record import AUC, CommRecord, Estimate, Record, Result
 from psbench.report.study import Change, Study, outcome
 from psbench.report.verdict import (
-    LEAST_REPEATS,
     bottlenecks,
     counted,
     next_command,
     scope,
     verdict,
+    winners,
     winning_recipe,
 )
 from psbench.traffic import Site
 
 WIDTH = 100
 PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}
-TITLES = ("roles", "samples/s", "±", "vs single", "AUC", "time to target", "bytes/sample", "check")
-_LEGEND = (
-    "roles: workers (w) compute gradients, servers (s) hold weights. ±: half the range over "
-    "repeats. AUC: accuracy on held-out rows, from 0.5 (guessing) to 1. % of a worker's time: "
-    "running the model, pulling weights, pushing gradients, applying them, waiting for "
-    "others. check: whether a separate test proved the strategy's arithmetic."
+_LONGEST_TITLE = 8  # of a metric, in the table
+_SHARES_LEGEND = (
+    " % of a worker's time: running the model, pulling weights, pushing gradients, applying them, "
+    "waiting for others."
 )
 _COMM_TITLES = ("roles", "bytes", "ms", "±", "MB/s", "MPI ms", "of MPI", "updating ms", "wrong")
 _FORECAST_TITLES = ("workers", "servers", "predicted samples/s", "lost to network", "MB a node")
@@ -46,11 +46,6 @@ def console(stderr: bool = False) -> Console:
     return plain
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def say(*lines: str, stderr: bool = False) -> None:
     for line in lines:
         console(stderr).print(printable(line))
@@ -60,14 +55,14 @@ def print_record(record: Record) -> None:
     out = console()
     say(*setup(record), "")
     out.print(_table(record))
-    say("", *_footnotes(record), _LEGEND, "", f"Verdict: {verdict(record)}")
+    say("", *footnotes(record), legend(record) + _SHARES_LEGEND, "", f"Verdict: {verdict(record)}")
     for found in bottlenecks(record):
         line = printable(f"{found.strategy}, {found.cause}: {found.evidence}.")
         out.print(textwrap.fill(line, WIDTH, initial_indent="  ", subsequent_indent="    "))
     out.print(f"Next: {next_command(record)}")
     out.print(printable(f"Record: {record.config.get('out')}"), soft_wrap=True)
     if lines := winning_recipe(record):
-        out.print("To train with the winner:")
+        out.print(printable(f"To train with {winners(record)[0].strategy}:"))
         for line in lines:
             out.print(printable(f"  {line}"), soft_wrap=True)
     say(*(f"Warning: {warning}" for warning in record.warnings), stderr=True)
@@ -98,22 +93,23 @@ def print_estimates(estimates: list[Estimate]) -> None:
             say(f"{estimate.strategy} would be skipped: {estimate.skipped}.")
     say(
         f"Estimate: about {sum(estimate.seconds for estimate in able):,.1f} s of training, scaled "
-        "from the first few steps; preparing, checks and evaluation add to it. Memory is an "
-        "estimate for the tables in the fullest machine or GPU; each rank's program, batches and "
-        "buffers add to it. No record was written."
+        "from the first few steps; preparing, checks, evaluation and a late arrival add to it. "
+        "Memory is an estimate for the tables in the fullest machine or GPU; each rank's program, "
+        "batches and buffers add to it. No record was written."
     )
 
 
 def print_changes(changes: list[Change], differences: list[str]) -> None:
     _print_table(("strategy", "figure", "old", "new", "change (95%)", ""), changes)
     worse = dict.fromkeys(change.strategy for change in changes if change.regressed)
+    say("Speeds and times are geometric means over the repeats.")
     say(*differences, f"Regression: {', '.join(worse)}." if worse else "No regression shown.")
     if any(change.judgement == "too few repeats" for change in changes):
         say(f"Noise cannot be told from fewer than {LEAST_REPEATS} repeats. Raise --repeats.")
 
 
 def _print_table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> None:
-    table = _ruled(*titles)
+    table = _ruled(*(Column(title, overflow="fold") for title in titles))
     for line in lines:
         table.add_row(*map(printable, line))
     console().print(table, "")
@@ -131,18 +127,25 @@ def setup(record: Record) -> list[str]:
     optimizers = "its own optimizer" if record.own_optimizer else optimizers
     per = "worker and step" if config["batch_size"] else "update"
     batch = f"{config['batch_size'] or config['global_batch'] or 0:,} per {per}"
-    epochs = config["samples"] / max(data.train_rows, 1)
+    if "batch_size" in str(config["search"]):
+        batch = "tuned batches"
+    length = config["cap"] if record.raced else config["samples"]
+    race = "Each run ends at the target, or after " if record.raced else ""
+    most = max((len(result.repeats) for result in record.results), default=0)
+    repeats = counted(config["repeats"], "repeat")
+    if most > config["repeats"]:
+        repeats = f"{config['repeats']} to {most} repeats"
     lines = [
         f"{config['model']} with {optimizers} on {printable(data.name)}, {scope(record)}",
-        f"{counted(config['samples'], 'sample')} ({epochs:.3g} × "
-        f"{counted(data.train_rows, 'row')}), {batch}, {counted(config['repeats'], 'repeat')}",
+        f"{race}{counted(length, 'sample')} ({length / max(data.train_rows, 1):.3g} × "
+        f"{counted(data.train_rows, 'row')}), {batch}, {repeats}",
     ]
     scoring = f"Scored on {counted(data.test_rows, 'held-out row')}"
-    if data.validation_rows:
+    if data.validation_rows and not record.raced:
         scoring += f" at the best point on {data.validation_rows:,} validation rows"
-    if record.target_auc:
-        scoring += f"; target AUC {record.target_auc:.4f}"
-    if data.best_auc:
+    if record.target is not None:
+        scoring += f"; target {record.metric.at(record.target)}"
+    if data.best_auc and record.metric == AUC:
         scoring += f"; best possible {data.best_auc:.4f}"
     if data.positive_label not in (None, "1"):
         scoring += f"; positive label {printable(data.positive_label)}"
@@ -152,25 +155,57 @@ def setup(record: Record) -> list[str]:
         if r.updates is not None and None not in (r.lr, r.sparse_lr, r.global_batch):
             rate = f"{r.lr:.3g}" + (f" (rows: {r.sparse_lr:.3g})" if r.sparse_lr != r.lr else "")
             steps = f"{counted(r.updates, 'update')} of {r.global_batch:,}"
-            schedules.setdefault(f"{steps} at learning rate {rate}", []).append(r.strategy)
+            tuned = next((trial.options for trial in r.tuning if trial.chosen), {})
+            own = "".join(f", {name.replace('_', ' ')} {value}" for name, value in tuned.items())
+            schedules.setdefault(f"{steps} at learning rate {rate}{own}", []).append(r.strategy)
     return lines + [f"  {', '.join(names)}: {text}" for text, names in schedules.items()]
 
 
-def _footnotes(record: Record) -> Iterator[str]:
+def titles(record: Record) -> tuple[str, ...]:
+    name = printable(record.metric.name)
+    score = name if len(name) <= _LONGEST_TITLE else "score"
+    return "roles", "samples/s", "±", "vs single", score, "time to target", "bytes/sample", "check"
+
+
+def legend(record: Record) -> str:
+    metric, title = record.metric, titles(record)[4]
+    name = "" if title == metric.name else f"{metric.name} "
+    better = "higher" if metric.higher_is_better else "lower"
+    chance = "" if record.chance is None else f", and guessing gives {record.chance:.4g}"
+    return (
+        "roles: workers (w) compute gradients, servers (s) hold weights. samples/s: from empty "
+        f"tables, so while rows are being made. ±: half the range over repeats. {title}: {name}on "
+        f"held-out rows; {better} is better{chance}. check: whether a separate test proved the "
+        "strategy's arithmetic."
+    )
+
+
+def footnotes(record: Record) -> Iterator[str]:
+    measured = [result for result in record.results if result.repeats]
+    steady = [
+        f"{r.strategy} {r.steady_samples_per_s:,.0f}" for r in measured if r.steady_samples_per_s
+    ]
+    if steady:
+        yield f"Steady samples/s, once the rows exist: {'; '.join(steady)}."
+    if local := [result.strategy for result in measured if not result.crosses_nodes]:
+        yield f"Cannot span nodes: {', '.join(local)}."
     if record.cluster.gpus and any(result.device == "cpu" for result in record.results):
-        yield "* ran on the CPU"
+        on_cpu = [result.strategy for result in record.results if result.device == "cpu"]
+        yield f"* ran on the CPU: {', '.join(on_cpu)}."
     for plain, packed in pairwise(record.results):
         if packed.compress and plain.bytes_per_sample and packed.bytes_per_sample:
-            cost = f", AUC {packed.auc - plain.auc:+.4f}" if packed.auc and plain.auc else ""
+            cost = ""
+            if packed.score is not None and plain.score is not None and not record.raced:
+                cost = f", {record.metric.name} {round(packed.score - plain.score, 4) + 0.0:+.4f}"
             change = packed.bytes_per_sample / plain.bytes_per_sample - 1
             yield f"{packed.compress} on {plain.strategy}: bytes {change:+.0%}{cost}"
 
 
 def _table(record: Record) -> Table:
-    table = _ruled(Column("strategy", no_wrap=True), padding=0)
+    table = _ruled(Column("strategy", overflow="fold"), padding=0)  # names give way to figures
     times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in PHASES.values())
-    titles = ["roles", "samples/s", "±", "vs\nsingle", "AUC", "time to\ntarget", "bytes/\nsample"]
-    for title in (*titles, times, "check"):
+    heads = ["roles", "samples/s", "±", "vs\nsingle", titles(record)[4], "time to\ntarget"]
+    for title in (*heads, "bytes/\nsample", times, "check"):
         table.add_column(title if title is times else " " + title, justify="right", no_wrap=True)
     for result, cells in result_rows(record):
         # A compressed entry stands right under its plain twin.
@@ -182,9 +217,9 @@ def _table(record: Record) -> Table:
 
 
 def result_rows(record: Record) -> list[tuple[Result, list[str]]]:
-    """Each strategy with its cells under `TITLES`."""
+    """Each strategy with its cells under `titles`."""
     single = next((r.samples_per_s for r in record.results if r.strategy == "single"), None)
-    return [(r, _cells(r, single, record.target_auc is not None)) for r in record.results]
+    return [(r, _cells(record, r, single)) for r in record.results]
 
 
 def _shares(result: Result) -> str:
@@ -197,12 +232,12 @@ def _shares(result: Result) -> str:
     )
 
 
-def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list[str]:
+def _cells(record: Record, result: Result, single_per_s: float | None) -> list[str]:
     if not (result.samples_per_s and result.repeats and result.check):
-        return ["", "skipped" if result.skipped else "not run", *[""] * (len(TITLES) - 2)]
+        return ["", "skipped" if result.skipped else "not run", *[""] * (len(titles(record)) - 2)]
     reached = sum(repeat.time_to_target_s is not None for repeat in result.repeats)
     seconds, to_target = result.time_to_target_s, "-"
-    if has_target:
+    if record.target is not None:
         to_target = f"{seconds:.{2 if seconds < 10 else 0}f}s" if seconds else "missed"
         if 0 < reached < len(result.repeats):
             to_target += f" {reached}/{len(result.repeats)}"
@@ -211,7 +246,7 @@ def _cells(result: Result, single_per_s: float | None, has_target: bool) -> list
         f"{result.samples_per_s:,.0f}",
         f"{result.spread:.0%}" if len(result.repeats) > 1 else "-",
         f"{result.samples_per_s / single_per_s:.2f}×" if single_per_s else "-",
-        "-" if result.diverged or result.auc is None else f"{result.auc:.4f}",
+        "-" if result.diverged or result.score is None else record.metric.text(result.score),
         "diverged" if result.diverged else to_target,
         _short(result.bytes_per_sample or 0),
         "ok" if result.check.passed else "FAILED",

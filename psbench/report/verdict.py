@@ -1,63 +1,44 @@
 """Who won, by how much and how surely, and what held each of the others back."""
 
-import math
-from statistics import fmean, median, median_low, stdev
+from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-import numpy as np
-
+from psbench.bench.budget import seconds_of
+from psbench.bench.evidence import EQUAL_WITHIN, LEAST_REPEATS, Judge, Margin, in_order
 from psbench.record import Record, Result, crossing
 
-LEAST_REPEATS = 3
-# Student's t for a two-sided 95% interval, by degrees of freedom. It is near linear in 1 / df.
-_T_95 = {math.inf: 1.960, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303}
 _CORES_FULL = 0.6  # of all cores' time: from there, ranks that share them hold each other up
 _STRAGGLING = "waiting for the slowest"
+_BUDGET_FACTOR = 4
 _FUNNEL = 1.5
 _STALE = 0.5  # mean updates
 
 
-def t_95(freedom: float) -> float:
-    return float(np.interp(1 / freedom, [1 / df for df in _T_95], list(_T_95.values())))
-
-
-def ratio_interval(
-    numerators: list[float], denominators: list[float]
-) -> tuple[float, float, float]:
-    """The geometric mean of paired ratios, and the ends of its 95% interval."""
-    logs = [math.log(a / b) for a, b in zip(numerators, denominators, strict=False)]
-    centre, half = fmean(logs), t_95(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
-    return math.exp(centre), math.exp(centre - half), math.exp(centre + half)
+def judge(record: Record) -> Judge:
+    return Judge(sequential=bool(record.config.get("budget")))
 
 
 def ranking(record: Record) -> list[Result]:
-    """The strategies that can be trusted: first to the target first, then the fastest."""
-    sound = [
-        r for r in record.results if r.repeats and not r.diverged and r.check and r.check.passed
-    ]
-    return sorted(sound, key=lambda r: (r.time_to_target_s or math.inf, -(r.samples_per_s or 0)))
-
-
-def leaders(ranked: list[Result]) -> list[Result]:
-    """The first to the target, with those that tie with it. Nobody, if nobody got there."""
-    if not ranked or ranked[0].time_to_target_s is None:
-        return []
-    return [ranked[0], *(rival for rival in ranked[1:] if not _beats(ranked[0], rival))]
+    return in_order(record.results)
 
 
 def winners(record: Record) -> list[Result]:
-    """The leaders, if there were enough repeats to tell."""
+    """Those that nobody is ahead of, if there were enough repeats to tell."""
     ranked = ranking(record)
     enough = all(len(result.repeats) >= LEAST_REPEATS for result in ranked)
-    return leaders(ranked) if enough else []
+    return judge(record).leaders(ranked) if enough else []
 
 
-def margin(first: Result, rival: Result) -> tuple[float, float, float]:
-    """How many times as long the rival takes, with its interval. A miss counts as its whole run."""
-    theirs, ours = (
-        [r.time_to_target_s or r.seconds for r in side.repeats] for side in (rival, first)
-    )
-    return ratio_interval(theirs, ours)
+def across_nodes(record: Record) -> list[Result]:
+    """The leaders among the strategies that can span nodes."""
+    return judge(record).leaders([result for result in ranking(record) if result.crosses_nodes])
+
+
+def standing(record: Record, leaders: list[Result]) -> str:
+    """One of the three outcomes: ahead, equal or undecided."""
+    if len(leaders) == 1:
+        return "ahead"
+    return "undecided" if any(judge(record).open_pairs(leaders)) else "equal"
 
 
 def verdict(record: Record) -> str:
@@ -74,7 +55,7 @@ def verdict(record: Record) -> str:
 
 
 def winning_recipe(record: Record) -> list[str]:
-    """The lines that train with the winner, or with the first of those that tie."""
+    """The lines that train with the winner, or with the first of the leaders."""
     return best[0].recipe if (best := winners(record)) else []
 
 
@@ -84,41 +65,58 @@ def _race(record: Record) -> str:
         return "No winner: no strategy both ran and passed its check without diverging."
     fastest = max(ranked, key=lambda result: result.samples_per_s or 0)
     aside = f"{fastest.strategy} had the most samples/s {scope(record)}."
-    if record.target_auc is None:
+    if record.target is None:
         return f"No winner: no strategy measurably learned, so there was no target. {aside}"
     if min(len(result.repeats) for result in ranked) < LEAST_REPEATS:
         return f"No winner is named from fewer than {LEAST_REPEATS} repeats (--repeats). {aside}"
-    best = leaders(ranked)
+    best, goal = winners(record), record.metric.at(record.target)
     if not best:
-        return f"No winner: no strategy reached AUC {record.target_auc:.4f} in most rounds. {aside}"
+        return f"No winner: no strategy reached {goal} in most rounds. {aside}"
 
-    first, where = best[0], scope(record)
-    if len(best) > 1:
+    first, where, outcome = best[0], scope(record), standing(record, best)
+    if outcome == "ahead":
+        others = [result for result in ranked if result is not first]
         sentence = (
-            f"{_listed(best)} tie to AUC {record.target_auc:.4f} {where}: {first.strategy} got "
-            f"there soonest ({first.time_to_target_s:.2f} s), but within the noise of "
-            f"{len(first.repeats)} repeats: {_longer(first, best[1])}."
+            f"{first.strategy} is ahead: it reaches {goal} first, in "
+            f"{first.time_to_target_s:.2f} s, {where}{_why(record, first, others)}."
+        )
+    elif outcome == "equal":
+        sentence = (
+            f"{_listed(best)} are equal within {EQUAL_WITHIN:.0%}: they reach {goal} in about "
+            f"{first.time_to_target_s:.2f} s, {where}; {_longer(record, first, best[1])}."
         )
     else:
+        pair = next(judge(record).open_pairs(best))
         sentence = (
-            f"{first.strategy} reaches AUC {record.target_auc:.4f} first, in "
-            f"{first.time_to_target_s:.2f} s, {where}{_why(first, ranked[1:])}."
+            f"Undecided between {_listed(best)}: {first.strategy} reaches {goal} soonest, in "
+            f"{first.time_to_target_s:.2f} s, {where}, but within the noise: beside "
+            f"{pair[0].strategy}, {_longer(record, *pair)}."
         )
-    sentences = [sentence]
-    scalable = [result for result in ranked if result.crosses_nodes]
-    if not any(result.crosses_nodes for result in best) and scalable:
-        if able := leaders(scalable):
-            leads = "tie" if len(able) > 1 else "leads"
-            sentences.append(f"Of the strategies that can span nodes, {_listed(able)} {leads}.")
-        else:
-            sentences.append("No strategy that can span nodes reached the target.")
-    if record.config.get("tune"):
-        sentences.append("Each strategy was tuned on validation rows.")
+    return " ".join([sentence, *_of_many_nodes(record, best), _of_the_effort(record)])
+
+
+def _of_many_nodes(record: Record, best: list[Result]) -> list[str]:
+    if any(r.crosses_nodes for r in best) or not any(r.crosses_nodes for r in ranking(record)):
+        return []
+    if not (able := across_nodes(record)):
+        return ["No strategy that can span nodes reached the target."]
+    said = {
+        "ahead": "{} is ahead",
+        "equal": f"{{}} are equal within {EQUAL_WITHIN:.0%}",
+        "undecided": "it is undecided between {}",
+    }[standing(record, able)]
+    return [f"Of the strategies that can span nodes, {said.format(_listed(able))}."]
+
+
+def _of_the_effort(record: Record) -> str:
+    tuning = "all have the same learning rate, not tuned"
+    if any(result.tuning for result in record.results):
+        tuning = "each strategy was tuned on validation rows"
     elif record.config.get("lr") is None:
-        sentences.append("Learning rates are defaults, not tuned.")
-    else:
-        sentences.append("All have the same learning rate, not tuned.")
-    return " ".join(sentences)
+        tuning = "learning rates are defaults, not tuned"
+    if budget := record.config.get("budget"):
+        return f"This took {record.elapsed_s or 0:.0f} s of a budget of {budget}; {tuning}."
+    return f"This is a quick look; {tuning}."
 
 
 def scope(record: Record) -> str:
@@ -138,15 +136,15 @@ def scope(record: Record) -> str:
 
 def next_command(record: Record) -> str:
     """The change to this run's command that would teach the most."""
-    cluster, repeats = record.cluster, record.config["repeats"]
-    if repeats < LEAST_REPEATS:
-        return f"add --repeats {LEAST_REPEATS}, to name a winner."
+    cluster, budget, best = record.cluster, record.config.get("budget"), winners(record)
+    if not budget:
+        minutes = max(10, round(_BUDGET_FACTOR * (record.elapsed_s or 0) / 60))
+        return f"add --budget {minutes}m to the same command, for a verdict that you can defend."
+    if not best or standing(record, best) == "undecided":
+        minutes = max(1, round(_BUDGET_FACTOR * seconds_of(str(budget)) / 60))
+        return f"give --budget {minutes}m, to decide it."
     if cluster.oversubscribed and cluster.cores > 1:
-        return f"start it with mpirun -n {cluster.cores}, so that each rank has a core."
-    if len(leaders(ranking(record))) > 1:
-        return f"add --repeats {2 * repeats + 1}, to break the tie."
-    if not record.config.get("tune"):
-        return "add --tune, to give each strategy its best learning rate and server count."
+        return f"run it again under mpirun -n {cluster.cores}, so that each rank has a core."
     if record.config.get("data") is None:
         return "add --data YOUR_FILE, to race on your own rows."
     return "start it on two machines (mpirun --hosts A,B), to see what the network changes."
@@ -156,33 +154,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _beats(first: Result, rival: Result) -> bool:
-    # A rival that missed the target needs at least its whole run, and counts as no faster.
-    ours = [repeat.time_to_target_s for repeat in first.repeats]
-    theirs = [repeat.time_to_target_s for repeat in rival.repeats]
-    if all(ours) and not any(theirs):
-        return True
-    if not all(ours):
-        return False
-    return margin(first, rival)[1] > 1
-
-
-def _longer(first: Result, rival: Result) -> str:
-    ratio, low, high = margin(first, rival)
-    missed = not all(repeat.time_to_target_s for repeat in first.repeats + rival.repeats)
-    note = ", a miss counting as its whole run" if missed else ""
+def _longer(record: Record, first: Result, rival: Result) -> str:
+    found = judge(record).margin(first, rival)
+    note = ", a miss counting as its whole run" if found.missed else ""
     return (
-        f"{rival.strategy} takes {ratio:.2f} times as long "
-        f"(95% interval {low:.2f} to {high:.2f}{note})"
+        f"{rival.strategy} takes {found.ratio:.2f} times as long ({_interval(found)} after "
+        f"{counted(found.rounds, 'round')}{note})"
     )
 
 
-def _why(first: Result, others: list[Result]) -> str:
+def _interval(found: Margin) -> str:
+    return f"95% interval {found.low:.2f} to {found.high:.2f}" if found.low else "no 95% interval"
+
+
+def _why(record: Record, first: Result, others: list[Result]) -> str:
     if not others:
         return ", with no rival"
     if others[0].time_to_target_s is None:
         return "; the others did not get there"
-    return f"; {_longer(first, others[0])}"
+    return f"; {_longer(record, first, others[0])}"
 
 
 def _listed(results: list[Result]) -> str:
@@ -222,7 +212,7 @@ def _cause(record: Record, loser: Result, winner: Result) -> tuple[str, str]:
 
 def _samples_needed(record: Record, result: Result) -> float:
     """A miss counts as its whole run."""
-    reached = (crossing(repeat.curve, record.target_auc) for repeat in result.repeats)
+    reached = (crossing(repeat.curve, record.target, record.metric) for repeat in result.repeats)
     return median(at[1] if at else result.samples or 1 for at in reached) or 1
 
 

@@ -11,14 +11,17 @@ from typing import Any, Generic, Protocol, Self, cast
 
 from psbench.cluster.devices import Devices, choose_devices
 from psbench.cluster.topology import Cluster
+from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
+from psbench.data.objectives import BINARY, Objective
 from psbench.data.source import Bar, DataOptions, Progress, quiet
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.models import MODELS
-from psbench.models.base import Model
-from psbench.models.task import DataShape, OwnRows, Task, load_task
+from psbench.models.base import Design, Model
+from psbench.models.task import DataShape, OwnRows, Task, load_task, scores
+from psbench.record import Metric
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Placement, place
 from psbench.runtime.settings import (
@@ -32,6 +35,7 @@ from psbench.runtime.settings import (
 from psbench.strategies.base import Job, Strategy
 from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Optimizer
+from psbench_kernels import Array
 
 
 class OwnModel(Model, Protocol):
@@ -68,9 +72,21 @@ class Plan(Generic[AnySettings]):
                 rows, self.dataset.vocabulary or Vocabulary(rows), self.checking
             )
         assert self.settings.model is not None
-        make = MODELS[self.settings.model]
-        ctr = self.settings.ctr_rule()
-        return make(self.dataset.train, backend or self.backend, dtype, self.settings.width, ctr)
+        rows, width, ctr = self.dataset.train, self.settings.width, self.settings.ctr_rule()
+        design = Design(rows, backend or self.backend, dtype, width, ctr, self.objective)
+        return MODELS[self.settings.model](design)
+
+    @property
+    def objective(self) -> Objective:
+        return self.task._objective if self.task else self.dataset.objective
+
+    @property
+    def metric(self) -> Metric:
+        return self.task._metric if self.task else self.objective.metric
+
+    def scores(self, rows: Batch, outputs: Array) -> tuple[float | None, float | None]:
+        """The metric and the loss, or None where they are undefined."""
+        return scores(self.task, self.objective, rows.labels, outputs)
 
     def job(self, placement: Placement, model: Model, seed: int, **more: Any) -> Job:
         """A fresh training of `model`."""
@@ -108,6 +124,8 @@ def make_plan(
     if devices.kind == "cuda-sim" and not settings.samples:  # it is slow, and there to check
         settings = replace(settings, epochs=settings.epochs or 1)
     dataset, backend = dataset or load_dataset(cluster, settings), devices.backend(cluster.rank)
+    if settings.table == "ctr" and dataset.objective != BINARY:
+        raise InputError("CTR rows count clicks, which need a binary label: drop --table ctr.")
     settings = sized_for(settings, len(dataset.train), cluster.size)
     settings = replace(settings, validation_rows=len(dataset.validation))
     if dataset.train.size_bytes <= devices.room_for_data_bytes(cluster.rank):
@@ -135,10 +153,10 @@ def _own_model(
     if settings.data or settings.workload:
         dataset = given or load_dataset(cluster, settings)
         vocabulary = dataset.vocabulary or Vocabulary(dataset.train)
-        shape = DataShape._of(dataset.train, vocabulary)
-        task = cluster.everyone.together(lambda: load_task(reference, shape))
+        shape = DataShape._of(dataset, vocabulary)
+        task = cluster.everyone.together(lambda: load_task(reference, dataset.objective, shape))
         return settings, replace(dataset, vocabulary=vocabulary), task
-    task = cluster.everyone.together(lambda: load_task(reference))
+    task = cluster.everyone.together(lambda: load_task(reference, BINARY))
     if given:
         return settings, given, task
     rows = cluster.everyone.together(lambda: OwnRows.of(task.train or (), "train"))
@@ -168,11 +186,13 @@ def _with_own_rate(settings: AnySettings, task: Task) -> AnySettings:
 
 def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
     """Collective. One rank of each machine prepares the data, and all of them map it."""
-    if settings.workload:
+    if settings.generated:
         return share_dataset(
             cluster, settings.workload, lambda _: _generated(settings, cluster.size)
         )
-    dataset = share_dataset(cluster, settings.data, partial(_prepared, settings))
+    dataset = share_dataset(
+        cluster, settings.data or settings.workload, partial(_prepared, settings)
+    )
     rows = len(dataset.train)
     set_aside = validation_rows(settings, rows, cluster.size)
     if set_aside >= rows:
@@ -208,9 +228,11 @@ def share_dataset(
 
 
 def _prepared(settings: DataOptions, progress: Progress) -> AbstractContextManager[Path]:
-    from psbench.data.prepare import prepared  # only this rank pays for importing the readers
+    # Only this rank pays for importing the readers.
+    from psbench.data.prepare import prepared
+    from psbench.data.purchases import prepared_purchases
 
-    return prepared(settings, progress)
+    return (prepared_purchases if settings.workload else prepared)(settings, progress)
 
 
 @contextmanager

@@ -66,6 +66,14 @@ class Settings(
     def flat(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.declared()}
 
+    @property
+    def generated(self) -> bool:
+        return self.workload in WORKLOADS
+
+    def fresh_rows(self, samples: int) -> int:
+        """How many rows to generate for a job of this length."""
+        return samples
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for first, second in _EXCLUSIVE:
@@ -100,8 +108,10 @@ def with_known_names(settings: AnySettings) -> AnySettings:
                 f"{settings.model} brings its own batches: drop --data and --workload."
             )
     elif settings.data is None:
-        workload = choose("workload", settings.workload or "ctr", WORKLOADS)
-    model = settings.model or (WORKLOADS[workload].model if workload else "deepfm")
+        workload = choose("workload", settings.workload or "ctr", [*WORKLOADS, "purchases"])
+        if settings.skew is not None and workload not in WORKLOADS:
+            raise InputError(f"the keys of {workload} are not generated: drop --skew.")
+    model = settings.model or (WORKLOADS[workload].model if workload in WORKLOADS else "deepfm")
     sparse_optimizer = settings.sparse_optimizer or settings.optimizer
     if settings.table == "ctr" and sparse_optimizer != settings.optimizer:
         raise InputError("CTR rows have a rule of their own: drop --sparse-optimizer.")
@@ -116,9 +126,8 @@ def generated_rows(settings: Settings, ranks: int) -> int:
     """Enough for one epoch of the run, within a bound on memory."""
     assert settings.workload is not None
     usual = WORKLOADS[settings.workload].samples
-    return min(
-        settings.samples or _default_samples(settings, 0, ranks), _MOST_GENERATED_SAMPLES * usual
-    )
+    samples = settings.samples or default_samples(settings, 0, ranks)
+    return min(settings.fresh_rows(samples), _MOST_GENERATED_SAMPLES * usual)
 
 
 def validation_rows(settings: Settings, rows: int, ranks: int) -> int:
@@ -126,7 +135,7 @@ def validation_rows(settings: Settings, rows: int, ranks: int) -> int:
     if settings.validation_rows is not None:
         return settings.validation_rows
     ours_to_choose = settings.samples is None and settings.epochs is None
-    return rows // 10 if ours_to_choose and _default_samples(settings, rows, ranks) > rows else 0
+    return rows // 10 if ours_to_choose and default_samples(settings, rows, ranks) > rows else 0
 
 
 def sized_for(settings: AnySettings, rows: int, ranks: int) -> AnySettings:
@@ -134,7 +143,7 @@ def sized_for(settings: AnySettings, rows: int, ranks: int) -> AnySettings:
     if settings.epochs:
         samples = settings.epochs * rows
     else:
-        samples = settings.samples or _default_samples(settings, rows, ranks)
+        samples = settings.samples or default_samples(settings, rows, ranks)
     batch_size = None if settings.global_batch else _batch_size(settings, rows, ranks)
     steps = samples // (ranks * (batch_size or settings.global_batch or 1))
     flags = dict(settings.strategy_flags)
@@ -173,7 +182,7 @@ def _batch_size(settings: Settings, rows: int, ranks: int) -> int:
         return settings.batch_size
     if settings.global_batch:
         return max(1, settings.global_batch // ranks)
-    if settings.workload:
+    if settings.workload in WORKLOADS:
         return WORKLOADS[settings.workload].batch_size * _scale(settings)
     fitting = max(
         _SMALLEST_BATCH, min(rows // (ranks * _STEPS_PER_EPOCH), _LARGEST_BATCH * _scale(settings))
@@ -181,8 +190,8 @@ def _batch_size(settings: Settings, rows: int, ranks: int) -> int:
     return 1 << (fitting.bit_length() - 1)
 
 
-def _default_samples(settings: Settings, rows: int, ranks: int) -> int:
-    if settings.workload:
+def default_samples(settings: Settings, rows: int, ranks: int) -> int:
+    if settings.workload in WORKLOADS:
         return WORKLOADS[settings.workload].samples * math.ceil(ranks / 8) * _scale(settings)
     batch_size = _batch_size(settings, rows, ranks)
     to_time = min(_BATCHES_TO_TIME * batch_size, _SAMPLES_TO_TIME)

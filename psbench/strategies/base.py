@@ -60,8 +60,13 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interval(Option):
-    """A number of steps. Unless it is given, it is `usual`, or fewer in a short run."""
+class Steps(Option):
+    """A number of steps that trades accuracy for speed, and that tuning therefore searches."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interval(Steps):
+    """Unless it is given, it is `usual`, or fewer in a short run."""
 
     default: None = None
     type: Any = int | None

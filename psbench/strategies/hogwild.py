@@ -77,9 +77,12 @@ class Hogwild(Strategy):
         self.meter.switch("wait")
         self._meet(None)
 
-    def close(self) -> None:
+    def pause(self) -> None:
+        super().pause()
         # Every worker holds the one table, so each reports what all of them applied to it.
         self.meter.tally.updates = self.meter.tally.pushes_applied = int(self._counters[_APPLIED])
+
+    def close(self) -> None:
         self._memory.free()
 
     def _table(self, spec: TableSpec) -> DenseTable | SparseTable:

@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from psbench.config import Option
 from psbench.ps import Flag
 from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
-from psbench.strategies.base import Job, Pull, Strategy, Turn
+from psbench.strategies.base import Job, Pull, Steps, Strategy, Turn
 from psbench.tables.spec import Params, Push, TableSpec
 from psbench.traffic import Amounts, Layout, Sizes, computing, round_trip, with_buffers
 from psbench_kernels import Array
@@ -186,7 +185,7 @@ class BoundedServer(AsynchronousServer):
     """As asynchronous, but a worker too far ahead of the slowest waits for its reply."""
 
     defaults: ClassVar = {
-        "staleness": Option(3, "Steps by which a ps-ssp worker may lead the slowest.", least=0)
+        "staleness": Steps(3, "Steps by which a ps-ssp worker may lead the slowest.", least=0)
     }
     priced_like = "ps-async"  # and takes as much, since equal workers never reach the bound
 

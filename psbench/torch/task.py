@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from psbench.data import batch as data
+from psbench.data.objectives import Number
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import CannotRunError, InputError
 from psbench.library.reading import Data
@@ -70,9 +72,12 @@ class Task(task.Task):
     def _loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if self.loss:
             return self.loss(outputs, targets)
-        return torch.nn.functional.binary_cross_entropy_with_logits(
-            outputs.reshape(targets.shape), targets.to(outputs.dtype)
-        )
+        if self._objective.shape:
+            return functional.cross_entropy(outputs, targets.long())
+        outputs, targets = outputs.reshape(targets.shape), targets.to(outputs.dtype)
+        if isinstance(self._objective, Number):
+            return functional.mse_loss(outputs, targets) / 2
+        return functional.binary_cross_entropy_with_logits(outputs, targets)
 
     @property
     def _optimizers(self) -> list[torch.optim.Optimizer]:

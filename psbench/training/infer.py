@@ -1,5 +1,6 @@
 """Predicting a file's rows with a checkpoint, under any strategy."""
 
+import csv
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from psbench.data.dataset import release_pages
 from psbench.data.prepare import prepared_unseen
 from psbench.data.source import Progress, Source, find_files
 from psbench.errors import DivergedError, InputError, PsbenchError
-from psbench.files import replacing, require_writable
+from psbench.files import as_cell, printable, replacing, require_writable
 from psbench.models.base import Model
 from psbench.runtime.loop import gathered_logits, predict
 from psbench.runtime.placement import Placement
@@ -57,13 +58,13 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
         data,
         lambda bar: prepared_unseen(Source.at(data, progress=bar), encoding, asked.cache_dir),
     )
+    dataset = replace(dataset, encoding=encoding)
     dataset = resuming.with_saved_vocabulary(cluster, folder, saved, dataset)
     for note in dataset.notes:
         progress(f"note: {note}", 0)
     plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
-    placement = (
-        place_strategy(plan, named) if named else _as_trained(plan, saved.settings["strategy"])
-    )
+    trained = saved.settings["strategy"]
+    placement = place_strategy(plan, named) if named else _as_trained(plan, trained, progress)
     model = plan.model(placement.backend)
 
     def work(strategy: Strategy) -> None:
@@ -88,10 +89,11 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     return len(dataset.train)
 
 
-def _as_trained(plan: Plan[TrainSettings], name: str) -> Placement:
+def _as_trained(plan: Plan[TrainSettings], name: str, progress: Progress) -> Placement:
     try:
         return place_strategy(plan, name)
-    except InputError:
+    except InputError as error:
+        progress(f"note: {error} Using {_RUNS_ANYWHERE}.", 0)
         return place_strategy(plan, _RUNS_ANYWHERE)
 
 
@@ -110,25 +112,29 @@ def _write(out: Path, rounds: Iterator[Array], plan: Plan[Any], progress: Progre
     done, rows, raw = 0, len(plan.dataset.train), plan.task and plan.task.loss
     try:
         with replacing(out) as file:
+            writer = csv.writer(file, lineterminator="\n")
             for outputs in rounds:
                 outputs = outputs.reshape(len(outputs), -1).astype(np.float64)
                 if not (finite := np.isfinite(outputs).all(axis=1)).all():
                     raise DivergedError(
                         f"the model's output for row {done + finite.argmin() + 1} is not finite."
                     )
-                names = [f"output_{number + 1}" for number in range(outputs.shape[1])]
-                if not raw:
-                    names, outputs = ["probability"], np.exp(-np.logaddexp(0, -outputs))
+                if raw:
+                    columns = {f"output_{n}": own for n, own in enumerate(outputs.T, start=1)}
+                else:
+                    columns = plan.objective.predictions(outputs.reshape(-1, *plan.objective.shape))
                 if not done:
-                    file.write(",".join(["row", *names]) + "\n")
-                line = ("{}" + ",{:.9g}" * len(names) + "\n").format
-                file.writelines(
-                    line(row, *own) for row, own in enumerate(outputs.tolist(), done + 1)
-                )
+                    writer.writerow(["row", *map(printable, columns)])
+                numbers = range(done + 1, done + 1 + len(outputs))
+                writer.writerows(zip(numbers, *map(_cells, columns.values()), strict=True))
                 done += len(outputs)
                 progress(f"{done:,} of {rows:,} rows", done / rows)
     except OSError as error:
         raise PsbenchError(f"cannot write {out}: {error.strerror}.") from error
+
+
+def _cells(column: Array) -> Iterator[str]:
+    return map(as_cell if column.dtype == object else "{:.9g}".format, column.tolist())
 
 
 def _check_out(out: Path, data: str) -> None:

@@ -114,7 +114,8 @@ def with_saved_vocabulary(
 
 def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
     """A position in the stream of rows means nothing in another stream."""
-    if saved.data_crc32 != dataset.crc32:
+    kinds = {own.label_kind for own in (saved.encoding, dataset.encoding) if own}
+    if saved.data_crc32 != dataset.crc32 or len(kinds) > 1:
         raise InputError(
             f"the training rows differ from those of the checkpoint in {folder}, which came from "
             f"{saved.settings['data']}. Give the same data, or train into another folder."

@@ -19,7 +19,7 @@ from psbench.data.dataset import release_pages
 from psbench.data.source import Progress
 from psbench.errors import DivergedError, InputError
 from psbench.models.base import Model
-from psbench.models.task import scores
+from psbench.record import Metric
 from psbench.runtime import loop
 from psbench.runtime.loop import gathered_logits
 from psbench.runtime.placement import Placement, Session
@@ -42,8 +42,10 @@ class Score:
 
     samples: int  # trained on
     rows: int
-    auc: float | None
-    log_loss: float | None
+    metric: Metric
+    score: float | None
+    loss_name: str
+    loss: float
 
 
 def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score | None:
@@ -138,7 +140,7 @@ class _Run:
                     f"{self.placement.name} diverged by {stop:,} samples: {error}. {kept}. "
                     "Lower --lr."
                 ) from error
-            line = f"{stop:,} of {total:,} samples, log loss {score.log_loss:.4f}"
+            line = f"{stop:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
             self.progress(line + ", shrunk" * ("shrink" in due) + ", saved" * saves, stop / total)
         return score
 
@@ -167,11 +169,19 @@ class _Run:
     def _score(self, session: Session, rows: Batch, samples: int) -> Score:
         logits = session.run(lambda strategy: gathered_logits(strategy, self.model, rows))
         outputs = np.empty(0) if logits is None else logits  # only the first worker has any
-        found = self.members.together(lambda: scores(self.plan.task, rows.labels, outputs))
-        auc, loss = self.members.broadcast(found)
+        found = self.members.together(lambda: self.plan.scores(rows, outputs))
+        score, loss = self.members.broadcast(found)
         if loss is None:
             raise DivergedError("its predictions are not finite")
-        return Score(samples=samples, rows=len(rows), auc=auc, log_loss=loss)
+        own_loss = self.plan.task and self.plan.task.loss
+        return Score(
+            samples=samples,
+            rows=len(rows),
+            metric=self.plan.metric,
+            score=score,
+            loss_name="loss" if own_loss else self.plan.objective.loss_name,
+            loss=loss,
+        )
 
 
 def _with_known_names(settings: TrainSettings) -> TrainSettings:
@@ -181,9 +191,10 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
     strategy = STRATEGIES.spelled(settings.strategy)
     settings.require_known_options([STRATEGIES[strategy]])
     settings = replace(settings, strategy=strategy, validation_rows=0)
-    if settings.data and not (settings.samples or settings.epochs):
-        settings = replace(settings, epochs=1)
     settings = with_known_names(settings)
+    from_a_file = (settings.data or settings.workload) and not settings.generated
+    if from_a_file and not (settings.samples or settings.epochs):
+        settings = replace(settings, epochs=1)
     if settings.shrink_every and settings.table != "ctr":
         raise InputError("--shrink-every evicts CTR rows: add --table ctr, or drop it.")
     return settings

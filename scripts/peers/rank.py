@@ -46,6 +46,6 @@ with on_all_ranks(RunSettings.timeout) as (cluster, _), socket.socket(socket.AF_
         found = measure(plan, placement, plan.model(placement.backend), [samples], repeat=0)
         if failed := audit(found, samples):
             raise RuntimeError(failed.detail)
-        speed, auc = samples / found.seconds, found.curve[-1].auc
+        speed, auc = samples / found.seconds, found.curve[-1].score
         reply = {"samples_per_s": speed, "auc": auc, "threads": found.threads}
         link.sendall(json.dumps(reply).encode() + b"\n")

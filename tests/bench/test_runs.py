@@ -10,7 +10,16 @@ import pytest
 
 from helpers import invoke, quiet, random_rows, small_plan, strict_json, write_table
 from psbench import machine
-from psbench.bench import RunSettings, footprint, measure, recording, runner, stragglers, tuning
+from psbench.bench import (
+    RunSettings,
+    budget,
+    footprint,
+    measure,
+    recording,
+    runner,
+    stragglers,
+    tuning,
+)
 from psbench.bench.sweeping import sweep
 from psbench.cluster.meter import Meter
 from psbench.errors import InputError, PsbenchError
@@ -36,30 +45,84 @@ def run(cluster, folder, **changes):
     return runner.run(cluster, settings, quiet)
 
 
-def test_tuning_scores_validation_rows_only_and_flags_the_edge(cluster, folder, monkeypatch):
+def test_tuning_scores_validation_rows_only_and_goes_past_a_bad_start(cluster, folder, monkeypatch):
     scored = set()
 
-    def watched(plan, *rest):
+    def watched(plan, *rest, **more):
         scored.add((len(plan.dataset.test), len(plan.dataset.validation)))
-        return measure.measure(plan, *rest)
+        return measure.measure(plan, *rest, **more)
 
     monkeypatch.setattr(tuning, "measure", watched)
-    record = run(cluster, folder, strategies="single,single", model="deepfm", tune=True, lr=0.001)
+    record = run(cluster, folder, strategies="single,single", model="deepfm", tune=True, lr=1e-4)
     assert (record.data.validation_rows, record.data.test_rows, scored) == (80, 200, {(80, 0)})
     first, twin = record.results
     assert (first.strategy, twin.strategy) == ("single", "single#2")
-    assert sorted(t.lr for t in first.tuning) == pytest.approx([0.001 * 3**k for k in range(-2, 3)])
     [best] = [trial for trial in first.tuning if trial.chosen]
-    assert first.lr == twin.lr == best.lr == pytest.approx(0.009)
-    assert any("single, single#2 is the highest" in warning for warning in record.warnings)
+    assert first.lr == twin.lr == best.lr > 20 * 1e-4
+    rates = [trial.lr for trial in first.tuning]
+    assert min(rates) < best.lr < max(rates)
+    assert {trial.batch_size for trial in first.tuning} == {32}  # it was given
+    assert all(trial.samples < 1024 for trial in first.tuning[1:])  # they arrived, or were dropped
+    assert not any("search" in warning for warning in record.warnings)
 
 
 @pytest.mark.mpi(min_size=4)
-def test_tuning_tries_server_counts_and_runs_the_best(cluster, folder):
-    [result] = run(cluster, folder, strategies="ps-async", tune=True, samples=256).results
-    assert {trial.servers for trial in result.tuning} >= {1, 2}
-    assert [(t.servers, t.lr) for t in result.tuning if t.chosen] == [(result.servers, result.lr)]
+@pytest.mark.parametrize(("name", "option"), [("ps-ssp", "staleness"), ("geo", "geo_steps")])
+def test_tuning_tries_what_decides_a_strategy_and_runs_the_best(cluster, folder, name, option):
+    flags = {"tune": True, "samples": 4096, "batch_size": None, "lr": 0.1}
+    [result] = run(cluster, folder, strategies=name, **flags).results
+    tried = [(t.servers, t.lr, t.batch_size, t.options[option]) for t in result.tuning]
+    assert all(len(set(values)) > 1 for values in zip(*tried, strict=True))
+    ran = result.servers, result.lr, result.global_batch, result.options[option]
+    assert [own for own, trial in zip(tried, result.tuning, strict=True) if trial.chosen] == [ran]
     assert result.check.passed
+
+
+@pytest.mark.mpi(min_size=3)
+def test_a_strategy_with_few_large_updates_is_late_and_not_a_miss(cluster, folder):
+    flags = {
+        "strategies": "single,allreduce",
+        "lr": 0.02,
+        "samples": 512,
+        "optimizer": "sgd",
+        "model": "fm",
+    }
+    fixed, raced = (run(cluster, folder, **flags, cap=cap) for cap in (None, 20_000))
+    assert [bool(result.time_to_target_s) for result in fixed.results] == [True, False]
+    single, late = raced.results
+    assert late.time_to_target_s
+    assert single.samples < 2 * 512 < late.samples < 20_000
+    assert raced.target > fixed.target > 0.5
+    assert all(result.check.passed and result.steady_samples_per_s for result in raced.results)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("budget_s", [1, 400])
+def test_a_budget_repeats_the_leaders_until_it_ends(cluster, folder, monkeypatch, budget_s):
+    now, said, rng = [0.0], [], np.random.default_rng(0)
+
+    def scripted(plan, placement, *rest, **more):
+        """Each run takes five seconds. The twins are noisy, and the third is far behind."""
+        now[0] += 5
+        found = measure.measure(plan, placement, *rest, **more)
+        pace = 1000 if placement.name == "allreduce" else np.exp(rng.normal(0, 0.3))
+        return replace(found, curve=[replace(p, seconds=pace * p.samples) for p in found.curve])
+
+    monkeypatch.setattr(runner, "measure", scripted)
+    for module in (runner, budget):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    flags = {"strategies": "single,single,allreduce", "budget": f"{budget_s}s", "search": "none"}
+    settings = RunSettings.of(
+        **given(folder, **flags, lr=0.1, cap=99_999, out=str(folder / "r.json"))
+    )
+    record = runner.run(cluster, settings, lambda doing, done: said.append(doing))
+    assert said[1].startswith(f"the plan for the {budget_s} s left")
+    first, twin, slow = (len(result.repeats) for result in record.results)
+    if budget_s == 1:
+        assert first == twin == slow == 1  # what --repeats asks for is always run
+    else:
+        assert slow < 10 < first == twin
+        assert budget_s - 10 < now[0] <= budget_s
 
 
 @pytest.mark.parametrize(
@@ -133,8 +196,8 @@ def test_without_room_for_single_a_synchronous_strategy_sets_the_target(
     record = run(cluster, folder, strategies="single,allreduce", lr=0.3)
     single, other = record.results
     assert (single.skipped, single.repeats) == ("table 'rows' needs 9 MB", [])
-    start = max(0.5, other.repeats[0].curve[0].auc)
-    assert record.target_auc == pytest.approx(start + 0.9 * (other.auc - start), abs=1e-4)
+    start = max(0.5, other.repeats[0].curve[0].score)
+    assert record.target == pytest.approx(start + 0.9 * (other.score - start), abs=1e-4)
 
 
 def test_tables_that_cannot_fit_are_skipped_before_they_are_filled(cluster, folder, monkeypatch):
@@ -166,7 +229,7 @@ def test_a_dry_run_estimates_and_writes_nothing(folder, capsys):
     flags = ("--data", folder / "table.csv", "--model", "logistic", "--out", folder / "r.json")
     assert invoke("run", "--dry-run", "--tune", "--strategies", "single,ps-sync", *flags) == 0
     out = capsys.readouterr().out
-    assert out.splitlines()[2].split()[::3] == ["single", "8"]
+    assert out.splitlines()[2].split()[::3] == ["single", "19"]
     assert "ps-sync would be skipped" in out
     assert "Estimate:" in out
     assert [path.name for path in folder.iterdir()] == ["table.csv"]

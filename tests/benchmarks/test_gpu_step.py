@@ -96,7 +96,7 @@ def test_single_against_pytorch(benchmark, cluster, capsys, monkeypatch):
 
     def one_round():
         run = measure(plan, placement, model, [len(plan.dataset.train)], repeat=0)
-        ours.append((run.seconds, run.curve[-1].auc))
+        ours.append((run.seconds, run.curve[-1].score))
         ways = [
             pytorch_training(torch, place, plan, placement.batch_size, way) for way in (True, False)
         ]

@@ -138,8 +138,8 @@ def test_a_users_model_is_checked_and_learns(
     )
     measured = [result for result in record.results if not result.skipped]
     assert [(r.strategy, r.check.detail) for r in measured if not r.check.passed] == []
-    assert min(result.auc for result in measured) > least
-    assert record.target_auc > least - 0.3
+    assert min(result.score for result in measured) > least
+    assert record.target > least - 0.3
     assert any("the metric of" in warning for warning in record.warnings) != from_file
 
 
@@ -205,7 +205,7 @@ def test_a_model_goes_from_a_verdict_through_training_to_an_export(
     train(cluster, given | {"samples": 2048}, lambda *_: None)
     score = train(cluster, given | {"resume": True}, lambda *_: None)
     if model.endswith("stock"):  # it draws no random numbers
-        assert score.auc == pytest.approx(record.results[1].repeats[0].curve[-1].auc, abs=1e-3)
+        assert score.score == pytest.approx(record.results[1].repeats[0].curve[-1].score, abs=1e-3)
 
     data, make = psbench.Data(folder / "t.csv"), imported("model", model)
     made = make(data.shape)
@@ -215,7 +215,7 @@ def test_a_model_goes_from_a_verdict_through_training_to_an_export(
     served = psbench.torch.load_exported(make(data.shape).module, folder / "model.safetensors")
     batch, labels = next(psbench.torch.batches(data, 1024, "test"))
     outputs = served(made.inputs(batch) if made.inputs else batch)
-    assert made.loss(outputs, labels).item() == pytest.approx(score.log_loss, rel=1e-4)
+    assert made.loss(outputs, labels).item() == pytest.approx(score.loss, rel=1e-4)
 
     asked = InferSettings(
         checkpoint=str(folder / "model"), data=str(folder / "t.csv"), out=str(folder / "p.csv")
@@ -242,7 +242,7 @@ def test_a_jax_model_trains_with_its_own_optimizer(cluster, tmp_path):
     given |= {"strategy": "ps-sync", "global_batch": 64}
     train(cluster, given | {"samples": 2048}, lambda *_: None)
     score = train(cluster, given | {"samples": 4096, "resume": True}, lambda *_: None)
-    assert score.auc == pytest.approx(record.results[1].repeats[0].curve[-1].auc, abs=1e-3)
+    assert score.score == pytest.approx(record.results[1].repeats[0].curve[-1].score, abs=1e-3)
 
 
 def test_a_check_of_a_users_model_can_fail(cluster, tmp_path):

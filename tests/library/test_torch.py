@@ -320,6 +320,7 @@ def test_a_copy_of_the_model_is_free_and_a_converted_model_is_refused(cluster):
             model.double()
             with pytest.raises(InputError, match="was replaced"):
                 worker.step()
+            model.float()  # or closing would be refused as well
 
     on_workers(program)
 

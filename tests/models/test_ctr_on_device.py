@@ -8,6 +8,7 @@ import pytest
 from backends.cuda_twins import device_backend
 from helpers import random_rows
 from psbench.models import MODELS
+from psbench.models.base import Design
 from psbench.tables.backend import reference_backend
 from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import Step
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.cuda
 
 def trained(name, backend):
     rows = random_rows(8, ids=12)
-    model = MODELS[name](rows, backend, "float64", 2, Ctr(embedx_threshold=0.15))
+    model = MODELS[name](Design(rows, backend, "float64", 2, Ctr(embedx_threshold=0.15)))
     store = Store.private(model.tables, backend)
     store.set_dense(model.initial_weights(seed=0))
     arrays = {part: getattr(rows, part) for part in ("labels", "dense", "keys", "offsets")}

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from helpers import random_rows
 from psbench.data.batch import Batch
+from psbench.data.objectives import BINARY, Classes, Number
 from psbench.models import MODELS
+from psbench.models.base import Design
 from psbench.models.slots import Slots
 from psbench.tables.backend import reference_backend
 from psbench.tables.ctr import Ctr
@@ -26,11 +28,12 @@ LAYOUTS = {
     "one slot": random_rows(6, slots=1),
 }
 
+OBJECTIVES = {"plain": BINARY, "number": Number(0.3, 2), "classes": Classes(("a", "b", "c"))}
 TABLES = {"plain": None, "ctr": Ctr(), "ctr without cvm": Ctr(cvm=False)}
 
 
-def prepared(name, batch, backend, dtype="float64", ctr=None):
-    model = MODELS[name](batch, backend, dtype, 3, ctr)
+def prepared(name, batch, backend, dtype="float64", ctr=None, objective=BINARY):
+    model = MODELS[name](Design(batch, backend, dtype, 3, ctr, objective))
     store = Store.private([replace(table, init_scale=0.5) for table in model.tables], backend)
     store.set_dense(model.initial_weights(seed=0))
     return model, store
@@ -38,11 +41,13 @@ def prepared(name, batch, backend, dtype="float64", ctr=None):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("name", "kind"), [(name, "plain") for name in MODELS] + [("deepfm", "ctr"), ("dlrm", "ctr")]
+    ("name", "kind"),
+    [(name, kind) for name in MODELS for kind in OBJECTIVES] + [("deepfm", "ctr"), ("dlrm", "ctr")],
 )
 def test_gradients_match_finite_differences(name, kind, layout):
     batch, rng = LAYOUTS[layout], np.random.default_rng(0)
-    model, store = prepared(name, batch, reference_backend(), ctr=TABLES[kind])
+    own = {"ctr": TABLES.get(kind), "objective": OBJECTIVES.get(kind, BINARY)}
+    model, store = prepared(name, batch, reference_backend(), **own)
     params = store.pull(model.keys(batch), create=True)
     weights = params.dense | {table: rows.values for table, rows in params.rows.items()}
     for array in weights.values():
@@ -58,7 +63,9 @@ def test_gradients_match_finite_differences(name, kind, layout):
             losses.append(float(model.gradients(params, batch)[0]))
         array += nudge
         assert (losses[0] - losses[1]) / 2 == pytest.approx(
-            (grads[table] * nudge).sum(), rel=1e-4, abs=0
+            (grads[table] * nudge).sum(),
+            rel=1e-4,
+            abs=5e-16,  # the rounding of a loss near 1
         )
 
 
@@ -77,7 +84,7 @@ def test_fused_deepfm_equals_the_numpy_reference(backend, rows, ids, shape, gaps
         batch = replace(batch, keys=batch.keys[kept], offsets=np.cumsum([0, *kept]))
     batch = batch.slice(1, rows + 1)
     fused, plain = (
-        MODELS["deepfm"](batch, b, dtype, width, TABLES[kind])
+        MODELS["deepfm"](Design(batch, b, dtype, width, TABLES[kind]))
         for b in (backend, reference_backend())
     )
     assert type(fused) is not type(plain)
@@ -135,7 +142,7 @@ def test_cvm_of_54_shows_and_8_clicks(backend):
     model, store = prepared("fm", batch, backend, "float32", Ctr())
     _, grads = model.gradients(store.pull(model.keys(batch), create=True), batch)
     store.update(grads, Step(1, len(batch)))
-    slots = Slots(batch, backend, "float32", width=3, linear=True, ctr=Ctr())
+    slots = Slots(Design(batch, backend, "float32", 3, Ctr()), linear=True)
     pooled, features, logits = (np.zeros(shape, "f4") for shape in [(54, 1, 3), (54, 2), 54])
     slots.forward(store.pull(model.keys(batch), create=False), batch, pooled, features, logits)
     assert features[0] == pytest.approx([4.007333, -1.810109], abs=1e-5)

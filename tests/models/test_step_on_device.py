@@ -9,6 +9,7 @@ import pytest
 from backends.cuda_twins import device_backend, usable_device
 from helpers import random_rows
 from psbench.models import MODELS
+from psbench.models.base import Design
 from psbench.tables.backend import reference_backend
 from psbench.tables.optimizers import Optimizer, Step
 from psbench.tables.sparse import SparseTable
@@ -31,7 +32,7 @@ def stream():
 def test_the_default_model_on_a_device_equals_the_reference():
     rows, results = random_rows(5), []
     for backend in (device_backend(), reference_backend()):
-        model, batch = MODELS["deepfm"](rows, backend, "float64", 3), rows.on(backend)
+        model, batch = MODELS["deepfm"](Design(rows, backend, "float64", 3)), rows.on(backend)
         store = Store.private(model.tables, backend)
         store.set_dense(model.initial_weights(seed=0))
         loss, grads = model.gradients(store.pull(model.keys(batch), create=True), batch)
@@ -49,7 +50,9 @@ def test_the_default_run_waits_in_one_step_of_twenty_at_most(stream, monkeypatch
         return lambda *args: kernel(*(getattr(arg, "memory", arg) for arg in args))
 
     backend, rng = device_backend(), np.random.default_rng(0)
-    [_, spec] = MODELS["deepfm"](random_rows(1, slots=SLOTS), backend, "float32", WIDTH).tables
+    [_, spec] = MODELS["deepfm"](
+        Design(random_rows(1, slots=SLOTS), backend, "float32", WIDTH)
+    ).tables
     backend.kernels = SimpleNamespace(
         find_or_insert=on_cpu(cpu.find_or_insert), reindex=on_cpu(cpu.reindex)
     )

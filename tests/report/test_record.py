@@ -15,6 +15,23 @@ def test_the_first_schema_is_read_and_survives_writing(tmp_path):
     assert Record.read(tmp_path / "again.json") == record
 
 
+def test_the_first_schema_keeps_its_figures_and_its_keys(tmp_path):
+    then, record = json.loads(RECORD_1.read_text()), Record.read(RECORD_1)
+    record.with_target(then["target_auc"]).write(tmp_path / "again.json")
+    now = json.loads((tmp_path / "again.json").read_text())
+    for old, new in zip(then["results"], now["results"], strict=True):
+        assert (new["score"], new["auc"], new["loss"]) == (old["auc"], old["auc"], old["log_loss"])
+        assert new["time_to_target_s"] == pytest.approx(old["time_to_target_s"])
+
+
+def test_the_first_schema_could_hold_a_users_negative_metric(tmp_path):
+    warning = "What is shown as AUC is the metric of own:task."
+    stored = json.loads(RECORD_1.read_text()) | {"target_auc": -0.97, "warnings": [warning]}
+    (tmp_path / "r.json").write_text(json.dumps(stored))
+    record = Record.read(tmp_path / "r.json")
+    assert record.metric.at(record.target) == "metric -0.9700"
+
+
 def test_a_later_field_is_ignored(tmp_path):
     (tmp_path / "r.json").write_text(json.dumps(json.loads(RECORD_1.read_text()) | {"new": 1}))
     assert Record.read(tmp_path / "r.json") == Record.read(RECORD_1)
@@ -26,10 +43,10 @@ def test_a_later_field_is_ignored(tmp_path):
         (lambda text: text[:900], "cut short"),
         (lambda text: "[1]", "not the record of a run"),
         (lambda text: '{"schema": 1}', "not the record of a run"),
-        (lambda text: text.replace('"schema": 1', '"schema": 2'), "Upgrade"),
+        (lambda text: text.replace('"schema": 1', '"schema": 3'), "Upgrade"),
         (lambda text: text.replace('"ranks": 8', '"ranks": "8"'), "cluster.ranks cannot be '8'"),
         (lambda text: text.replace('"ranks": 8,', ""), "cluster has no ranks"),
-        (lambda text: text.replace("0.7279", "NaN"), "target_auc cannot be nan"),
+        (lambda text: text.replace("0.7279", "NaN"), "target cannot be nan"),
         (lambda text: text.replace("3.2171060479977314", "0"), "a time or a speed of 0"),
     ],
 )

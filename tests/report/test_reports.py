@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -40,7 +41,7 @@ def slowed(result, factors):
 
 def missing(result):
     repeats = [
-        replace(repeat, time_to_target_s=None, curve=[replace(p, auc=0.6) for p in repeat.curve])
+        replace(repeat, time_to_target_s=None, curve=[replace(p, score=0.6) for p in repeat.curve])
         for repeat in result.repeats
     ]
     return replace(result, repeats=repeats, time_to_target_s=None)
@@ -91,7 +92,7 @@ def test_records_are_mapped_by_what_tells_them_apart():
             replace(
                 RECORD, data=replace(RECORD.data, name="dense"), config=RECORD.config | {"lr": 1}
             ),
-            replace(RECORD, config=RECORD.config | {"straggler": "1:4"}, target_auc=None),
+            replace(RECORD, config=RECORD.config | {"straggler": "1:4"}, target=None),
             RECORD,
         ]
     )
@@ -132,12 +133,34 @@ def test_users_text_stays_text_and_a_miss_is_shown(tmp_path):
     assert "<script>$\\x$" in "".join(ElementTree.fromstring(picture).itertext())
 
 
+def test_another_target_is_decided_from_the_stored_curves(capsys):
+    for target in (0.7, 0.99):
+        invoke("report", RECORD_1, "--target", target)
+    easier, harder = " ".join(capsys.readouterr().out.split()).split("Verdict: ")[1:]
+    assert "AUC 0.7000 " in easier
+    assert harder.startswith("No winner: no strategy reached AUC 0.9900")
+    times = [RECORD.with_target(t).results[0].time_to_target_s for t in (0.7, RECORD.target)]
+    assert times[0] < times[1]
+
+
+def test_a_long_name_cuts_no_figure_short(tmp_path, capsys):
+    name = "our_team.strategies:" + "VeryLong" * 6
+    replace(RECORD, results=[replace(HOGWILD, strategy=name), PS_SYNC]).write(tmp_path / "r.json")
+    invoke("report", tmp_path / "r.json")
+    out = capsys.readouterr().out
+    assert "…" not in out
+    assert re.search(rf" {HOGWILD.samples_per_s:,.0f} .* {HOGWILD.score:.4f} .* ok\n", out)
+    assert f"Cannot span nodes: {name}." in out
+    assert f"Cannot span nodes: {name}." in documents.html(Study.read([tmp_path]))
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
         (["--picture", "r.gif"], ".svg or .png"),
         (["--csv", RECORD_1.name], "could replace a record"),
         (["--csv", "."], "cannot write"),
+        (["--target", "0.4"], "no better than chance"),
         (["."], "holds no .json record"),
     ],
 )

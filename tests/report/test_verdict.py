@@ -1,34 +1,20 @@
-import numpy as np
 import pytest
-from scipy import stats
 
-from psbench.record import Check, ClusterFacts, DataFacts, Point, Record, Repeat, Result, crossing
-from psbench.report.verdict import ratio_interval, verdict
+from helpers import made_up_result as result
+from psbench.record import (
+    AUC,
+    Check,
+    ClusterFacts,
+    DataFacts,
+    Metric,
+    Point,
+    Record,
+    Result,
+    crossing,
+)
+from psbench.report.verdict import verdict
 
-
-def result(name, times, passed=True, **rest):
-    repeats = [
-        Repeat(
-            seed=0,
-            seconds=10,
-            samples_per_s=1,
-            auc=0.8,
-            log_loss=0.4,
-            time_to_target_s=time,
-            curve=[],
-        )
-        for time in times
-    ]
-    middle = sorted(times, key=lambda time: time or np.inf)[len(times) // 2]
-    check = Check(passed=passed, detail="")
-    return Result(
-        strategy=name,
-        repeats=repeats,
-        time_to_target_s=middle,
-        samples_per_s=1,
-        check=check,
-        **rest,
-    )
+FAILED = Check(passed=False, detail="")
 
 
 def said(*results, target=0.75):
@@ -60,40 +46,34 @@ def said(*results, target=0.75):
             config={"lr": None},
             cluster=cluster,
             data=data,
-            target_auc=target,
+            target=target,
             warnings=[],
             results=list(results),
         )
     )
 
 
-@pytest.mark.parametrize("repeats", [3, 4, 5, 6, 9, 20, 80])
-def test_the_interval_is_students(repeats):
-    first, second = np.random.default_rng(repeats).lognormal(size=(2, repeats))
-    expected = stats.ttest_rel(np.log(first), np.log(second)).confidence_interval()
-    assert np.log(ratio_interval(first, second)[1:]) == pytest.approx(tuple(expected), abs=0.01)
-
-
 def test_a_clear_winner_is_named_with_its_scope_and_a_choice_for_many_nodes():
     text = said(result("b", [2, 2.1, 2.2], crosses_nodes=True), result("a", [1, 1.1, 1.1]))
     assert text.startswith(
-        "a reaches AUC 0.7500 first, in 1.10 s, on one machine, with 8 ranks sharing 2 cores"
+        "a is ahead: it reaches AUC 0.7500 first, in 1.10 s, on one machine, with 8 ranks"
     )
-    assert "can span nodes, b leads" in text
-    assert "b takes 1.97 times as long (95% interval 1.84 to 2.11)" in text
-    assert "not tuned" in text
+    assert "can span nodes, b is ahead" in text
+    assert "b takes 1.97 times as long (95% interval 1.84 to 2.11 after 3 rounds)" in text
+    assert "quick look; learning rates are defaults, not tuned" in text
 
 
 @pytest.mark.parametrize(
     ("results", "start"),
     [
-        ([result("a", [1, 2, 1.5]), result("b", [1.9, 1.6, 1.7])], "a and b tie"),
-        ([result("a", [1, 1, None]), result("b", [5, 5, 5])], "a and b tie"),
-        ([result("a", [9, 3, 9]), result("b", [None] * 3)], "a reaches"),
+        ([result("a", [1, 2, 1.5]), result("b", [1.9, 1.6, 1.7])], "Undecided between a and b"),
+        ([result("a", [1] * 3), result("b", [1.02, 1.03, 1.02])], "a and b are equal within 5%"),
+        ([result("a", [1, 1, None]), result("b", [5, 5, 5])], "Undecided between a and b"),
+        ([result("a", [9, 3, 9]), result("b", [None] * 3)], "a is ahead"),
         ([result("a", [1, 1]), result("b", [5, 5])], "No winner is named from fewer than 3"),
         ([result("a", [None] * 3)], "No winner: no strategy reached"),
-        ([result("a", [1] * 3, passed=False), result("b", [5] * 3)], "b reaches"),
-        ([result("a", [1] * 3, diverged=True), result("b", [5] * 3)], "b reaches"),
+        ([result("a", [1] * 3, check=FAILED), result("b", [5] * 3)], "b is ahead"),
+        ([result("a", [1] * 3, diverged=True), result("b", [5] * 3)], "b is ahead"),
         ([Result(strategy="a", skipped="why")], "No winner"),
     ],
 )
@@ -104,10 +84,11 @@ def test_nothing_is_claimed_that_was_not_shown(results, start):
 @pytest.mark.parametrize(
     ("target", "seconds"), [(0.6, 1), (0.7, 2), (0.75, 5.5), (0.9, None), (0.5, None)]
 )
-def test_time_to_target_is_the_first_crossing(target, seconds):
+@pytest.mark.parametrize(("metric", "sign"), [(AUC, 1), (Metric("error", False), -1)])
+def test_time_to_target_is_the_first_crossing(target, seconds, metric, sign):
     curve = [
-        Point(samples=0, seconds=2 * step, auc=auc, log_loss=0, validation_log_loss=None)
-        for step, auc in enumerate([0.5, 0.7, 0.6, 0.8])
+        Point(samples=0, seconds=2 * step, score=sign * score, loss=0)
+        for step, score in enumerate([0.5, 0.7, 0.6, 0.8])
     ]
-    reached = crossing(curve, target)
+    reached = crossing(curve, sign * target, metric)
     assert (reached and reached[0]) == pytest.approx(seconds)

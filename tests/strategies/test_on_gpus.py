@@ -46,10 +46,10 @@ def tiny_plan(cluster, devices, **settings):
 def test_every_strategy_passes_its_check_and_trains(cluster, backend, devices, name):
     plan = tiny_plan(cluster, devices)
     assert_passes(plan, name)
-    loss = measured(plan, name).curve[-1].log_loss
+    loss = measured(plan, name).curve[-1].loss
     if STRATEGIES[name].synchronous:
         on_cpu = replace(plan, backend=backend, devices=type(devices)())
-        assert loss == pytest.approx(measured(on_cpu, name).curve[-1].log_loss, rel=1e-3)
+        assert loss == pytest.approx(measured(on_cpu, name).curve[-1].loss, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_every_strategy_passes_its_check_and_trains(cluster, backend, devices, n
 )
 def test_servers_on_the_cpu_groups_and_compression_change_nothing(cluster, devices, settings):
     plain, changed = (measured(tiny_plan(cluster, devices, **s), "hybrid") for s in ({}, settings))
-    assert changed.curve[-1].log_loss == pytest.approx(plain.curve[-1].log_loss, rel=1e-2)
+    assert changed.curve[-1].loss == pytest.approx(plain.curve[-1].loss, rel=1e-2)
 
 
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "mlp"])

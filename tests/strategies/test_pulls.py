@@ -100,8 +100,8 @@ def test_opening_pulls_ahead_trains_every_sample_and_changes_no_synchronous_resu
     plain = measured(plan, name).curve[-1]
     monkeypatch.setitem(STRATEGIES, name, Ahead)
     ahead = measured(plan, name).curve[-1]
-    assert ahead.auc > plain.auc - 0.05
-    assert ahead.log_loss == plain.log_loss or not Ahead.synchronous
+    assert ahead.score > plain.score - 0.05
+    assert ahead.loss == plain.loss or not Ahead.synchronous
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

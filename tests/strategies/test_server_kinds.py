@@ -114,7 +114,7 @@ def test_geo_follows_its_worked_example(cluster, backend):
 def test_trainer_groups_pass_the_checks_and_learn(cluster, backend, name, size):
     plan = small_plan(cluster, backend, ranks_per_trainer=size, samples=3001, lr=0.05)
     assert_passes(plan, name)
-    assert measured(plan, name).curve[-1].auc > 0.8
+    assert measured(plan, name).curve[-1].score > 0.8
 
 
 @pytest.mark.mpi(min_size=3)
@@ -137,4 +137,4 @@ def test_compression_saves_bytes_and_still_learns(cluster, backend, name):
     )
     for measurement in compressed:
         assert sent_bytes(measurement) < 0.95 * sent_bytes(plain)
-        assert measurement.curve[-1].auc > plain.curve[-1].auc - 0.05
+        assert measurement.curve[-1].score > plain.curve[-1].score - 0.05

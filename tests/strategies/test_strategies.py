@@ -68,7 +68,7 @@ def test_it_learns_and_global_batch_equalises_updates(cluster, backend, name):
     plan = small_plan(cluster, backend, batch_size=None, global_batch=30, samples=3000, lr=0.05)
     placement = placed_or_skip(plan, STRATEGIES[name])
     measurement = measure(plan, placement, plan.model(), [1500, 3000], repeat=0)
-    assert measurement.curve[0].auc < 0.65 < 0.8 < measurement.curve[-1].auc
+    assert measurement.curve[0].score < 0.65 < 0.8 < measurement.curve[-1].score
     assert max(tally.updates for tally in measurement.workers + measurement.servers) == 100
 
 

@@ -71,7 +71,7 @@ def test_criteo_without_its_label_shifts_no_column(fit, predict, tmp_path):
     score = fit(labelled)
     chances = predict(map("\t".join, rows), tmp_path / "model")
     np.testing.assert_array_equal(chances, predict(labelled, tmp_path / "model"))
-    assert roc_auc_score(labels[240:], chances[240:]) == pytest.approx(score.auc)
+    assert roc_auc_score(labels[240:], chances[240:]) == pytest.approx(score.score)
 
 
 # For each format: a model, flags, a line's label, and the rest of the line.
@@ -94,7 +94,7 @@ def test_sparse_text_is_predicted_as_it_was_scored(fit, predict, tmp_path, forma
     chances = predict([rest.format(**row) for row in rows[240:]], tmp_path / "model")
     labelled = predict([(label + rest).format(**row) for row in rows], tmp_path / "model")
     np.testing.assert_allclose(chances, labelled[240:], rtol=1e-5)
-    assert roc_auc_score([row["y"] for row in rows[240:]], chances) == score.auc == 1
+    assert roc_auc_score([row["y"] for row in rows[240:]], chances) == score.score == 1
 
 
 def test_a_folder_of_parquet_is_predicted_by_column_name(cluster, tmp_path):

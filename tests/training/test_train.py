@@ -37,7 +37,7 @@ def test_a_version_1_checkpoint_trains_on_with_its_own_settings(folder, resume):
     score = resume()
     manifest = Manifest.read(folder)
     assert (score.samples, score.rows, manifest.tables["rows"].step) == (400, 20, 25)
-    assert score.auc > 0.7
+    assert score.score > 0.7
     assert manifest.training.settings["lr"] == 0.05
     finished = files(folder)
     assert resume() == score

@@ -1,0 +1,142 @@
+"""What every strategy races to, and where it stops to be scored on the way."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from psbench.bench import RunPlan
+from psbench.bench.measure import REHEARSAL, Measurement, evaluation_stops, measure
+from psbench.bench.results import Entry, chosen_point
+from psbench.errors import InputError
+from psbench.record import AUC, Point, crossing
+from psbench.runtime.placement import Placement
+from psbench.runtime.settings import learning_rates
+
+# Of the baseline's gain. A run of fixed length cannot wait for a late strategy, so it asks less.
+_RACE_SHARE, _FIXED_SHARE = 0.98, 0.9
+_LEAST_AUC_GAIN, _LEAST_RELATIVE_GAIN = 0.01, 0.005  # below these, nothing was learned
+_RATE_STEP, _MOST_RATE_STEPS = 3, 6
+_STOP_GROWTH = 2 ** (1 / 4)  # so that at most a sixth of a run lies past the target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    target: float | None = None  # on the test rows
+    goal: float | None = None  # the same on the validation rows, for tuning
+    need: float | None = None  # the samples that the baseline needed
+    lr_factor: float = 1.0  # under which the baseline was most accurate
+
+    def stops(self, plan: RunPlan, placements: list[Placement]) -> list[int]:
+        cap, samples = plan.settings.cap, plan.settings.samples or 0
+        if not cap or self.target is None:
+            return evaluation_stops(plan, placements)
+        first = max(1, min((self.need or samples / 4) / 4, cap))
+        count = math.ceil(math.log(cap / first, _STOP_GROWTH))
+        return sorted({round(first * _STOP_GROWTH**stop) for stop in range(count)} | {cap})
+
+    def finish(self, plan: RunPlan) -> Callable[[Point], bool] | None:
+        """What ends a run before its last stop."""
+        if not plan.settings.cap or self.target is None:
+            return None
+        return lambda point: plan.metric.reaches(point.score, self.target)
+
+
+def chance(plan: RunPlan, validation: bool = False) -> float | None:
+    """The score of a model that learns nothing. That of a user's own metric is unknown."""
+    labels = (plan.dataset.validation if validation else plan.dataset.test).labels
+    return None if plan.metric.own or not len(labels) else plan.objective.chance(labels.ravel())
+
+
+def require_real_target(plan: RunPlan) -> None:
+    settings, metric = plan.settings, plan.metric
+    if settings.target_auc is not None and not (metric == AUC or metric.own):
+        raise InputError(f"this job is scored by {metric.name}, not by AUC: use --target.")
+    if settings.target is not None:
+        metric.require_target(settings.target, chance(plan))
+
+
+def set_course(plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]) -> Course:
+    """Collective. From a pilot: a training of the baseline that is not timed."""
+    settings = plan.settings
+    asked = Course(target=settings.asked_target, goal=settings.asked_target)
+    if asked.target is not None or not (settings.cap or settings.budget or settings.search):
+        return asked
+    for entry in _baselines(entries):
+        with entry.skipping():
+            progress(f"{entry.name}: finding the target")
+            factor, pilot = _best_pilot(entry.plan(plan), entry)
+            if (target := _near_the_best(plan, [pilot])) is not None:
+                reached = crossing(pilot.curve, target, plan.metric)
+                return Course(
+                    target=target if settings.cap or settings.budget else None,
+                    goal=_near_the_best(plan, [_on_validation_rows(pilot)], validation=True),
+                    need=reached and reached[1],
+                    lr_factor=factor,
+                )
+    return asked
+
+
+def target_of(plan: RunPlan, entries: list[Entry], course: Course) -> float | None:
+    """Runs of a fixed length and number need no pilot: the baseline's own set the target."""
+    if course.target is not None or plan.settings.cap or plan.settings.budget:
+        return course.target
+    targets = (_near_the_best(plan, entry.measurements) for entry in _baselines(entries))
+    return next((target for target in targets if target is not None), None)
+
+
+def _baselines(entries: list[Entry]) -> list[Entry]:
+    """A lone worker first, and then the synchronous strategies."""
+
+    def order(entry: Entry) -> tuple[bool, bool]:
+        assert entry.placement is not None
+        return not entry.kind.synchronous, len(entry.placement.team.roles.workers) > 1
+
+    return sorted((e for e in entries if e.runs and e.check and e.check.passed), key=order)
+
+
+def _best_pilot(plan: RunPlan, entry: Entry) -> tuple[float, Measurement]:
+    """If rates are searched, the pilot's moves for as long as validation rows score it better."""
+    placement = entry.placement
+    assert placement is not None
+    stops = evaluation_stops(plan, [placement])
+    lr, sparse_lr = learning_rates(plan.settings, placement.global_batch)
+
+    def pilot(factor: float) -> Measurement:
+        own = plan if factor == 1 else plan.but(lr=factor * lr, sparse_lr=factor * sparse_lr)
+        return measure(own, placement, own.model(placement.backend), stops, REHEARSAL)
+
+    def merit(run: Measurement) -> float:
+        return plan.metric.merit(None if run.diverged else chosen_point(run.curve).validation_score)
+
+    factor, best = 1.0, pilot(1)
+    for step in (_RATE_STEP, 1 / _RATE_STEP) if "lr" in plan.settings.searched else ():
+        for _ in range(_MOST_RATE_STEPS):
+            other = pilot(factor * step)
+            if not (merit(other) > merit(best) or (best.diverged and step < 1)):
+                break
+            factor, best = factor * step, other
+        if factor != 1:
+            break
+    return factor, best
+
+
+def _on_validation_rows(run: Measurement) -> Measurement:
+    return replace(run, curve=[replace(point, score=point.validation_score) for point in run.curve])
+
+
+def _near_the_best(
+    plan: RunPlan, runs: Sequence[Measurement], validation: bool = False
+) -> float | None:
+    """Most of the way from chance, or the untrained model if that is better, to the runs' score."""
+    metric, ends = plan.metric, [chosen_point(run.curve).score for run in runs]
+    starts = [chance(plan, validation), *(run.curve[0].score for run in runs)]
+    start = max(starts, key=metric.merit)
+    if not runs or None in ends or start is None or any(run.diverged for run in runs):
+        return None
+    end = median(score for score in ends if score is not None)
+    least = _LEAST_AUC_GAIN if metric == AUC else _LEAST_RELATIVE_GAIN * abs(start)
+    if metric.merit(end) - metric.merit(start) <= least:
+        return None
+    share = _RACE_SHARE if plan.settings.cap else _FIXED_SHARE
+    return float(metric.text(start + share * (end - start)))

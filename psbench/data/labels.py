@@ -1,0 +1,148 @@
+"""Which column is the label, what kind of label it is, and its classes."""
+
+import re
+from collections import Counter
+
+from psbench.data import fields
+from psbench.data.dataset import Encoding
+from psbench.data.fields import is_number, is_value, label_class
+from psbench.data.objectives import Binary, Classes, Number
+from psbench.data.reader import Decision, Reader
+from psbench.data.source import natural_order
+from psbench.errors import InputError
+
+MOST_CLASSES = 1000
+_OTHER_COLUMN = "Correct or remove such rows, or name another column with --label."
+
+
+def find_label(reader: Reader, roles: dict[int, Decision]) -> int:
+    """Finds its column, and adds it to the roles that the user gave."""
+    given = reader.source.options.label
+    if given and reader.format in ("libsvm", "libffm"):
+        raise InputError(f"In {reader.format}, the label starts each line: drop --label.")
+    label = _named_column(reader, given)
+    if label in roles:
+        raise InputError(
+            f"{reader.describe(label)} is the label, but is {roles[label][1]}. Leave it out there, "
+            "or name another column with --label."
+        )
+    role, reason = reader.declared.get(label, (None, ""))
+    if role != "label":
+        reason = "by its name" if reader.header else "Criteo's layout"
+    roles[label] = "label", "named by --label" if given else reason
+    return label
+
+
+def _named_column(reader: Reader, given: str | None) -> int:
+    names = _plain_names(reader)
+    if given is None:
+        named = [at for at, (role, _) in reader.declared.items() if role == "label"]
+        named = named or [at for at, name in enumerate(names) if name in fields.LABEL_NAMES]
+        # Beside `label`, a column `y` or `class` is a feature.
+        named = [at for at in named if names[at] not in ("y", "class")] or named
+        named = named or [at for at, name in enumerate(names) if name in fields.RATING_NAMES]
+    else:
+        named = reader.columns_called(given)
+    if len(named) == 1:
+        return named[0]
+
+    binary = [at for at in range(len(names)) if len(_head_classes(reader, at)) == 2]
+    problem = "Cannot tell which column is the label"
+    if given is not None:
+        problem = f"--label {given} names {'several' if named else 'none'} of {len(names)} columns"
+    choices = [
+        f"\n  {reader.describe(at)}: {', '.join(map(repr, _head_classes(reader, at).values()))}"
+        for at in binary[:20]
+    ]
+    raise InputError(
+        f"{problem} in {reader.path}. Give --label a column's name, or its number from 1. "
+        + ("These hold two values:" if binary else "None holds exactly two values")
+        + ("".join(choices) or f" in the first {len(reader.head[0])} rows.")
+    )
+
+
+def _plain_names(reader: Reader) -> list[str]:
+    """Without the types that RecBole writes after them."""
+    return [re.sub(":(float|token)$", "", name.lower()) for name in reader.names]
+
+
+def label_kind(reader: Reader, column: int, trained: Encoding | None) -> str:
+    """It refuses too many values now, before a pass over the file collects them all."""
+    kind = trained.label_kind if trained else reader.source.options.label_kind
+    if len(head := _head_classes(reader, column)) > 2 and kind in (None, Binary.kind):
+        is_rating = _plain_names(reader)[column] in fields.RATING_NAMES
+        if kind is None and is_rating and any(map(is_number, head)):
+            return Number.kind
+        _two_classes(reader, column, Counter(reader.head[column]), None)
+    return kind or Binary.kind
+
+
+def choose_classes(
+    reader: Reader, column: int, kind: str, counts: dict[str, int], known: list[str] | None
+) -> list[str]:
+    """Given the rows by label text. A number has no classes."""
+    if kind == Binary.kind:
+        return _two_classes(reader, column, counts, known)
+    if len(counts) > MOST_CLASSES:
+        raise InputError(
+            f"{reader.path}: the label, {reader.describe(column)}, has over {MOST_CLASSES:,} "
+            "values, which are too many classes. If it is a quantity, give --label-kind number."
+        )
+    found = set(map(label_class, counts))
+    classes = known or sorted(found - {""}, key=natural_order)
+    if found - set(classes):
+        where, text = reader.find(column, lambda text: label_class(text) not in classes)
+        problem = f"{text!r}, a class that training lacks" if label_class(text) else "missing"
+        raise InputError(
+            f"{where}: the label, {reader.describe(column)}, is {problem}. {_OTHER_COLUMN}"
+        )
+    if kind == Classes.kind and len(classes) < 2:
+        raise one_valued(reader.path, f"{reader.describe(column)}, is {classes[0]!r}")
+    return classes
+
+
+def one_valued(path: object, what: str) -> InputError:
+    return InputError(
+        f"{path}: the label, {what} in every row. Give rows with other values too, or name another "
+        "column with --label."
+    )
+
+
+def _two_classes(
+    reader: Reader, column: int, counts: dict[str, int], known: list[str] | None
+) -> list[str]:
+    """The negative and the positive class."""
+    rows = Counter[str]()
+    for text, count in sorted(counts.items()):
+        rows[label_class(text)] += count
+    likeliest = sorted(filter(None, rows), key=lambda name: (-rows[name], not is_value(name)))
+    classes = known or likeliest[:2]
+    if set(rows) - set(classes):
+        where, text = reader.find(column, lambda text: label_class(text) not in classes)
+        found = f"is {text!r}" if text else "is empty"
+        raise InputError(
+            f"{where}: the label, {reader.describe(column)}, {found}, but a label has two values "
+            f"(here {' and '.join(map(repr, classes)) or 'none'}). {_OTHER_COLUMN}"
+            + " If it has more, give --label-kind number or classes."
+            * bool(text and not known)
+        )
+    if known:
+        return known
+    if len(classes) < 2:
+        raise one_valued(reader.path, f"{reader.describe(column)}, is {classes[0]!r}")
+
+    def positiveness(name: str) -> tuple[float, ...]:
+        if all(map(is_number, classes)):
+            return (float(name),)
+        says_yes = name in (*fields.POSITIVE_WORDS, "1", "+") or name.startswith(">")
+        denies = name.startswith(("<", "no ", "not "))
+        says_no = name in (*fields.NEGATIVE_WORDS, "0", "-") or denies
+        return says_yes - says_no, -rows[name]
+
+    return sorted(sorted(classes), key=positiveness)
+
+
+def _head_classes(reader: Reader, column: int) -> dict[str, str]:
+    classes = {label_class(text): text for text in sorted(set(reader.head[column]))}
+    classes.pop("", None)
+    return classes
