@@ -41,6 +41,7 @@ def spirals() -> psbench.torch.Task:
         nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)),
         loss=nn.functional.cross_entropy,
         metric=lambda outputs, arms: (outputs.argmax(axis=1) == arms).mean(),
+        metric_name="accuracy",
         train=batches[:32],
         test=batches[32:],
     )

@@ -87,8 +87,10 @@ class _Search:
             known["servers"] = servers
         known |= self._entrant.options
         start = {name: known[name] for name in self._plan.settings.searched if name in known}
-        self._best, before = self._try(start, "lr"), None
-        yield True
+        before = None
+        if start:
+            self._best = self._try(start, "lr")
+            yield True
         while self._best is not before:
             before = self._best
             for name in start:
@@ -99,7 +101,8 @@ class _Search:
 
     def _final(self) -> Iterator[bool]:
         """The nearest rivals with other batches, servers or intervals take turns with the best."""
-        assert self._best is not None
+        if self._best is None:
+            return
         limit_s = _NEAR * (self._best.trial.seconds_to_goal or 0)
         by_shape: dict[object, _Tried] = {}
         for own in [self._best, *sorted(self._tried, key=_seconds)]:

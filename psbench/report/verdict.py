@@ -112,6 +112,8 @@ def _of_the_effort(record: Record) -> str:
     tuning = "all have the same learning rate, not tuned"
     if any(result.tuning for result in record.results):
         tuning = "each strategy was tuned on validation rows"
+        if "lr" not in (searched := str(record.config.get("search") or "lr")).split(","):
+            tuning = f"only {searched.replace('_', ' ').replace(',', ', ')} was tuned"
     elif record.config.get("lr") is None:
         tuning = "learning rates are defaults, not tuned"
     if budget := record.config.get("budget"):
