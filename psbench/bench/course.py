@@ -15,6 +15,7 @@ from psbench.runtime.settings import learning_rates
 
 # Of the baseline's gain. A run of fixed length cannot wait for a late strategy, so it asks less.
 _RACE_SHARE, _FIXED_SHARE = 0.98, 0.9
+_LUCK = 4  # over the root of the rows: the share of a pilot's gain that others may not repeat
 _LEAST_AUC_GAIN, _LEAST_RELATIVE_GAIN = 0.01, 0.005  # below these, nothing was learned
 _RATE_STEP, _MOST_RATE_STEPS = 3, 6
 _STOP_GROWTH = 2 ** (1 / 4)  # so that at most a sixth of a run lies past the target
@@ -138,5 +139,7 @@ def _near_the_best(
     least = _LEAST_AUC_GAIN if metric == AUC else _LEAST_RELATIVE_GAIN * abs(start)
     if metric.merit(end) - metric.merit(start) <= least:
         return None
-    share = _RACE_SHARE if plan.settings.cap else _FIXED_SHARE
+    rows, share = len(plan.dataset.validation if validation else plan.dataset.test), _FIXED_SHARE
+    if plan.settings.cap:
+        share = max(share, min(1 - _LUCK / math.sqrt(rows), _RACE_SHARE))
     return float(metric.text(start + share * (end - start)))
