@@ -1,6 +1,10 @@
 """Failures that psbench explains in one message, which names the cause and the remedy."""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 class PsbenchError(Exception):
     """The run cannot go on."""
 

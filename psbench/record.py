@@ -2,17 +2,17 @@
 
 import json
 import math
-import sys
 from collections.abc import Iterator
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from types import NoneType, UnionType
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple
 
 from psbench.errors import InputError
 from psbench.files import replacing
+from psbench.metric import AUC, Metric
+from psbench.typed import typed
 
 SCHEMA = 2
 # Settings that say where results go or how long to wait, and change no result.
@@ -29,44 +29,6 @@ _FIRST_NAMES = {
 }
 _ANY_SIGN = (*_FIRST_NAMES, "chance")
 _NESTED = ("results", "repeats", "curve", "tuning")
-
-
-@dataclass(frozen=True)
-class Metric:
-    """What a model's predictions are scored by."""
-
-    name: str
-    higher_is_better: bool = True
-    own: bool = False  # whether it is the function of a user's task
-
-    def merit(self, score: float | None) -> float:
-        """Higher is better, whatever the metric."""
-        if score is None:
-            return -math.inf
-        return score if self.higher_is_better else -score
-
-    def reaches(self, score: float | None, target: float | None) -> bool:
-        return target is not None and self.merit(score) >= self.merit(target)
-
-    def text(self, score: float) -> str:
-        return f"{score:.4f}" if 0.01 <= abs(score) < 100 or not score else f"{score:.5g}"
-
-    def at(self, score: float | None) -> str:
-        return f"{self.name} {'undefined' if score is None else self.text(score)}"
-
-    def require_target(self, target: float, chance: float | None) -> None:
-        if not math.isfinite(target):
-            raise InputError(f"--target is {target}, but must be a number.")
-        if self.reaches(chance, target):
-            raise InputError(
-                f"--target {target:g} is no better than chance, which is {self.at(chance)}. Give a "
-                f"{'higher' if self.higher_is_better else 'lower'} one."
-            )
-        if self.name in ("AUC", "accuracy") and not self.own and target > 1:
-            raise InputError(f"--target is {target:g}, but {self.name} is at most 1.")
-
-
-AUC = Metric("AUC")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -362,11 +324,11 @@ class Record(_JsonFile):
         if schema not in (1, SCHEMA) or "results" not in stored:
             raise InputError(f"{path} is not the record of a run. {remedy}")
         try:
-            record: Record = _typed(
-                cls, _from_schema_1(stored) if schema == 1 else stored, "record"
+            record: Record = typed(
+                cls, _from_schema_1(stored) if schema == 1 else stored, "record", _ANY_SIGN
             )
             for name, kind in _SETTINGS_SHOWN.items():
-                _typed(kind, record.config.get(name), f"record.config.{name}")
+                typed(kind, record.config.get(name), f"record.config.{name}")
             return record
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}. Restore it, or run again.") from error
@@ -412,31 +374,3 @@ def _from_schema_1(stored: dict[str, Any]) -> dict[str, Any]:
     if "What is shown as AUC is the metric of" in str(stored.get("warnings")):
         return stored | {"schema": SCHEMA, "metric": asdict(Metric("metric", own=True))}
     return stored | {"schema": SCHEMA, "chance": 0.5}
-
-
-def _typed(kind: Any, value: Any, where: str) -> Any:
-    """A JSON value as an instance of the annotation `kind`. `where` names it in a ValueError."""
-    origin, inner = get_origin(kind), get_args(kind)
-    if kind is Any or (value is None and NoneType in inner):
-        return value
-    if origin is UnionType:
-        return _typed(inner[0], value, where)
-    if origin is list and isinstance(value, list):
-        return [_typed(inner[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
-    if origin is dict and isinstance(value, dict):
-        return {key: _typed(inner[1], item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        known = {}
-        for entry in fields(kind):
-            if entry.name in value:
-                known[entry.name] = _typed(entry.type, value[entry.name], f"{where}.{entry.name}")
-            elif entry.default is MISSING and entry.default_factory is MISSING:
-                raise ValueError(f"{where} has no {entry.name}")
-        return kind(**known)
-    if kind in (str, bool) and type(value) is kind:
-        return value
-    # Other numbers are counts or times. NaN fails the comparison too.
-    least = -sys.float_info.max if where.rpartition(".")[2] in _ANY_SIGN else 0
-    if kind in (int, float) and type(value) in (int, kind) and least <= value <= sys.float_info.max:
-        return value
-    raise ValueError(f"{where} cannot be {value!r:.40}")

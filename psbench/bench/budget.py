@@ -7,7 +7,7 @@ import time
 from psbench.bench import RunPlan
 from psbench.cluster.group import Group
 from psbench.config import listed
-from psbench.errors import InputError
+from psbench.errors import InputError, counted
 from psbench.strategies import FLAGS, STRATEGIES, declared
 
 TUNING_SHARE = 0.45  # of the time that is left when tuning starts
@@ -68,6 +68,7 @@ def announcement(plan: RunPlan, left_s: float) -> str:
     if settings.asked_target is None:
         steps.insert(0, f"set the target on {settings.samples:,} samples")
     return (
-        f"the plan for the {left_s:.0f} s left: {'; '.join(steps)}; run {settings.repeats} "
-        "round(s) of all, and then of the leaders until they part or the time is up"
+        f"the plan for the {left_s:.0f} s left: {'; '.join(steps)}; run "
+        f"{counted(settings.repeats, 'round')} of all, and then of the leaders until they part or "
+        "the time is up"
     )

@@ -9,7 +9,8 @@ from psbench.bench import RunPlan
 from psbench.bench.measure import REHEARSAL, Measurement, evaluation_stops, measure
 from psbench.bench.results import Entry, chosen_point
 from psbench.errors import InputError
-from psbench.record import AUC, Point, crossing
+from psbench.metric import AUC
+from psbench.record import Point, crossing
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
 

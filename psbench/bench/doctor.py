@@ -12,7 +12,7 @@ from psbench.cluster.launch import library_name
 from psbench.cluster.meter import Meter
 from psbench.cluster.topology import Cluster, RoleOptions, with_servers
 from psbench.cluster.transport import Transfers
-from psbench.errors import CannotRunError
+from psbench.errors import CannotRunError, counted
 from psbench.runtime.settings import Settings
 
 _ENOUGH_SHARED_BYTES = 2**30
@@ -36,7 +36,8 @@ def examine(cluster: Cluster, settings: Settings) -> Iterator[Finding]:
     yield Finding("MPI", library_name())
 
     sizes = ", ".join(str(len(node)) for node in cluster.nodes)
-    fact = f"{len(cluster.nodes)}, with {sizes} rank(s), on {len(cluster.hosts)} machine(s)"
+    machines = counted(len(cluster.hosts), "machine")
+    fact = f"{len(cluster.nodes)}, with {sizes} rank{'s' * (cluster.size > 1)}, on {machines}"
     remedy = "Start it under mpirun to compare strategies." if cluster.size == 1 else None
     yield Finding("nodes", fact, remedy)
 
@@ -62,7 +63,7 @@ def _gpus(devices: Devices) -> Iterator[Finding]:
         yield Finding("GPUs", "none in use", lack and f"To use one: {lack}.")
         yield Finding("CUDA-aware MPI", "not needed")
         return
-    fact = f"{devices.gpus} × {devices.model}, for {len(devices.gpu_of)} rank(s)"
+    fact = f"{devices.gpus} × {devices.model}, for {counted(len(devices.gpu_of), 'rank')}"
     remedy = "Ranks take turns on a GPU. Give each worker its own."
     yield Finding("GPUs", fact, remedy if len(devices.gpu_of) > devices.gpus else None)
 
@@ -102,5 +103,6 @@ def _messages(cluster: Cluster, settings: RoleOptions, devices: Devices) -> Find
     if damaged := [pair for pairs in cluster.everyone.allgather(wrong) for pair in pairs]:
         remedy = "Try --cuda-aware off, or another MPI library."
         return Finding("messages", f"damaged from rank {', '.join(damaged)}", remedy, fatal=True)
-    fact = f"whole between {len(roles.workers)} worker(s) and {len(roles.servers)} server(s)"
+    workers, servers = counted(len(roles.workers), "worker"), counted(len(roles.servers), "server")
+    fact = f"whole between {workers} and {servers}"
     return Finding("messages", fact)

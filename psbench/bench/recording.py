@@ -26,8 +26,10 @@ from psbench.cluster.launch import library_name
 from psbench.cluster.meter import PHASES
 from psbench.cluster.topology import Cluster
 from psbench.data.objectives import BINARY
+from psbench.errors import counted
 from psbench.files import replacing
-from psbench.record import AUC, ClusterFacts, DataFacts, Record, Result
+from psbench.metric import AUC
+from psbench.record import ClusterFacts, DataFacts, Record, Result
 
 _MOST_SPANS = 1_000_000  # in a file: about 80 MB
 _SHORT_RUN_S = 0.5
@@ -158,8 +160,9 @@ def _of_the_cluster(plan: RunPlan, results: list[Result]) -> list[str]:
     cluster, found = plan.cluster, []
     if cluster.oversubscribed:
         found.append(
-            f"{cluster.size} ranks share {cluster.cores} core(s), so each strategy pays for its "
-            "total work and gains little from more ranks. Give each rank a core to see it scale."
+            f"{cluster.size} ranks share {counted(cluster.cores, 'core')}, so each strategy pays "
+            "for its total work and gains little from more ranks. Give each rank a core to see it "
+            "scale."
         )
     own = cluster.cores_of([0])
     available = max(cluster.cores_of(cluster.hosts[0]), cluster.places[0].launcher_cores)
@@ -176,8 +179,8 @@ def _of_the_gpus(plan: RunPlan) -> list[str]:
     devices, ranks = plan.devices, len(plan.devices.gpu_of)
     weaknesses = {
         "The GPU is simulated, so these speeds mean nothing.": devices.kind == "cuda-sim",
-        f"{ranks} ranks take turns on {devices.gpus} GPU(s), which says little about scaling. Give "
-        "each worker a GPU.": ranks > devices.gpus,
+        f"{ranks} ranks take turns on {counted(devices.gpus, 'GPU')}, which says little about "
+        "scaling. Give each worker a GPU.": ranks > devices.gpus,
         "GPU buffers were staged through the host. Use a CUDA-aware MPI.": ranks > 1
         and not devices.direct,
         "Gradients were compressed on the host, which understates compression on GPUs.": ranks > 0
@@ -260,7 +263,7 @@ def _of_the_budget(plan: RunPlan, entries: list[Entry], elapsed_s: float) -> lis
         remedy = "Raise --budget" if trials < MOST_TRIALS else "Start it from the chosen settings"
         found.append(
             f"The search of {', '.join(entry.name for entry in cut)} had settings left to try "
-            f"after {trials} trial(s). {remedy}."
+            f"after {counted(trials, 'trial')}. {remedy}."
         )
     if budget and elapsed_s > _OVERRUN * seconds_of(budget):
         found.append(

@@ -12,7 +12,8 @@ from psbench.bench import RunPlan, RunSettings
 from psbench.bench.measure import Measurement
 from psbench.cluster.meter import PHASES, Tally
 from psbench.errors import CannotRunError
-from psbench.record import Check, Load, Metric, Point, Repeat, Result, Trial
+from psbench.metric import Metric
+from psbench.record import Check, Load, Point, Repeat, Result, Trial
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
 from psbench.strategies import FLAGS

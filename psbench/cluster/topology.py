@@ -16,7 +16,7 @@ from psbench import machine
 from psbench.cluster.group import Group, RollCall, Waiter
 from psbench.cluster.launch import MPI, end_all_ranks_when_uncaught, start_mpi
 from psbench.config import Options, option
-from psbench.errors import CannotRunError, InputError
+from psbench.errors import CannotRunError, InputError, counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,8 @@ def with_servers(
         raise CannotRunError("it needs a server and a worker. Start 2 ranks or more (mpirun -n)")
     if server_nodes and server_nodes >= len(nodes):
         raise CannotRunError(
-            f"--server-nodes {server_nodes} leaves none of the {len(nodes)} node(s) for workers"
+            f"--server-nodes {server_nodes} leaves none of the {counted(len(nodes), 'node')} "
+            "for workers"
         )
     hosts = nodes[-server_nodes:] if server_nodes else nodes
     in_turn = zip_longest(*(reversed(node) for node in reversed(hosts)))

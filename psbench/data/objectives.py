@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from psbench.data import metrics
-from psbench.record import AUC, Metric
+from psbench.metric import AUC, Metric
 from psbench_kernels import Array
 
 

@@ -17,8 +17,8 @@ from psbench.data.objectives import BINARY, Number, Objective
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.importing import imported
+from psbench.metric import Metric
 from psbench.models.base import Model
-from psbench.record import Metric
 from psbench_kernels import Array
 
 

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from psbench.errors import InputError
 from psbench.files import as_cell, printable
-from psbench.record import AUC
+from psbench.metric import AUC
 from psbench.report.study import Study, outcome
 from psbench.report.terminal import PHASES, footnotes, legend, result_rows, setup, titles
 from psbench.report.verdict import (

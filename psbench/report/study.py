@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from psbench.bench import RunSettings
 from psbench.bench.evidence import LEAST_REPEATS, t_95
 from psbench.config import flag
-from psbench.errors import InputError
-from psbench.record import INCIDENTAL, Metric, Record, Result, crossing
-from psbench.report.verdict import across_nodes, counted, judge, ranking, standing, winners
+from psbench.errors import InputError, counted
+from psbench.metric import Metric
+from psbench.record import INCIDENTAL, Record, Result, crossing
+from psbench.report.verdict import across_nodes, judge, ranking, standing, winners
 
 _SCORE_TOLERANCE = 0.002  # of a score above 1, that share of it
 _JOINTS = {"ahead": "", "equal": " = ", "undecided": " or "}

@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from psbench.bench.evidence import LEAST_REPEATS
+from psbench.errors import counted
 from psbench.files import printable
+from psbench.metric import AUC
 from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
-from psbench.record import AUC, CommRecord, Estimate, Record, Result
+from psbench.record import CommRecord, Estimate, Record, Result
 from psbench.report.study import Change, Study, outcome
 from psbench.report.verdict import (
     bottlenecks,
-    counted,
     next_command,
     scope,
     verdict,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from psbench.bench.budget import seconds_of
 from psbench.bench.evidence import EQUAL_WITHIN, LEAST_REPEATS, Judge, Margin, in_order
+from psbench.errors import counted
 from psbench.record import Record, Result, crossing
 
 _CORES_FULL = 0.6  # of all cores' time: from there, ranks that share them hold each other up
@@ -152,10 +153,6 @@ def next_command(record: Record) -> str:
     return "start it on two machines (mpirun --hosts A,B), to see what the network changes."
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _longer(record: Record, first: Result, rival: Result) -> str:
     found = judge(record).margin(first, rival)
     note = ", a miss counting as its whole run" if found.missed else ""
@@ -228,7 +225,8 @@ def _of_speed(record: Record, result: Result) -> tuple[str, str]:
     slowed = cause == _STRAGGLING and record.config.get("straggler")
     if ranks > cluster.cores and load >= _CORES_FULL and not slowed:
         return "too few cores", (
-            f"the work of its {ranks} ranks fills {min(load, 1):.0%} of {cluster.cores} core(s)"
+            f"the work of its {ranks} ranks fills {min(load, 1):.0%} of "
+            f"{counted(cluster.cores, 'core')}"
         )
     return cause, evidence
 
@@ -258,7 +256,7 @@ def _largest_cost(record: Record, result: Result) -> tuple[str, str]:
             own_s,
             "compute",
             f"{own_s / total_s:.0%} of a worker's time is its own work, and it has "
-            f"{result.workers} worker(s)",
+            f"{counted(result.workers, 'worker')}",
         ),
         (
             straggling_s,

@@ -18,10 +18,10 @@ from psbench.data.objectives import BINARY, Objective
 from psbench.data.source import Bar, DataOptions, Progress, quiet
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
+from psbench.metric import Metric
 from psbench.models import MODELS
 from psbench.models.base import Design, Model
 from psbench.models.task import DataShape, OwnRows, Task, load_task, scores
-from psbench.record import Metric
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Placement, place
 from psbench.runtime.settings import (

@@ -18,8 +18,8 @@ from psbench.data.batch import Batch
 from psbench.data.dataset import release_pages
 from psbench.data.source import Progress
 from psbench.errors import DivergedError, InputError
+from psbench.metric import Metric
 from psbench.models.base import Model
-from psbench.record import Metric
 from psbench.runtime import loop
 from psbench.runtime.loop import gathered_logits
 from psbench.runtime.placement import Placement, Session

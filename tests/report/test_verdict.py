@@ -1,17 +1,8 @@
 import pytest
 
 from helpers import made_up_result as result
-from psbench.record import (
-    AUC,
-    Check,
-    ClusterFacts,
-    DataFacts,
-    Metric,
-    Point,
-    Record,
-    Result,
-    crossing,
-)
+from psbench.metric import AUC, Metric
+from psbench.record import Check, ClusterFacts, DataFacts, Point, Record, Result, crossing
 from psbench.report.verdict import verdict
 
 FAILED = Check(passed=False, detail="")
