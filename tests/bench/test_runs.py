@@ -91,7 +91,8 @@ def test_a_strategy_with_few_large_updates_is_late_and_not_a_miss(cluster, folde
     assert [bool(result.time_to_target_s) for result in fixed.results] == [True, False]
     single, late = raced.results
     assert late.time_to_target_s
-    assert single.samples < 2 * 512 < late.samples < 20_000
+    assert single.samples <= 512 < late.samples < 20_000
+    assert late.samples == pytest.approx(cluster.size * single.samples, rel=0.25)  # as many updates
     assert raced.target > fixed.target > 0.5
     assert all(result.check.passed and result.steady_samples_per_s for result in raced.results)
 
