@@ -73,6 +73,15 @@ def test_ignoring_batch_sizes_fails_the_check(cluster, backend, name):
     assert not check(plan, placed_or_skip(plan, unweighted)).passed
 
 
+@pytest.mark.mpi(min_size=3)
+@pytest.mark.parametrize("name", [n for n, kind in STRATEGIES.items() if kind.synchronous])
+def test_gradients_that_cancel_do_not_fail_a_correct_strategy(cluster, backend, name):
+    """A logistic model starts at zero, so a key's clicks and misses often cancel exactly."""
+    plan = small_plan(cluster, backend, model="logistic", batch_size=12)
+    verdict = check(plan, placed_or_skip(plan, STRATEGIES[name]))
+    assert verdict.passed, verdict.detail
+
+
 @pytest.mark.mpi(min_size=2)
 def test_replicas_that_drift_fail_the_check(cluster, backend):
     class Drifting(STRATEGIES["allreduce"]):

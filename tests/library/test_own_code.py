@@ -140,7 +140,7 @@ def test_a_users_model_is_checked_and_learns(
     assert [(r.strategy, r.check.detail) for r in measured if not r.check.passed] == []
     assert min(result.score for result in measured) > least
     assert record.target > least - 0.3
-    assert any("the metric of" in warning for warning in record.warnings) != from_file
+    assert record.metric.own != from_file
 
 
 def test_a_strategy_comes_by_class_or_entry_point_with_its_options(cluster, tmp_path, monkeypatch):

@@ -46,6 +46,7 @@ from psbench_kernels import Array, ctr_row
 
 TOLERANCE = 1e-3  # of the norm of the serial run's change
 _LARGEST_BATCH = 128
+_CANCELLED = 1e-4  # a sum below this share of its terms' sizes is mostly rounding
 # A click or a second show passes it, so that three steps both create embeddings and update them.
 _EMBEDX_THRESHOLD = 0.15
 # A CTR row's counts would drown its weights, so each kind of column is compared by itself.
@@ -87,11 +88,12 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
             with threadpool_limits(placement.team.threads):
                 for step in batches:
                     train(judge, model, _rows(plan, step, judge.backend))
+            start, serial = judge.before_and_after()
             try:
-                worst = max(
-                    worst,
-                    _error(job, bool(plan.task), what, part, actual, *judge.before_and_after()),
-                )
+                require_same_keys(actual, serial)
+                if len(batches) == 1:
+                    judge.excuse_cancelled(actual, serial)
+                worst = max(worst, _error(job, bool(plan.task), what, part, actual, start, serial))
             except Mismatch as mismatch:
                 mismatches.append(mismatch)
         plan.cluster.everyone.barrier()
@@ -116,6 +118,7 @@ class _Judge(Strategy):
         self._store.set_dense(job.initial)
         self._keys: dict[tuple[str, int], Array] = {}
         self._pushes: list[tuple[Push, dict[str, Array]]] = []
+        self._cancelled: dict[str, tuple[Array, Array]] = {}  # keys and columns
 
     def finish_pull(self, pull: Pull) -> Params:
         self._untrained.pull(pull.keys, pull.train)
@@ -137,12 +140,24 @@ class _Judge(Strategy):
             own = [(push, keys) for push, keys in pushes if name in push.grads]
             grads = [push.grads[name] * (push.samples / samples) for push, _ in own]
             if name in self._store.dense:
-                self._store.update({name: np.sum(grads, axis=0)}, step)
-                continue
-            pulled = self._store.pull({name: np.concatenate([k[name] for _, k in own])}, True)
-            total = np.zeros_like(pulled.rows[name].values)
-            np.add.at(total, pulled.rows[name].inverse, np.concatenate(grads))
+                total, size = np.sum(grads, axis=0), np.abs(grads).sum(axis=0)
+                keys = np.arange(len(total), dtype=np.uint64)
+            else:
+                pulled = self._store.pull({name: np.concatenate([k[name] for _, k in own])}, True)
+                keys, rows, terms = pulled.keys[name], pulled.rows[name], np.concatenate(grads)
+                total, size = np.zeros_like(rows.values), np.zeros_like(rows.values)
+                np.add.at(total, rows.inverse, terms)
+                np.add.at(size, rows.inverse, np.abs(terms))
+            cancelled = np.abs(total) < _CANCELLED * size
+            places, columns = np.nonzero(cancelled[:, None] if total.ndim == 1 else cancelled)
+            self._cancelled[name] = keys[places], columns
             self._store.update({name: total}, step)
+
+    def excuse_cancelled(self, actual: Tables, serial: Tables) -> None:
+        """Where workers' gradients cancel, an adaptive optimizer makes a step of the rounding."""
+        for name, (keys, columns) in self._cancelled.items():
+            places = np.searchsorted(serial[name].keys, keys), columns
+            actual[name].weights[places] = serial[name].weights[places]
 
     def before_and_after(self) -> tuple[Tables, Tables]:
         return self._untrained.contents(), self._store.contents()
@@ -187,7 +202,6 @@ def _unequal_batches(workers: int, largest: int) -> list[list[slice]]:
 def _error(
     job: Job, own_model: bool, what: str, part: str, actual: Tables, start: Tables, serial: Tables
 ) -> float:
-    require_same_keys(actual, serial)
     worst, counted = 0.0, {spec.name for spec in job.tables if spec.ctr}
     moved = any((table.weights != start[name].weights).any() for name, table in serial.items())
     for name in serial:
