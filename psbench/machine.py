@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -162,6 +163,7 @@ def _cgroup_values(name: str) -> list[str]:
     return [file.read_text().strip() for file in _cgroup_files(name)]
 
 
+@functools.cache  # growing tables ask for the free memory while the clock runs
 def _cgroup_files(name: str) -> list[Path]:
     if not _LINUX:
         return []

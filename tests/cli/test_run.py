@@ -114,14 +114,17 @@ def test_purchases_without_their_package_say_where_to_put_it(tmp_path):
 
 
 def test_ctr_is_learned_through_its_rows(tmp_path):
-    shares = []
-    for frozen in ((), ("--sparse-lr", 0)):
+    def learned(*more):
         flags = ("--strategies", "single", "--repeats", 1, "--threads", 1, "--html", "none")
-        invoke("run", *flags, "--out", tmp_path / "r.json", *frozen)
+        invoke("run", *flags, "--out", tmp_path / "r.json", *more)
         record = strict_json(tmp_path / "r.json")
-        shares.append((record["results"][0]["auc"] - 0.5) / (record["data"]["best_auc"] - 0.5))
-    assert shares[0] >= 0.7
-    assert shares[1] < 0.4
+        result = record["results"][0]
+        return (result["auc"] - 0.5) / (record["data"]["best_auc"] - 0.5), result["samples"]
+
+    share, samples = learned()
+    assert share >= 0.7
+    frozen_share, _ = learned("--sparse-lr", 0, "--samples", samples)
+    assert frozen_share < 0.4
 
 
 @pytest.mark.parametrize(
