@@ -12,7 +12,7 @@ import numpy as np
 from psbench.data.cells import FORMS, FRACTION, GROUPED, OTHER, SMALL, Cells
 from psbench.data.delimited import CRITEO_FEATURES
 from psbench.data.fields import kind_of
-from psbench.data.labels import MOST_CLASSES
+from psbench.data.labels import MOST_CLASSES, Totals
 from psbench.data.reader import Decision, Reader
 from psbench.data.source import expand_names
 from psbench.errors import InputError
@@ -46,6 +46,7 @@ class Profile:
         """If the label is among the `columns`, it is a number."""
         self.reader, self._label, self._columns = reader, label, columns
         self.labels = Counter[str]()  # rows by the label's text; of a number, only missing ones
+        self.totals = Totals(reader, label) if label is not None and label in columns else None
         self.widths = np.ones(len(reader.names), np.int64)  # the most values in a cell
         self._forms = np.zeros((len(reader.names), len(FORMS)), np.int64)
         self._others = {column: Counter[str]() for column in columns}  # by `kind_of`
@@ -67,6 +68,8 @@ class Profile:
             self._follow_row_numbers(cells)
             if self._label is not None:
                 self._count_labels(cells, self._label)
+            if self.totals:
+                self.totals.add(cells)
             yield cells
             if len(self.labels) > MOST_CLASSES:
                 return  # The label will be refused.

@@ -116,6 +116,8 @@ def read_table(
         pass  # The profile needs any that were not stored.
 
     table = _decide(profile, label, kind, given, trained)
+    if profile.totals:
+        profile.totals.refuse()
     if table.inputs != guess:
         store(reader.batch(cells, table.inputs) for cells in reader.blocks("converting again"))
     return table

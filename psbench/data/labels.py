@@ -1,12 +1,17 @@
 """Which column is the label, what kind of label it is, and its classes."""
 
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
 
 from psbench.data import fields
+from psbench.data.cells import OTHER, Cells
 from psbench.data.dataset import Encoding
 from psbench.data.fields import is_number, is_value, label_class
-from psbench.data.objectives import Binary, Classes, Number
+from psbench.data.objectives import Binary, Number
 from psbench.data.reader import Decision, Reader
 from psbench.data.source import natural_order
 from psbench.errors import InputError
@@ -83,6 +88,13 @@ def choose_classes(
     """Given the rows by label text. A number has no classes."""
     if kind == Binary.kind:
         return _two_classes(reader, column, counts, known)
+    if kind == Number.kind:
+        if counts:
+            where, _ = reader.find(column, lambda text: not text or text.lower() in fields.MISSING)
+            raise InputError(
+                f"{where}: the label, {reader.describe(column)}, is missing. {_OTHER_COLUMN}"
+            )
+        return []
     if len(counts) > MOST_CLASSES:
         raise InputError(
             f"{reader.path}: the label, {reader.describe(column)}, has over {MOST_CLASSES:,} "
@@ -96,9 +108,44 @@ def choose_classes(
         raise InputError(
             f"{where}: the label, {reader.describe(column)}, is {problem}. {_OTHER_COLUMN}"
         )
-    if kind == Classes.kind and len(classes) < 2:
+    if len(classes) < 2:
         raise one_valued(reader.path, f"{reader.describe(column)}, is {classes[0]!r}")
     return classes
+
+
+class Totals:
+    """Notices a spreadsheet's total below a label that is a number, which would pass for one."""
+
+    def __init__(self, reader: Reader, column: int) -> None:
+        self._reader, self._column = reader, column
+        # By file, of the labels above its last: their sum, the largest, and how many are not 0.
+        self._above = defaultdict[Path, tuple[float, float, int]](lambda: (0.0, 0.0, 0))
+        self._last = dict[Path, tuple[str, float]]()
+
+    def add(self, cells: Cells) -> None:
+        values, _, numbers, forms = cells.numbers([self._column], self._reader.decimal_mark)
+        others = np.flatnonzero(forms == OTHER)
+        numbers[others] = values[others].map(fields.number_of)
+        if not len(numbers) or not np.isfinite(numbers).all():
+            return  # Such labels are refused for what they are.
+        _, previous = self._last.get(cells.path, ("", 0.0))
+        more = np.append(numbers[:-1], previous)
+        total, largest, count = self._above[cells.path]
+        self._above[cells.path] = (
+            total + more.sum(),
+            max(largest, np.abs(more).max()),
+            count + int(np.count_nonzero(more)),
+        )
+        self._last[cells.path] = cells.where(len(cells) - 1), numbers[-1]
+
+    def refuse(self) -> None:
+        for path, (where, last) in self._last.items():
+            total, largest, count = self._above[path]
+            if count > 3 and abs(last) > largest and math.isclose(last, total, rel_tol=1e-4):
+                raise InputError(
+                    f"{where}: the label, {self._reader.describe(self._column)}, is {last:g}, the "
+                    "sum of all rows above it. Remove the row if it is a total, or else move it up."
+                )
 
 
 def one_valued(path: object, what: str) -> InputError:

@@ -93,3 +93,29 @@ def test_what_does_not_suit_the_label_is_refused(tmp_path, kind, more, expected)
     flags, _ = table(tmp_path / "t.csv", kind)
     with pytest.raises(InputError, match=expected):
         invoke("run", *flags, *RUN, "--out", tmp_path / "r.json", *more)
+
+
+def ratings_with(tmp_path, line, text):
+    lines = ["user,rating", *(f"u{row % 7},{1 + row % 9 / 2}" for row in range(90))]
+    lines.insert(line - 1, text)
+    (path := tmp_path / "ratings.csv").write_text("\n".join(lines))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "expected"),
+    [
+        (40, "u1,", "line 40: the label.* is missing"),
+        (40, "u1,-", "line 40: the label.* is missing"),
+        (40, "u1,N/A", "line 40: the label.* is missing"),
+        (92, "Total,270", "line 92: the label.* is 270, the sum of all rows above"),
+    ],
+)
+def test_a_row_without_a_number_of_its_own_is_named(tmp_path, line, text, expected):
+    with pytest.raises(InputError, match=expected):
+        invoke("data", ratings_with(tmp_path, line, text))
+
+
+@pytest.mark.parametrize(("line", "text"), [(92, "u1,280"), (40, "u1,270")])
+def test_a_large_number_is_not_taken_for_a_total(tmp_path, line, text):
+    assert not invoke("data", ratings_with(tmp_path, line, text))
