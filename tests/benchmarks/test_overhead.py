@@ -3,14 +3,15 @@
 Run it in one process for `single`, and under mpirun for the other strategies too.
 """
 
-from statistics import median
+import math
+from statistics import fmean, median, stdev
 
 import pytest
 
 from helpers import placed_or_skip
 from psbench.bench import RunSettings, measure
+from psbench.bench.evidence import t_95
 from psbench.cluster.meter import Meter
-from psbench.report.verdict import ratio_interval
 from psbench.runtime.plan import make_plan
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
@@ -30,6 +31,13 @@ class NoMeter(Meter):
 
     def applied(self, pushes, staleness=0):
         pass
+
+
+def ratio_interval(numerators, denominators):
+    """The geometric mean of paired ratios, and the ends of its 95% interval."""
+    logs = [math.log(a / b) for a, b in zip(numerators, denominators, strict=True)]
+    half = t_95(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    return [math.exp(fmean(logs) + shift) for shift in (0, -half, half)]
 
 
 @pytest.mark.parametrize("name", ["single", "allreduce", "ps-async"])
