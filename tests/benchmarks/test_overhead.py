@@ -43,7 +43,7 @@ def ratio_interval(numerators, denominators):
 @pytest.mark.parametrize("name", ["single", "allreduce", "ps-async"])
 def test_cost_of_metering_and_tracing(benchmark, cluster, monkeypatch, capsys, name):
     settings = with_known_names(RunSettings.of(device="cpu", samples=131_072, threads=1))
-    plan = make_plan(cluster, settings).for_warm_up()
+    plan = make_plan(cluster, settings)
     placement, model = placed_or_skip(plan, STRATEGIES[name]), plan.model()
     ways = {"bare": (NoMeter, 0), "metering": (Meter, 0), "tracing": (Meter, 100_000)}
     seconds = {way: [] for way in ways}
