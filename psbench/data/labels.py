@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from psbench.data import fields
-from psbench.data.cells import OTHER, Cells
+from psbench.data.cells import Cells
 from psbench.data.dataset import Encoding
 from psbench.data.fields import is_number, is_value, label_class
 from psbench.data.objectives import Binary, Number
@@ -90,7 +90,7 @@ def choose_classes(
         return _two_classes(reader, column, counts, known)
     if kind == Number.kind:
         if counts:
-            where, _ = reader.find(column, lambda text: not text or text.lower() in fields.MISSING)
+            where, _ = reader.find(column, lambda text: text.lower() in fields.MISSING)
             raise InputError(
                 f"{where}: the label, {reader.describe(column)}, is missing. {_OTHER_COLUMN}"
             )
@@ -123,9 +123,7 @@ class Totals:
         self._last = dict[Path, tuple[str, float]]()
 
     def add(self, cells: Cells) -> None:
-        values, _, numbers, forms = cells.numbers([self._column], self._reader.decimal_mark)
-        others = np.flatnonzero(forms == OTHER)
-        numbers[others] = values[others].map(fields.number_of)
+        numbers = self._reader.numbers(cells, [self._column]).numbers
         if not len(numbers) or not np.isfinite(numbers).all():
             return  # Such labels are refused for what they are.
         _, previous = self._last.get(cells.path, ("", 0.0))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.data.cells import OTHER, Cells, bag_of
+from psbench.data.cells import OTHER, Cells, Numbers, bag_of
 from psbench.data.fields import label_class, number_of
 from psbench.data.source import Source
 from psbench.errors import InputError
@@ -128,11 +128,16 @@ class Reader(ABC):
             values=cells.weights_of(values),
         )
 
+    def numbers(self, cells: Cells, columns: list[int]) -> Numbers:
+        """With the rare spellings that the fast parser leaves, and NaN for what is no number."""
+        parsed = cells.numbers(columns, self.decimal_mark)
+        others = np.flatnonzero(parsed.forms == OTHER)
+        parsed.numbers[others] = parsed.values[others].map(number_of)
+        return parsed
+
     def _dense(self, cells: Cells, columns: list[int], widths: Array) -> Array:
         """Raw values, and NaN where missing."""
-        values, bags, numbers, forms = cells.numbers(columns, self.decimal_mark)
-        others = np.flatnonzero(forms == OTHER)
-        numbers[others] = values[others].map(number_of)
+        values, bags, numbers, _ = self.numbers(cells, columns)
         if len(too_large := np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max)):
             row, at = divmod(bag_of(bags, too_large[0]), len(columns))
             raise DenseError(

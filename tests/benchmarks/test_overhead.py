@@ -4,13 +4,13 @@ Run it in one process for `single`, and under mpirun for the other strategies to
 """
 
 import math
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 
 import pytest
 
 from helpers import placed_or_skip
 from psbench.bench import RunSettings, measure
-from psbench.bench.evidence import t_95
+from psbench.bench.evidence import student_radius
 from psbench.cluster.meter import Meter
 from psbench.runtime.plan import make_plan
 from psbench.runtime.settings import with_known_names
@@ -36,7 +36,7 @@ class NoMeter(Meter):
 def ratio_interval(numerators, denominators):
     """The geometric mean of paired ratios, and the ends of its 95% interval."""
     logs = [math.log(a / b) for a, b in zip(numerators, denominators, strict=True)]
-    half = t_95(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    half = student_radius(logs)
     return [math.exp(fmean(logs) + shift) for shift in (0, -half, half)]
 
 
