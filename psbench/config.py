@@ -6,6 +6,7 @@ A part of psbench declares its options beside itself, as a small subclass of `Op
 
 import difflib
 import math
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -16,6 +17,8 @@ from psbench.errors import InputError
 
 SCHEMA = 1
 COMMON = "Common"  # the first group in --help
+BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
+SECONDS = {"us": 1e-6, "ms": 1e-3}
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,21 @@ def choose(what: str, name: str, known: Iterable[str]) -> str:
 
 def listed(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
+
+
+def whole_number(what: str, text: str, least: int, most: int) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text) or not least <= int(text) <= most:
+        raise InputError(f"{what} has {text!r}. Give whole numbers from {least} to {most}.")
+    return int(text)
+
+
+def quantity(what: str, text: str, units: Mapping[str, float]) -> float:
+    """From a number and one of these units."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *([a-z]*)", text.strip().lower())
+    if not found or found[2] not in units:
+        examples = " or ".join(f"10{unit}" for unit in units)
+        raise InputError(f"{what} has {text!r}. Give a number and a unit, such as {examples}.")
+    return float(found[1]) * units[found[2]]
 
 
 def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:

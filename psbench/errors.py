@@ -27,3 +27,10 @@ class DivergedError(PsbenchError):
 
 class CannotRunError(PsbenchError):
     """One strategy cannot run here. It is skipped, and the others still run."""
+
+
+class InterruptedRunError(PsbenchError):
+    exit_code = 130
+
+    def __str__(self) -> str:
+        return "interrupted. Whatever had finished is saved."

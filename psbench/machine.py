@@ -11,6 +11,7 @@ import re
 import resource
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,20 @@ _CGROUP_MEMORY = (
 def allowed_cores(process: int = 0) -> list[int]:
     """The cores that the launcher's binding leaves a process; by default, this one."""
     return sorted(os.sched_getaffinity(process)) if _LINUX else list(range(os.cpu_count() or 1))
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """Hold this thread, and those that it starts, to the core that it is on."""
+    if not _LINUX:
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [_LIBC.sched_getcpu()])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def core_quota() -> int | None:

@@ -76,6 +76,10 @@ class Repeat:
         if 0 in (self.seconds, self.samples_per_s, self.time_to_target_s):
             raise ValueError("a repeat has a time or a speed of 0")
 
+    def timed_to(self, target: float | None, metric: Metric) -> "Repeat":
+        reached = crossing(self.curve, target, metric)
+        return replace(self, time_to_target_s=reached and reached[0])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
@@ -155,17 +159,17 @@ class Result:
     staleness_histogram: list[int] = field(default_factory=list)
     tuning: list[Trial] = field(default_factory=list)
     recipe: list[str] = field(default_factory=list)  # the lines that train under it
+    core_each: Repeat | None = None  # a simulated round, where the real ranks shared cores
 
     def timed_to(self, target: float | None, metric: Metric) -> "Result":
         """With the times at which its curves reach this target."""
-        reached = [crossing(repeat.curve, target, metric) for repeat in self.repeats]
-        repeats = [
-            replace(repeat, time_to_target_s=at[0] if at else None)
-            for repeat, at in zip(self.repeats, reached, strict=True)
-        ]
-        middle = median([at[0] if at else math.inf for at in reached] or [math.inf])
+        repeats = [repeat.timed_to(target, metric) for repeat in self.repeats]
+        middle = median([repeat.time_to_target_s or math.inf for repeat in repeats] or [math.inf])
         return replace(
-            self, repeats=repeats, time_to_target_s=middle if middle < math.inf else None
+            self,
+            repeats=repeats,
+            time_to_target_s=middle if middle < math.inf else None,
+            core_each=self.core_each and self.core_each.timed_to(target, metric),
         )
 
     @property
@@ -194,7 +198,26 @@ class ClusterFacts:
     mpi: str
     cuda_aware: bool
     versions: dict[str, str]
-    network: str | None = None  # the user's own words, from PSBENCH_NETWORK
+    network: str | None = None  # the user's own words, from PSBENCH_NETWORK, or a simulation's
+    simulated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulationError:
+    """How far simulations were from real runs, each as a share of the real figure."""
+
+    runs: int
+    most_ranks: int
+    median: float  # in speed
+    worst: float
+    time_median: float  # in time to target
+
+    def __str__(self) -> str:
+        return (
+            f"Against {self.runs} real runs on up to {self.most_ranks} ranks, simulated speeds "
+            f"were off by {self.median:.0%} (median) and {self.worst:.0%} (worst), and times to "
+            f"target by {self.time_median:.0%} (median). Larger clusters were not compared."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,7 +298,8 @@ class Record(_JsonFile):
     results: list[Result]
     sweep: Sweep | None = None
     own_optimizer: bool = False  # whether the model brought one, in place of the config's
-    tables: list[TableFacts] = field(default_factory=list)  # of a built-in model, once complete
+    tables: list[TableFacts] = field(default_factory=list)  # once complete
+    simulation_error: SimulationError | None = None  # if any of its figures is simulated
 
     @property
     def raced(self) -> bool:

@@ -25,7 +25,7 @@ def cluster():
     from psbench.cluster.launch import start_mpi
     from psbench.cluster.topology import Cluster
 
-    return Cluster(start_mpi(), timeout_s=120)
+    return Cluster.of(start_mpi(), timeout_s=120)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from psbench.cluster.hardware import Hardware
 from psbench.config import COMMON, Options, choose, listed, option
 from psbench.errors import InputError
 from psbench.runtime.plan import Plan
@@ -29,6 +30,13 @@ class MeasuringOptions(Options):
     )
     budget: str | None = option(
         None, "Time to spend on a sure verdict, such as 10m. Default: a quick look.", group=COMMON
+    )
+    simulate: str | None = option(
+        None,
+        "A cluster to simulate, without mpirun: nodes=16,ranks-per-node=4,bandwidth=25gbit,"
+        "latency=20us. Further keys: spare-nodes, jitter, switch, protocol, speed, shared-cores "
+        "and schedule. none: do not even simulate a core for each rank.",
+        group=COMMON,
     )
     repeats: int = option(3, "Measurements of each strategy. A budget adds more.", least=1)
     tune: bool = option(False, "Search each strategy's best settings first. A budget does too.")
@@ -75,6 +83,15 @@ class RunSettings(MeasuringOptions, Settings):
             raise InputError("--target and --target-auc conflict: give only one.")
         if "batch_size" in self.searched and self.global_batch:
             raise InputError("--global-batch fixes the batch: take batch_size out of --search.")
+        if self.hardware and "cuda" in (self.device, self.server_device):
+            raise InputError("--simulate has no GPUs: use --device cpu, and its key speed.")
+        if self.hardware and (self.threads or 1) > 1:
+            raise InputError("--simulate gives each rank one core: drop --threads.")
+
+    @property
+    def hardware(self) -> Hardware | None:
+        """What is simulated in place of real ranks."""
+        return hardware_of(self.simulate)
 
     @property
     def searched(self) -> list[str]:
@@ -88,6 +105,12 @@ class RunSettings(MeasuringOptions, Settings):
 
     def fresh_rows(self, samples: int) -> int:
         return max(samples, self.cap or 0)
+
+
+def hardware_of(simulate: str | None) -> Hardware | None:
+    if simulate is None or simulate.strip().lower() == "none":
+        return None
+    return Hardware.parse(simulate)
 
 
 RunPlan = Plan[RunSettings]

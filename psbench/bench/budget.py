@@ -44,11 +44,13 @@ class Budget:
         return min(1.0, (time.monotonic() - self._started) / self.seconds)
 
 
-def fitting_samples(plan: RunPlan, speeds: list[float], left_s: float) -> int:
-    """The usual length times a power of two, so that a little noise leaves the target as it is."""
+def fitting_samples(plan: RunPlan, round_s: float, left_s: float) -> int:
+    """The usual length times a power of two, so that a little noise leaves the target as it is.
+
+    All strategies together take `round_s` for the usual length.
+    """
     usual = plan.settings.samples or 1
-    round_s = sum(usual / speed for speed in speeds)
-    doublings = round(math.log2(max(left_s, 1) / _ROUNDS / round_s)) if speeds else 0
+    doublings = round(math.log2(max(left_s, 1) / _ROUNDS / round_s)) if round_s else 0
     samples = max(1, round(usual * 2 ** max(-_MOST_DOUBLINGS, min(doublings, _MOST_DOUBLINGS))))
     if plan.settings.generated:
         return samples

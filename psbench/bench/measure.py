@@ -12,6 +12,7 @@ import numpy as np
 from psbench import machine
 from psbench.bench import RunPlan
 from psbench.bench.stragglers import Straggler
+from psbench.cluster.clock import clock
 from psbench.cluster.meter import Meter, Tally
 from psbench.data.dataset import release_pages
 from psbench.errors import CannotRunError, PsbenchError
@@ -39,7 +40,8 @@ class Measurement:
     curve: list[Point]
     workers: list[Tally]
     servers: list[Tally]
-    peak_rss_bytes: list[int]  # by rank
+    peak_rss_bytes: list[int | None]  # by rank; simulated ones have no memory of their own
+    real_s: float  # what `seconds` took on this machine, which differs in a simulation
     diverged: bool
     steady_samples_per_s: float | None
     threads: int  # the first worker's, for BLAS
@@ -96,15 +98,21 @@ def measure(
     straggler = Straggler.parse(plan.settings.straggler, cluster.size)
     model = straggler.slowing(model, placement.backend, cluster.rank, seed)
 
+    legs_s: list[float] = []
+
     def timed(strategy: Strategy, start: int, stop: int) -> float:
         bounds = turns(strategy, offset + start, offset + stop, placement.global_batch)
-        release_pages()
+        if cluster.leads_process:
+            release_pages()
         strategy.workers.barrier()
-        started = time.perf_counter()
+        began_s, started = time.perf_counter(), clock.now_s()
         train(strategy, model, (plan.dataset.samples(*at, placement.backend) for at in bounds))
         strategy.workers.barrier()
+        own = clock.now_s() - started, time.perf_counter() - began_s
         # The longest view: from the first worker that started to the last that finished.
-        return float(max(strategy.workers.allgather(time.perf_counter() - started)))
+        seconds, real_s = np.max(strategy.workers.allgather(own), axis=0).tolist()
+        legs_s.append(real_s)
+        return float(seconds)
 
     def work(strategy: Strategy) -> list[Point]:
         curve = [_evaluate(strategy, model, plan, samples=0, seconds=0.0)]
@@ -120,8 +128,9 @@ def measure(
         samples = min(seen, math.ceil(_STEADY_SHARE * seen / batch) * batch)
         return samples / timed(strategy, 0, samples)
 
-    gc.collect()  # an earlier strategy's tables may hang on reference cycles
-    machine.reset_peak_memory()
+    if cluster.leads_process:
+        gc.collect()  # an earlier strategy's tables may hang on reference cycles
+        machine.reset_peak_memory()
     curve, steady_per_s, finite, shortage, meter = None, None, True, None, job.meter
     try:
         with Session(placement.kind, job) as session, np.errstate(all="ignore"):
@@ -140,13 +149,14 @@ def measure(
     own = [
         [vars(point) for point in curve or []],
         asdict(meter.tally),
-        machine.peak_memory_bytes(),
+        None if cluster.simulated else machine.peak_memory_bytes(),
+        sum(legs_s[: len(curve or []) - 1]),
         placement.team.threads,
         steady_per_s,
         finite,
         shortage,
     ]
-    curves, tallies, peaks, threads, steadies, finites, shortages = zip(
+    curves, tallies, peaks, reals_s, threads, steadies, finites, shortages = zip(
         *plan.cluster.everyone.allgather(own), strict=True
     )
     if any(shortages):
@@ -157,10 +167,13 @@ def measure(
         workers=[Tally(**tallies[rank]) for rank in roles.workers],
         servers=[Tally(**tallies[rank]) for rank in roles.servers],
         peak_rss_bytes=list(peaks),
+        real_s=reals_s[roles.workers[0]],
         threads=threads[roles.workers[0]],
         steady_samples_per_s=steadies[roles.workers[0]],
         straggling_s=_straggling_s(plan, placement, meter),
-        timelines=cluster.everyone.gather(_timeline(meter)) if most_spans else [],
+        timelines=cluster.everyone.gather(_timeline(meter, bool(cluster.simulated)))
+        if most_spans
+        else [],
         diverged=not all(finites)
         or any(point["loss"] is None for point in curves[roles.workers[0]]),
     )
@@ -183,9 +196,9 @@ def _straggling_s(plan: RunPlan, placement: Placement, meter: Meter) -> float:
     return float(everyone.broadcast(lag) * totals.mean())
 
 
-def _timeline(meter: Meter) -> Array:
+def _timeline(meter: Meter, simulated: bool) -> Array:
     """By the time of day, which machines share as closely as their clocks are set."""
-    epoch_s = time.time() - time.perf_counter()
+    epoch_s = 0 if simulated else time.time() - time.perf_counter()
     return np.array(meter.timeline).reshape(-1, 3) + np.array([0, epoch_s, epoch_s])
 
 
@@ -221,11 +234,16 @@ def warmed_up(plan: RunPlan, placement: Placement) -> Placement:
 
 
 def trial_speed(plan: RunPlan, placement: Placement, steps: int = _TRIAL_STEPS) -> float:
-    """Collective. Samples per second over the first few steps of each worker."""
+    run = trial(plan, placement, steps)
+    return run.samples / run.seconds
+
+
+def trial(plan: RunPlan, placement: Placement, steps: int = _TRIAL_STEPS) -> Measurement:
+    """Collective. The first few steps of each worker."""
     step_samples = len(placement.team.roles.workers) * placement.batch_size
     samples = min(steps * step_samples, plan.settings.samples or 0)
     plan = replace(plan, checking=True)
     test, model = plan.dataset.test, plan.model(placement.backend)
     few = test.slice(0, min(len(test), plan.cluster.size * 8))  # little to evaluate on
     plan = replace(plan, dataset=replace(plan.dataset, test=few, validation=few.slice(0, 0)))
-    return samples / measure(plan, placement, model, [samples], repeat=0).seconds
+    return measure(plan, placement, model, [samples], repeat=0)

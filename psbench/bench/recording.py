@@ -24,6 +24,7 @@ from psbench.bench.tuning import MOST_TRIALS
 from psbench.cluster.devices import Devices
 from psbench.cluster.launch import library_name
 from psbench.cluster.meter import PHASES
+from psbench.cluster.simulated import measured_error
 from psbench.cluster.topology import Cluster
 from psbench.data.objectives import BINARY
 from psbench.errors import counted
@@ -45,10 +46,11 @@ def network_label() -> str | None:
 
 
 def cluster_facts(cluster: Cluster, devices: Devices) -> ClusterFacts:
+    simulated = cluster.simulated
     versions = {p: import_module(p).__version__ for p in ("psbench", "numpy", "numba", "mpi4py")}
     return ClusterFacts(
         ranks=cluster.size,
-        nodes=len(cluster.nodes),
+        nodes=len(cluster.nodes + cluster.spare_nodes),
         machines=len(cluster.hosts),
         cores=cluster.cores,
         oversubscribed=cluster.oversubscribed,
@@ -57,10 +59,11 @@ def cluster_facts(cluster: Cluster, devices: Devices) -> ClusterFacts:
         gpu=devices.model,
         gpus=devices.gpus,
         collectives="nccl" if devices.nccl else "mpi",
-        mpi=library_name(),
+        mpi="simulated MPI" if simulated else library_name(),
         cuda_aware=devices.direct,
         versions={"python": platform.python_version()} | versions,
-        network=network_label(),
+        network=simulated.network() if simulated else network_label(),
+        simulated=bool(simulated),
     )
 
 
@@ -97,7 +100,12 @@ def record_of(
         chance=chance(plan),
         elapsed_s=max(elapsed_s, 0),
         own_optimizer=bool(plan.task and plan.task.optimizer),
-        warnings=caveats(plan, results) + _of_the_budget(plan, entries, elapsed_s),
+        warnings=caveats(plan, results)
+        + _of_the_budget(plan, entries, elapsed_s)
+        + _of_simulations(plan, entries),
+        simulation_error=measured_error()
+        if cluster.simulated or any(entry.core_each for entry in entries)
+        else None,
         results=results,
         # Counting takes a pass over the keys: once, and only on the rank that writes.
         tables=table_facts(plan, placements[0])
@@ -125,7 +133,8 @@ def _events(entries: list[Entry], most_spans: int) -> Iterator[dict[str, Any]]:
             continue
         timelines = entry.measurements[0].timelines
         origin_s = min(spans[0, 1] for spans in timelines if len(spans))
-        yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": entry.name}}
+        title = entry.name + (" (simulated)" if entry.placement.cluster.simulated else "")
+        yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
         for rank, spans in enumerate(timelines):
             if not len(spans):
                 continue
@@ -167,7 +176,11 @@ def _of_the_cluster(plan: RunPlan, results: list[Result]) -> list[str]:
     own = cluster.cores_of([0])
     available = max(cluster.cores_of(cluster.hosts[0]), cluster.places[0].launcher_cores)
     available = min(available, cluster.places[0].quota or available)
-    if own < available and any(r.workers == 1 and not r.servers for r in results):
+    if (
+        not cluster.simulated
+        and own < available
+        and any(r.workers == 1 and not r.servers for r in results)
+    ):
         found.append(
             f"The launcher's binding holds single to {own} of {available} cores. To give it all, "
             "use mpirun --bind-to none or srun --cpu-bind=none."
@@ -221,7 +234,7 @@ def _of_the_results(plan: RunPlan, results: list[Result]) -> list[str]:
     troubles: dict[str, Callable[[Result], bool]] = {
         "{} diverged. Lower --lr.": lambda r: r.diverged,
         f"A run of {{}} took under {_SHORT_RUN_S} s, too short to time well. Give a --budget.": (
-            lambda r: min(repeat.seconds for repeat in r.repeats) < _SHORT_RUN_S
+            lambda r: min(repeat.seconds for repeat in r.repeats) * _stretch(plan, r) < _SHORT_RUN_S
         ),
         "The speed of {} varied widely. Stop other work on the machine, or give a --budget.": (
             lambda r: r.spread > _WIDE_SPREAD
@@ -242,6 +255,22 @@ def _of_the_results(plan: RunPlan, results: list[Result]) -> list[str]:
             f"{plan.metric.name} varied between repeats: {', '.join(ranges)}. Lower --lr, or use "
             "more rows."
         )
+    return found
+
+
+def _stretch(plan: RunPlan, result: Result) -> int:
+    """A simulated run times the work of each of its workers in turn."""
+    return result.workers if plan.cluster.simulated else 1
+
+
+def _of_simulations(plan: RunPlan, entries: list[Entry]) -> list[str]:
+    found = [
+        f"{entry.name} was not simulated with a core each: {entry.unsimulated.rstrip('.')}."
+        for entry in entries
+        if entry.unsimulated
+    ]
+    if plan.cluster.simulated and plan.cluster.simulated.schedule is not None:
+        found.append("A schedule draws every cost at random, so these times mean nothing.")
     return found
 
 

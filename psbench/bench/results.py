@@ -34,6 +34,8 @@ class Entry:
     trials: list[Trial] = field(default_factory=list)
     tuned: dict[str, Any] = field(default_factory=dict)  # the settings of the best trial
     search_finished: bool = True
+    core_each: Repeat | None = None
+    unsimulated: str | None = None  # why it has no `core_each`, if that was tried
     twin: "Entry | None" = None  # an earlier entry of the same strategy, which this one copies
 
     @property
@@ -83,7 +85,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None, metric:
     )
     if not runs:
         return found
-    repeats = [_repeat(run) for run in runs]
+    repeats = [repeat_of(run) for run in runs]
     tallies = [tally for run in runs for tally in run.workers + run.servers]
     by_staleness = np.sum([tally.staleness_histogram for tally in tallies], axis=0)
     steady = [run.steady_samples_per_s for run in runs if run.steady_samples_per_s]
@@ -95,6 +97,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None, metric:
         samples=median_low(run.samples for run in runs),
         samples_per_s=median(repeat.samples_per_s for repeat in repeats),
         repeats=repeats,
+        core_each=entry.core_each,
         steady_samples_per_s=median(steady) if steady else None,
         score=_median([repeat.score for repeat in repeats]),
         loss=_median([repeat.loss for repeat in repeats]),
@@ -108,7 +111,9 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None, metric:
             "max": max(tally.staleness_max for tally in tallies),
         },
         peak_rss_bytes={
-            role: max((run.peak_rss_bytes[rank] for run in runs for rank in ranks), default=None)
+            role: max(
+                filter(None, (run.peak_rss_bytes[r] for run in runs for r in ranks)), default=None
+            )
             for role, ranks in (("worker", roles.workers), ("server", roles.servers))
         },
         worker_loads=_loads(roles.workers, [run.workers for run in runs]),
@@ -137,7 +142,7 @@ def _exchange_s(worker: Tally) -> float:
     return sum(s for phase, s in worker.wall_s.items() if phase == "wait" or worker.sends_in[phase])
 
 
-def _repeat(run: Measurement) -> Repeat:
+def repeat_of(run: Measurement) -> Repeat:
     best = chosen_point(run.curve)
     return Repeat(
         seed=run.seed,

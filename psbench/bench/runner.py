@@ -7,12 +7,12 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from psbench.bench import MeasuringOptions, RunPlan, RunSettings, footprint, tuning
+from psbench.bench import MeasuringOptions, RunPlan, RunSettings, core_each, footprint, tuning
 from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples, seconds_of
 from psbench.bench.checks import audit, check
 from psbench.bench.course import Course, require_real_target, set_course, target_of
 from psbench.bench.evidence import Judge
-from psbench.bench.measure import at_whole_steps, measure, trial_speed, warmed_up
+from psbench.bench.measure import Measurement, at_whole_steps, measure, trial, warmed_up
 from psbench.bench.recording import record_of, spans_per_rank, write_trace
 from psbench.bench.results import Entry, result_of
 from psbench.bench.stragglers import Straggler
@@ -71,6 +71,9 @@ def run(
                 race.measure(entry, repeat)
         if settings.trace and repeat == 0 and cluster.rank == 0:
             write_trace(Path(settings.trace), entries, race.spans)
+    if core_each.is_wanted(plan):
+        told("simulating a core for each rank", 1 + settings.repeats)
+        core_each.add_core_each(plan, entries, race.run)
     for repeat in range(settings.repeats, MOST_ROUNDS if settings.budget else 0):
         leaders = race.undecided()
         if not leaders or budget.left_s() < sum(race.took_s[entry.name] for entry in leaders):
@@ -97,23 +100,30 @@ class _Race:
         self.spans = spans_per_rank(plan.cluster.size, len(entries)) if plan.settings.trace else 0
         self.took_s: dict[str, float] = {}  # each entry's last round, on and off the clock
 
-    def measure(self, entry: Entry, repeat: int) -> None:
-        plan, placement, began = entry.plan(self._plan), entry.placement, time.monotonic()
+    def run(
+        self, shared: RunPlan, entry: Entry, repeat: int = 0, first: bool = False
+    ) -> Measurement:
+        """One of the `first` rounds also finds the steady speed, and the very first is traced."""
+        plan, placement = entry.plan(shared), entry.placement
         assert placement is not None
         if until := self._course.finish(plan):  # the target, not the validation rows, ends a race
             none = plan.dataset.validation.slice(0, 0)
             plan = replace(plan, dataset=replace(plan.dataset, validation=none))
+        return measure(
+            plan,
+            placement,
+            plan.model(placement.backend),
+            at_whole_steps(placement, self._stops),
+            repeat,
+            most_spans=self.spans if first and not repeat else 0,
+            until=until,
+            steady=first,
+        )
+
+    def measure(self, entry: Entry, repeat: int) -> None:
+        plan, began = self._plan, time.monotonic()
         with entry.skipping():
-            measurement = measure(
-                plan,
-                placement,
-                plan.model(placement.backend),
-                at_whole_steps(placement, self._stops),
-                repeat,
-                most_spans=0 if repeat else self.spans,
-                until=until,
-                steady=repeat < plan.settings.repeats,
-            )
+            measurement = self.run(plan, entry, repeat, first=repeat < plan.settings.repeats)
             entry.measurements.append(measurement)
             entry.check = audit(measurement, measurement.curve[-1].samples) or entry.check
         if plan.cluster.rank == 0:
@@ -154,8 +164,9 @@ def _estimates(plan: RunPlan, progress: Progress) -> list[Estimate]:
             own = entry.plan(plan)
             placement = own.place(entry.name, entry.kind)
             table_bytes = footprint.table_bytes(own, placement, keys)
-            speed = trial_speed(own, warmed_up(own, placement))
-            seconds = trainings * (settings.samples or 0) / speed
+            run = trial(own, warmed_up(own, placement))
+            speed = run.samples / run.seconds
+            seconds = trainings * (settings.samples or 0) * run.real_s / run.samples
             estimates.append(Estimate(entry.name, None, table_bytes, speed, trainings, seconds))
         if entry.skipped:
             estimates.append(Estimate(entry.name, entry.skipped))
@@ -169,8 +180,9 @@ def _fitted(cluster: Cluster, settings: RunSettings, budget: Budget, progress: P
     if not settings.budget:
         return plan
     if not (settings.samples or settings.epochs):
-        speeds = [own.samples_per_s for own in _estimates(plan, progress) if not own.skipped]
-        samples = fitting_samples(plan, speeds, budget.left_s())
+        estimates = [own for own in _estimates(plan, progress) if not own.skipped]
+        round_s = sum(own.seconds / own.trainings for own in estimates)
+        samples = fitting_samples(plan, round_s, budget.left_s())
         if samples != plan.settings.samples:
             cap, rows = settings.cap or _CAP_FACTOR * samples, plan.settings.validation_rows
             sized = replace(settings, samples=samples, cap=cap, validation_rows=rows or None)
@@ -267,8 +279,9 @@ def _enter(plan: RunPlan, entry: Entry, keys: dict[str, int]) -> None:
         footprint.table_bytes(own, placement, keys)
         entry.check = check(own, placement)
         entry.placement = warmed_up(own, placement)
-    gc.collect()
-    gc.freeze()  # or each collection would walk all of Numba's objects
+    if plan.cluster.leads_process:
+        gc.collect()
+        gc.freeze()  # or each collection would walk all of Numba's objects
 
 
 def _require_outputs(settings: MeasuringOptions) -> None:

@@ -1,12 +1,12 @@
 """Slowing chosen ranks' compute, as a slower or busier machine would."""
 
 import re
-import time
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
+from psbench.cluster.clock import clock
 from psbench.data.batch import Batch
 from psbench.errors import InputError
 from psbench.models.base import Model
@@ -64,12 +64,12 @@ class _Slowed:
         if self._rng.random() >= self._straggler.chance:
             return self._model.gradients(params, batch)
         self._backend.synchronize()
-        started = time.perf_counter()
+        started = clock.now_s()
         outcome = self._model.gradients(params, batch)
         self._backend.synchronize()
-        finished = time.perf_counter()
+        finished = clock.now_s()
         self._owed_s += (self._straggler.factor - 1) * (finished - started)
         if self._owed_s > 0:
-            time.sleep(self._owed_s)
-            self._owed_s -= time.perf_counter() - finished  # a sleep overshoots; the next repays it
+            clock.sleep(self._owed_s)
+            self._owed_s -= clock.now_s() - finished  # a sleep overshoots; the next repays it
         return outcome

@@ -1,7 +1,7 @@
 """One run for each point of a grid of settings, into one folder."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from psbench.bench import RunSettings, runner
+from psbench.bench import RunSettings, hardware_of, runner
 from psbench.bench.recording import network_label
+from psbench.cluster.hardware import KEYS, number_or_text, with_keys
+from psbench.cluster.simulated import simulate
 from psbench.cluster.topology import Cluster
 from psbench.config import choose, flag, listed
-from psbench.data.source import Progress
+from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.record import INCIDENTAL, Record, Sweep
@@ -35,9 +37,13 @@ class _Point(NamedTuple):
     path: Path
 
 
-def axes_of(text: str, ranks: int) -> dict[str, list[Any]]:
-    """From NAME=VALUE,VALUE,NAME=VALUE. Without any, the ranks double up to all of them."""
+def axes_of(text: str, ranks: int, simulated: bool = False) -> dict[str, list[Any]]:
+    """From NAME=VALUE,VALUE,NAME=VALUE. Without any, the ranks double up to all of them.
+
+    If they are `simulated`, their nodes do that, and `ranks` counts those.
+    """
     kinds = {name: declared.kind for name, declared in _OPTIONS.items()} | {"ranks": int}
+    kinds |= dict.fromkeys(KEYS, number_or_text)
     axes: dict[str, list[Any]] = {}
     name = None
     for item in listed(text):
@@ -51,11 +57,16 @@ def axes_of(text: str, ranks: int) -> dict[str, list[Any]]:
             raise InputError(f"--over {text} must be NAME=VALUE,VALUE, such as ranks=2,4,8.")
         if (value := _value(name, kinds[name], item)) not in axes[name]:
             axes[name].append(value)
+    if "simulate" in axes or (simulated and "ranks" in axes):
+        raise InputError("to vary a simulation, name its keys: --over nodes=2,4,8, for example.")
+    if not simulated and (keys := axes.keys() & KEYS):
+        raise InputError(f"--over {min(keys)} varies a simulated cluster: add --simulate.")
     if not all(count and 1 <= count <= ranks for count in axes.get("ranks", [])):
         raise InputError(f"--over ranks must be from 1 to {ranks}. For more, raise mpirun -n.")
     if prod(map(len, axes.values())) > _MOST_POINTS:
         raise InputError(f"--over makes more than {_MOST_POINTS:,} points. Give fewer values.")
-    return axes or {"ranks": sorted({2**power for power in range(1, ranks.bit_length())} | {ranks})}
+    doubling = sorted({2**power for power in range(1, ranks.bit_length())} | {ranks})
+    return axes or {"nodes" if simulated else "ranks": doubling}
 
 
 def _value(name: str, kind: Any, text: str) -> Any:
@@ -78,10 +89,17 @@ def sweep(
     points = list(_points(given, over, scaling, folder, cluster.size))
     finished = everyone.broadcast(everyone.on_first(lambda: _finished(folder, points[0]))) or []
     parts: dict[int, Cluster | None] = {cluster.size: cluster}
-    for ranks in sorted({at.ranks for at in points} - {cluster.size}):
+    for ranks in sorted({at.ranks for at in points if not at.settings.hardware} - {cluster.size}):
         group = everyone.subgroup(range(ranks), everyone.waiter)
-        parts[ranks] = Cluster(group.comm, everyone.waiter.timeout_s) if group else None
-    largest = max(at.ranks for at in points)
+        parts[ranks] = Cluster.of(group.comm, everyone.waiter.timeout_s) if group else None
+    largest = max(points, key=lambda at: at.ranks)
+
+    def on_ranks_of(at: _Point, work: Callable[[Cluster], Any]) -> Any:
+        """The first rank's outcome. The ranks outside sleep, for as long as it takes."""
+        if hardware := at.settings.hardware:
+            return simulate(hardware, work, at.settings.timeout)[0]
+        part = parts[at.ranks]
+        return everyone.broadcast(everyone.together(lambda: part and work(part)))
 
     for number, at in enumerate(points):
         where = ", ".join(f"{name} {value}" for name, value in at.sweep.point.items())
@@ -93,24 +111,28 @@ def sweep(
             told("already measured", 1)
             continue
         settings = at.settings
-        # Ranks outside a part sleep in `together`, for as long as it takes.
         if at.sweep.scaling:
             told("sizing the job", 0)
-            sizes = everyone.broadcast(everyone.together(partial(_sizes, parts[largest], settings)))
+            sizes = on_ranks_of(largest, partial(_sizes, settings))
             if at.sweep.scaling == "weak":
-                sizes["samples"] = max(1, sizes["samples"] * at.ranks // largest)
+                sizes["samples"] = max(1, sizes["samples"] * at.ranks // largest.ranks)
                 sizes["cap"] = settings.cap  # work for each rank is fixed, unless a race is asked
             settings = replace(settings, epochs=None, **sizes)
-        everyone.together(partial(_run, parts[at.ranks], settings, told, at.sweep))
+        on_ranks_of(at, partial(_run, settings, told, at.sweep))
         gc.collect()
     return [at.path for at in points]
 
 
 def _points(given: Values, over: str, scaling: str, folder: Path, ranks: int) -> Iterator[_Point]:
-    axes = axes_of(over, ranks)
+    hardware = hardware_of(given.get("simulate"))
+    axes = axes_of(over, hardware.nodes if hardware else ranks, bool(hardware))
+    scales = bool(axes.keys() & {"ranks", "nodes", "ranks_per_node"})
     scaling = choose("--scaling", scaling, ["strong", "weak"])
-    if scaling == "weak" and "ranks" not in axes:
-        raise InputError("--scaling weak needs ranks as an axis: add --over ranks=2,4,8.")
+    if scaling == "weak" and not scales:
+        raise InputError(
+            "--scaling weak needs ranks as an axis: add --over ranks=2,4,8, or in a "
+            "simulation nodes=2,4,8."
+        )
     if both := axes.keys() & given.keys():
         raise InputError(f"{flag(min(both))} is both set and an axis of --over. Drop one.")
     shared = {
@@ -125,12 +147,15 @@ def _points(given: Values, over: str, scaling: str, folder: Path, ranks: int) ->
     }
     for values in product(*axes.values()):
         point = dict(zip(axes, values, strict=True))
-        own = {name: value for name, value in point.items() if name != "ranks"}
+        own = {name: value for name, value in point.items() if name in _OPTIONS}
+        if hardware:
+            keys = {name: value for name, value in point.items() if name in KEYS}
+            own["simulate"] = with_keys(given["simulate"], keys)
         named = (f"{name}={quote(str(point[name]), safe='')}" for name in sorted(point))
         path = folder / f"{','.join(named)}.json"
         settings = replace(RunSettings.of(**overlay(given, own)), out=str(path), html="none")
-        at = Sweep(point=point, scaling=scaling if "ranks" in axes else None, shared=shared)
-        own_ranks = point.get("ranks", ranks)
+        at = Sweep(point=point, scaling=scaling if scales else None, shared=shared)
+        own_ranks = settings.hardware.ranks if settings.hardware else point.get("ranks", ranks)
         yield _Point(at, own_ranks, runner.checked(settings, own_ranks), path)
 
 
@@ -159,15 +184,12 @@ def _finished(folder: Path, at: _Point) -> list[str]:
     return finished
 
 
-def _sizes(part: Cluster | None, settings: RunSettings) -> Values:
+def _sizes(settings: RunSettings, part: Cluster) -> Values:
     """The defaults that depend on the rank count. Those of the largest hold for every count."""
-    if part is None:
-        return {}
     settled = runner.planned(part, settings).settings
     names = "samples", "cap", "batch_size", "validation_rows"
     return {name: getattr(settled, name) for name in names}
 
 
-def _run(part: Cluster | None, settings: RunSettings, progress: Progress, at: Sweep) -> None:
-    if part:
-        runner.run(part, settings, progress, at)
+def _run(settings: RunSettings, progress: Progress, at: Sweep, part: Cluster) -> None:
+    runner.run(part, settings, quiet if part.rank else progress, at)

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import signal
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,15 +11,19 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from psbench.cluster.launch import ending_all_ranks, start_mpi
+from psbench.cluster.hardware import Hardware
+from psbench.cluster.launch import ending_all_ranks, launch, start_mpi
 from psbench.cluster.topology import Cluster
 from psbench.config import COMMON, Option, Options, flag, read_config
 from psbench.data.source import Progress, progress_line, quiet
+from psbench.errors import InputError, InterruptedRunError
 from psbench.runtime.settings import overlay
 
 Taken = TypeVar("Taken", bound=Options)
+Outcome = TypeVar("Outcome")
 Command = Callable[[dict[str, Any]], None]
 
+_GC_THRESHOLD = 100_000  # every rank imports Numba, and collections double what that takes
 _CONFIG = typer.Option(
     metavar="FILE.toml", help="Settings from a file; flags override them.", rich_help_panel=COMMON
 )
@@ -73,14 +78,38 @@ def taken(kind: type[Taken], given: dict[str, Any]) -> Taken:
 def on_all_ranks(timeout_s: float) -> Iterator[tuple[Cluster, Progress]]:
     """The cluster, and a way to report progress that only the first rank heeds."""
     world = start_mpi()
-    gc.set_threshold(100_000)  # every rank imports Numba, and collections double what that takes
+    gc.set_threshold(_GC_THRESHOLD)
     with ending_all_ranks(world):
-        cluster = Cluster(world, timeout_s)
-        if cluster.rank:
-            yield cluster, quiet
-            return
-        from psbench.report.terminal import console
+        cluster = Cluster.of(world, timeout_s)
+        yield cluster, _progress(cluster)
 
-        # A line for each step: under mpirun output is a pipe, where redrawing would be noise.
-        show, started = console(stderr=True).print, time.monotonic()
-        yield cluster, lambda doing, done: show(progress_line(doing, done, started))
+
+def on_ranks(
+    hardware: Hardware | None, timeout_s: float, work: Callable[[Cluster, Progress], Outcome]
+) -> Outcome:
+    """On simulated hardware, or else on the launcher's ranks."""
+    if hardware is None:
+        with on_all_ranks(timeout_s) as (cluster, progress):
+            return work(cluster, progress)
+    from psbench.cluster.simulated import simulate
+
+    if launch().ranks > 1:
+        raise InputError("--simulate runs all its ranks in one process. Start it without mpirun.")
+    gc.set_threshold(_GC_THRESHOLD)
+    terminating = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return simulate(hardware, lambda cluster: work(cluster, _progress(cluster)), timeout_s)[0]
+    except KeyboardInterrupt:
+        raise InterruptedRunError from None
+    finally:
+        signal.signal(signal.SIGTERM, terminating)
+
+
+def _progress(cluster: Cluster) -> Progress:
+    if cluster.rank:
+        return quiet
+    from psbench.report.terminal import console
+
+    # A line for each step: under mpirun output is a pipe, where redrawing would be noise.
+    show, started = console(stderr=True).print, time.monotonic()
+    return lambda doing, done: show(progress_line(doing, done, started))

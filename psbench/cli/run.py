@@ -11,11 +11,13 @@ from typing import Any
 
 import typer
 
-from psbench.bench import RunSettings
-from psbench.cli.flags import flags_of, on_all_ranks, taken, with_flags
+from psbench.bench import RunSettings, hardware_of
+from psbench.cli.flags import flags_of, on_all_ranks, on_ranks, taken, with_flags
 from psbench.cluster.devices import DeviceOptions
-from psbench.cluster.topology import RoleOptions
+from psbench.cluster.hardware import Hardware
+from psbench.cluster.topology import Cluster, RoleOptions
 from psbench.config import COMMON, Options, choose, listed, option
+from psbench.data.source import Progress
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.record import Record
@@ -41,16 +43,18 @@ class SweepOptions(Options):
 def run(given: dict[str, Any]) -> None:
     """Train one model under each strategy, check each, and say which wins. The default command."""
     settings = RunSettings.of(**given)
-    with on_all_ranks(settings.timeout) as (cluster, progress):
+
+    def work(cluster: Cluster, progress: Progress) -> bool:
         from psbench.bench import runner
 
         if settings.dry_run:
             estimates = runner.dry_run(cluster, settings, progress)
             if cluster.rank == 0:
+                from psbench.cluster.simulated import measured_error
                 from psbench.report.terminal import print_estimates
 
-                print_estimates(estimates)
-            return
+                print_estimates(estimates, measured_error() if cluster.simulated else None)
+            return False
         record = runner.run(cluster, settings, progress)
 
         def show() -> None:
@@ -62,17 +66,20 @@ def run(given: dict[str, Any]) -> None:
 
         # All wait: a launcher may kill the rest once one rank exits with 1.
         cluster.everyone.on_first(show)
-    if _failed(record):
+        return _failed(record)
+
+    if on_ranks(settings.hardware, settings.timeout, work):
         raise typer.Exit(1)
 
 
 @with_flags(flags_of(SweepOptions) | flags_of(RunSettings, but=("out", "html", "trace", "dry_run")))
 def sweep(given: dict[str, Any]) -> None:
-    """Run the comparison at each point of a grid: over ranks, or any setting."""
+    """Run the comparison at each point of a grid: over ranks, simulated hardware or any setting."""
     flags = taken(SweepOptions, given)
     over = flags.over if isinstance(flags.over, str) else ",".join(flags.over)  # a file gives text
     page = flags.html or Path(flags.out, "report.html")
-    with on_all_ranks(given.get("timeout", RunSettings.timeout)) as (cluster, progress):
+
+    def work(cluster: Cluster, progress: Progress) -> bool:
         from psbench.bench import sweeping
 
         everyone = cluster.everyone
@@ -88,8 +95,11 @@ def sweep(given: dict[str, Any]) -> None:
             documents.save_page(study, page)
             return any(map(_failed, records))
 
-        failed = everyone.broadcast(everyone.on_first(show))
-    if failed:
+        return bool(everyone.broadcast(everyone.on_first(show)))
+
+    # One simulated rank leads a simulated sweep, and starts each point's cluster.
+    leader = Hardware() if hardware_of(given.get("simulate")) else None
+    if on_ranks(leader, given.get("timeout", RunSettings.timeout), work):
         raise typer.Exit(1)
 
 

@@ -83,7 +83,7 @@ class Devices:
 
 def choose_devices(cluster: Cluster, settings: DeviceOptions, chosen: int | None = None) -> Devices:
     """Collective. Gives each rank its GPU, unless it has `chosen` one, if there are any."""
-    if settings.device == "cpu":
+    if settings.device == "cpu" or cluster.simulated:
         return Devices()
     device, lack = load_device()
     if device and device.SIMULATED and settings.device == "auto":

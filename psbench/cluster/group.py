@@ -11,11 +11,13 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from psbench import machine
 from psbench.cluster.launch import MPI
 from psbench.errors import InputError, PsbenchError
 from psbench_kernels import Array
@@ -104,11 +106,34 @@ def _stall(waited_s: float, what: str, silent: list[int]) -> str:
 
 
 class Group:
-    """Every method is collective. Values travel as JSON or as plain arrays, never pickled."""
+    """Every method is collective. Values travel as JSON or as plain arrays, never pickled.
+
+    Beside `comm` and `waiter`, it has all that a simulated cluster must do in another way.
+    """
 
     def __init__(self, comm: MPI.Intracomm, waiter: Waiter) -> None:
         self.comm, self.waiter = comm, waiter
         self.rank, self.size = comm.rank, comm.size
+
+    @property
+    def request_class(self) -> type[MPI.Request]:
+        return MPI.Request
+
+    @property
+    def allows_threads(self) -> bool:
+        return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+    def helper(self) -> Executor:
+        """A second thread of this rank, which may use MPI if that `allows_threads`."""
+        return ThreadPoolExecutor(1)
+
+    def shared_memory(self, size_bytes: int) -> tuple[Array, Callable[[], None]]:
+        """Bytes that all its ranks see, and the collective call that frees them."""
+        window = MPI.Win.Allocate_shared(0 if self.rank else size_bytes, comm=self.comm)
+        return machine.aligned_alias(np.asarray(window.Shared_query(0)[0])), window.Free
+
+    def separate_generators(self) -> None:
+        """Give each rank its own global random generators. A process has them already."""
 
     def subgroup(self, ranks: Sequence[int], waiter: Waiter) -> Group | None:
         """The group of these ranks, in this order, or None on a rank outside them.
@@ -116,10 +141,11 @@ class Group:
         Ranks may name different subgroups, as long as those are disjoint.
         """
         inside = self.rank in ranks
-        comm = self.comm.Split(
-            *((ranks[0], ranks.index(self.rank)) if inside else (MPI.UNDEFINED, 0))
-        )
-        return Group(MPI.Intracomm(comm), waiter) if inside else None
+        comm = self.comm.Split(*((ranks[0], ranks.index(self.rank)) if inside else (self.size, 0)))
+        if inside:
+            return type(self)(cast("MPI.Intracomm", comm), waiter)
+        comm.Free()
+        return None
 
     def barrier(self) -> None:
         self._wait(self.comm.Ibarrier())
@@ -180,7 +206,8 @@ class Group:
 
         It may take any time: a rank that reads a large file cannot answer a roll call.
         """
-        return Group(self.comm, replace(self.waiter, timeout_s=math.inf)).agree(action, InputError)
+        patient = type(self)(self.comm, replace(self.waiter, timeout_s=math.inf))
+        return patient.agree(action, InputError)
 
     def on_first(self, action: Callable[[], Value]) -> Value | None:
         """As `together`, but only the first rank runs it, while the others wait."""

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from psbench.errors import InputError, PsbenchError
+from psbench.errors import InputError, InterruptedRunError, PsbenchError
 from psbench.importing import Lazy
 
 if TYPE_CHECKING:
@@ -30,7 +30,6 @@ _LAUNCHERS = (
     ("an MPICH-style launcher (mpirun or srun --mpi=pmi2)", "PMI_RANK", "PMI_SIZE"),
     ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_INTERRUPTED = 130
 _ELECTION_S = 0.5
 _SPEAKER_S = 10.0  # how long a silent rank gives the speaker before it speaks after all
 
@@ -99,10 +98,6 @@ def wait_for_first_rank() -> None:
             time.sleep(2 if launch().rank else 0)
 
 
-def allows_threads() -> bool:
-    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
-
-
 @contextmanager
 def ending_all_ranks(world: MPI.Intracomm) -> Iterator[None]:
     """Bad input passes through, since `Group.together` has raised it on every rank."""
@@ -117,9 +112,9 @@ def ending_all_ranks(world: MPI.Intracomm) -> Iterator[None]:
             signal.signal(interruption, signal.SIG_IGN)
         # Launchers signal every rank, and kill soon after: there is no time for an election.
         time.sleep(_SPEAKER_S / 5 if world.rank else 0)
-        _end(world, "interrupted. Whatever had finished is saved.", _INTERRUPTED)
+        _end(world, str(InterruptedRunError()), InterruptedRunError.exit_code)
     except Exception as error:
-        _fail(world, notices, _explained(error), 1)
+        _fail(world, notices, explained(error), 1)
 
 
 def end_all_ranks_when_uncaught(world: MPI.Intracomm) -> None:
@@ -169,7 +164,7 @@ def _is_speaker(notices: MPI.Intracomm) -> bool:
     return True
 
 
-def _explained(error: Exception) -> str:
+def explained(error: Exception) -> str:
     if isinstance(error, PsbenchError):
         return str(error)
     if os.environ.get("PSBENCH_TRACEBACK"):

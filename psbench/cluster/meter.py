@@ -1,10 +1,11 @@
 """What one rank did during a measurement."""
 
 import copy
-import time
 from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from psbench.cluster.clock import clock as rank_clock
 
 if TYPE_CHECKING:
     from psbench_kernels.cuda.device import Clock
@@ -48,7 +49,7 @@ class Meter:
 
     def enter(self, phase: str | None) -> None:
         # In this order: a rank often loses its core in the first call, for the work just done.
-        cpu_s, wall_s = time.process_time(), time.perf_counter()
+        cpu_s, wall_s = rank_clock.cpu_s(), rank_clock.now_s()
         if self.phase is not None:
             self.tally.cpu_s[self.phase] += cpu_s - self._cpu_s
         if self._clock is None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from psbench import machine
 from psbench.cluster.group import Group, RollCall, Waiter
+from psbench.cluster.hardware import Hardware
 from psbench.cluster.launch import MPI, end_all_ranks_when_uncaught, start_mpi
 from psbench.config import Options, option
 from psbench.errors import CannotRunError, InputError, counted
@@ -69,7 +70,7 @@ def with_servers(
 @dataclass(frozen=True, kw_only=True)
 class Place:
     node: int  # the first rank that this one can share memory with
-    host: str  # the physical machine; simulated nodes share one
+    host: str  # the physical machine, which may pose as several nodes
     cores: list[int]
     launcher_cores: int  # what it could have without the launcher's binding
     quota: int | None
@@ -91,14 +92,33 @@ class Team:
 
 
 class Cluster:
-    def __init__(self, comm: MPI.Intracomm, timeout_s: float) -> None:
-        self.everyone = Group(
-            comm.Dup(), Waiter(roll_call=RollCall(comm), timeout_s=timeout_s, idle=True)
-        )
-        self.rank, self.size = comm.rank, comm.size
+    def __init__(
+        self, everyone: Group, places: list[Place], simulated: Hardware | None = None
+    ) -> None:
+        self.everyone, self.places, self.simulated = everyone, places, simulated
+        self.rank, self.size = everyone.rank, everyone.size
         self._teams: dict[Roles, Team] = {}
         self._dismissed: Sequence[int] = ()
-        node = comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
+        nodes: dict[int, list[int]] = {}
+        hosts: dict[str, list[int]] = {}
+        for rank, place in enumerate(places):
+            nodes.setdefault(place.node, []).append(rank)
+            hosts.setdefault(place.host, []).append(rank)
+        self.nodes, self.hosts = list(nodes.values()), list(hosts.values())
+        self.host = hosts[places[self.rank].host]
+        # Only servers can use these, which are not among `nodes`.
+        self.spare_nodes: list[list[int]] = []
+        if simulated:
+            self.nodes, self.spare_nodes = (
+                self.nodes[: simulated.nodes],
+                self.nodes[simulated.nodes :],
+            )
+
+    @classmethod
+    def of(cls, comm: MPI.Intracomm, timeout_s: float) -> Cluster:
+        """Collective. The real ranks of this communicator."""
+        waiter = Waiter(roll_call=RollCall(comm), timeout_s=timeout_s, idle=True)
+        everyone, node = Group(comm.Dup(), waiter), comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
         own = Place(
             node=node.group.Translate_ranks([0], comm.group)[0],
             host=socket.gethostname(),
@@ -107,15 +127,14 @@ class Cluster:
             quota=machine.core_quota(),
         )
         node.Free()
-        self.places = [Place(**place) for place in self.everyone.allgather(vars(own))]
+        places = [Place(**place) for place in everyone.allgather(vars(own))]
         machine.unlink_mpich_segments()
-        nodes: dict[int, list[int]] = {}
-        hosts: dict[str, list[int]] = {}
-        for rank, place in enumerate(self.places):
-            nodes.setdefault(place.node, []).append(rank)
-            hosts.setdefault(place.host, []).append(rank)
-        self.nodes, self.hosts = list(nodes.values()), list(hosts.values())
-        self.host = hosts[own.host]
+        return cls(everyone, places)
+
+    @property
+    def leads_process(self) -> bool:
+        """Whether this rank does what a process needs once. Simulated ranks share theirs."""
+        return not (self.simulated and self.rank)
 
     def cores_of(self, ranks: list[int]) -> int:
         """How many cores these ranks of one machine have between them."""
@@ -187,9 +206,8 @@ class Cluster:
                 )
 
     def _team(self, roles: Roles, waiter: Waiter, threads: int) -> Team:
-        nodes = (
-            [roles.workers.index(r) for r in node if r in roles.workers] for node in self.nodes
-        )
+        places = {rank: place for place, rank in enumerate(roles.workers)}
+        nodes = ([places[r] for r in node if r in places] for node in self.nodes + self.spare_nodes)
         return Team(
             roles=roles,
             members=self.everyone.subgroup(roles.workers + roles.servers, waiter),
@@ -213,7 +231,7 @@ def cluster_of(comm: object, timeout_s: float) -> Cluster:
     for cluster in clusters.values():
         cluster.require_all_ranks()
     if timeout_s not in clusters:
-        clusters[timeout_s] = Cluster(comm, timeout_s)
+        clusters[timeout_s] = Cluster.of(comm, timeout_s)
     return clusters[timeout_s]
 
 

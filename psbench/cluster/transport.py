@@ -19,6 +19,7 @@ from psbench_kernels import Array
 _MOST_UPLOADING_BYTES = 2**28  # beyond this, waiting is cheaper than pinning more
 _LONG_BYTES = 2**16
 _DATA_TAG, _HEADER_TAG = 1, 2
+_IN_PLACE = None  # to mpi4py, the same as its constant
 _Collective = Callable[[Array], object]  # in place
 
 
@@ -110,15 +111,15 @@ class Listener:
     """
 
     def __init__(self, group: Group) -> None:
-        self._comm = group.comm
-        self._requests = [MPI.Request() for _ in range(group.size)]
+        self._comm, self._test_some = group.comm, group.request_class.Testsome
+        self._requests = [group.request_class() for _ in range(group.size)]
 
     def listen(self, header: Array, peer: int) -> None:
         self._requests[peer] = self._comm.Irecv(header, peer, _HEADER_TAG)
 
     def heard(self) -> list[int]:
         """The ranks whose header has come since the last call."""
-        return MPI.Request.Testsome(self._requests) or []
+        return self._test_some(self._requests) or []
 
 
 class Transport:
@@ -134,6 +135,7 @@ class Transport:
     ) -> None:
         self.rank, self.size = group.rank, group.size
         self._comm, self._waiter, self.meter = group.comm, group.waiter, meter
+        self._test_all = group.request_class.Testall
         self._gpu, self._direct, self._staging = gpu, direct, gpu or Staging()
         self.one_rank_a_node = False
         self._queued: list[Callable[[], object]] = []
@@ -176,7 +178,7 @@ class Transport:
     def done(self, transfers: Transfers) -> bool:
         if self._queued:
             self.post()
-        if not MPI.Request.Testall(transfers.requests):
+        if not self._test_all(transfers.requests):
             return False
         for step in transfers.afterwards:
             step()
@@ -236,8 +238,8 @@ class Transport:
         self._comm.Free()
 
     def _start_sum(self, array: Array) -> Callable[[], object]:
-        polling = self._polling(partial(self._comm.Iallreduce, MPI.IN_PLACE), "an allreduce")
-        return self._start_in_place(array, polling, partial(self._comm.Allreduce, MPI.IN_PLACE))
+        polling = self._polling(partial(self._comm.Iallreduce, _IN_PLACE), "an allreduce")
+        return self._start_in_place(array, polling, partial(self._comm.Allreduce, _IN_PLACE))
 
     def _copy_first(self, array: Array) -> None:
         polling = self._polling(self._comm.Ibcast, "a broadcast")

@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 
 from psbench import machine
 from psbench.cluster.group import Group
-from psbench.cluster.launch import MPI
 from psbench.errors import CannotRunError
 from psbench_kernels import Array
 
@@ -28,7 +27,7 @@ class Windows:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._windows: list[MPI.Win] = []
+        self._frees: list[Callable[[], None]] = []
         free_bytes = min(machine.free_shared_bytes(), machine.memory_bytes())
         self._free_at_start = min(group.allgather(free_bytes))
         self._reserved_bytes = self._free_at_start * 9 // 10  # Open MPI refuses all of it
@@ -71,8 +70,8 @@ class Windows:
     def free(self) -> None:
         self.end_leases()
         self._group.barrier()
-        while self._windows:
-            self._windows.pop().Free()
+        while self._frees:
+            self._frees.pop()()
 
     def _require(self, size_bytes: int) -> None:
         if size_bytes + _SPARE_BYTES > self._reserved_bytes:
@@ -84,11 +83,9 @@ class Windows:
 
     def _allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size_bytes = math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT
-        own_bytes = size_bytes if self._group.rank == 0 else 0
-        self._windows.append(MPI.Win.Allocate_shared(own_bytes, comm=self._group.comm))
-        memory, _ = self._windows[-1].Shared_query(0)
-        shared = machine.aligned_alias(np.asarray(memory))
-        return np.ndarray(shape, dtype, shared, offset=-memory.address % _ALIGNMENT)
+        shared, free = self._group.shared_memory(size_bytes)
+        self._frees.append(free)
+        return np.ndarray(shape, dtype, shared, offset=-shared.ctypes.data % _ALIGNMENT)
 
 
 class GpuWindows(Windows):

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,7 +24,8 @@ from psbench_kernels import Array
 
 _DTYPES = {"labels": "f4", "dense": "f4", "keys": "u8", "offsets": "i8", "values": "f4"}
 _CHUNK_BYTES = 8 << 20
-_mappings: WeakSet[mmap.mmap] = WeakSet()
+# By device, inode and size, so that the ranks of a simulation map each file once.
+_mappings: WeakValueDictionary[tuple[int, int, int], mmap.mmap] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,15 +213,16 @@ def map_rows(folder: Path) -> Batch:
 
 
 def _mapped(file: Path, dtype: str) -> Array:
-    if not file.stat().st_size:
+    facts = file.stat()
+    if not facts.st_size:
         return np.empty(0, dtype)
-    with file.open("rb") as stream:
-        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    _mappings.add(mapping)
+    if (mapping := _mappings.get(key := (facts.st_dev, facts.st_ino, facts.st_size))) is None:
+        with file.open("rb") as stream:
+            _mappings[key] = mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     return np.frombuffer(mapping, dtype)
 
 
 def release_pages() -> None:
     """Leave the rows read so far to the file cache, so that they do not count as our memory."""
-    for mapping in _mappings:
+    for mapping in _mappings.values():
         mapping.madvise(mmap.MADV_DONTNEED)

@@ -130,6 +130,11 @@ class Task(ABC):
         """What the user could change to make it faster."""
         return None
 
+    @property
+    def _state_id(self) -> int | None:
+        """The identity of the object that training changes in place, if there is one."""
+        return None
+
     @cached_property
     def _learned(self) -> dict[str, Any]:
         """What one training finds out about the model, and the next can use."""

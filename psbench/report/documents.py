@@ -91,6 +91,9 @@ def spreadsheet(study: Study) -> str:
                 "loss": result.loss,
                 "steady_samples_per_s": result.steady_samples_per_s,
                 "crosses_nodes": result.crosses_nodes,
+                "simulated": cluster.simulated,
+                "simulated_core_each_s": result.core_each and result.core_each.time_to_target_s,
+                "simulation_error": record.simulation_error and record.simulation_error.median,
             }
             rows.append({_inert(name): _inert(value) for name, value in row.items()})
     stream = io.StringIO()

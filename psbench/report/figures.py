@@ -89,6 +89,8 @@ def overview(study: Study, kind: str) -> bytes:
             race(left, record)
             curves(right, record, "seconds")
             figure.suptitle(printable(f"{record.data.name} {scope(record)}"), wrap=True)
+            if study.provenance():
+                figure.supxlabel(_hardware(study), size=8.5)
         else:
             axis, _, runs = study.series()[0]
             scaling(left, axis, runs, "time_to_target_s")
@@ -216,7 +218,11 @@ def scaling(axes: Axes, axis: str, runs: list[Run], figure: str) -> None:
         axes.minorticks_off()
     axes.set_xticks(x, [f"{value:g}" for value in x])
     sweep = runs[0].record.sweep
-    kind = f" ({sweep.scaling} scaling)" if axis == "ranks" and sweep and sweep.scaling else ""
+    kind = (
+        f" ({sweep.scaling} scaling)"
+        if axis in ("ranks", "nodes") and sweep and sweep.scaling
+        else ""
+    )
     axes.set_xlabel(printable(axis.replace("_", " ") + kind))
     if figure == "samples_per_s":
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
@@ -253,7 +259,8 @@ def _hardware(study: Study) -> str:
         counts = sorted({getattr(run.record.cluster, fact) for run in study.runs})
         return f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
 
-    return "; ".join(f"{fact}: {span(fact)}" for fact in ("ranks", "cores", "machines"))
+    facts = "; ".join(f"{fact}: {span(fact)}" for fact in ("ranks", "cores", "machines"))
+    return "\n".join(_wrapped(line, 140) for line in study.provenance() or [facts])
 
 
 def _measured(record: Record) -> list[Result]:

@@ -96,6 +96,16 @@ class Study:
             found += [(axis, shared, runs) for shared, runs in groups.items() if len(runs) > 1]
         return found
 
+    def provenance(self) -> list[str]:
+        """Which runs are simulated, if any are, and how far that can be trusted."""
+        simulated = [run.record for run in self.runs if run.record.cluster.simulated]
+        if not simulated:
+            return []
+        which = "All runs are simulated."
+        if len(simulated) < len(self.runs):
+            which = "The runs that say so are simulated, and the others measured."
+        return [f"{which} {simulated[-1].simulation_error or ''}".strip()]
+
     def verdict(self) -> str:
         """Of several runs: who wins how many."""
         counts = Counter[str]()
@@ -111,9 +121,12 @@ class Study:
 
 def outcome(record: Record) -> Outcome:
     best, ranked = winners(record), ranking(record)
+    note = " (simulated)" if record.cluster.simulated else ""
     if not best:
         fastest = max(ranked, key=lambda result: result.samples_per_s or 0, default=None)
-        return Outcome(None, "no winner", f"most samples/s: {fastest.strategy}" if fastest else "")
+        return Outcome(
+            None, "no winner", f"most samples/s: {fastest.strategy}{note}" if fastest else ""
+        )
     detail, rivals = f"{best[0].time_to_target_s:.3g} s", [r for r in ranked if r is not best[0]]
     if len(best) > 1:
         detail += f", {standing(record, best)}"
@@ -122,7 +135,7 @@ def outcome(record: Record) -> Outcome:
     across = ""
     if (able := across_nodes(record)) and not any(result.crosses_nodes for result in best):
         across = f"across nodes: {_joined(record, able)}"
-    return Outcome(best[0].strategy, _joined(record, best), detail, across)
+    return Outcome(best[0].strategy, _joined(record, best), detail + note, across)
 
 
 def _joined(record: Record, leaders: list[Result]) -> str:
@@ -153,8 +166,8 @@ def _order(value: Any) -> tuple[int, float, str]:
 def _word(axis: str, value: Any) -> str:
     if axis in ("data", "network"):
         return str(value)
-    if axis == "ranks":
-        return counted(value, "rank")
+    if axis in ("ranks", "nodes") and type(value) is int:
+        return counted(value, axis[:-1])
     if axis == "straggler" and value is None:
         return "no straggler"
     return f"{axis.replace('_', ' ')} {'default' if value is None else value}"
@@ -187,6 +200,8 @@ def differences(old: Record, new: Record) -> list[str]:
     for name, record in (("OLD", old), ("NEW", new)):
         if not record.complete:
             found.append(f"{name} is an unfinished run.")
+        if record.cluster.simulated:
+            found.append(f"{name} is simulated. {record.simulation_error or ''}".strip())
     return found
 
 

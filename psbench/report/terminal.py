@@ -16,7 +16,7 @@ from psbench.errors import counted
 from psbench.files import printable
 from psbench.metric import AUC
 from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
-from psbench.record import CommRecord, Estimate, Record, Result
+from psbench.record import CommRecord, Estimate, Record, Result, SimulationError
 from psbench.report.study import Change, Study, outcome
 from psbench.report.verdict import (
     bottlenecks,
@@ -73,6 +73,7 @@ def print_study(study: Study) -> None:
     outcomes = [(run.label(), *outcome(run.record)[1:]) for run in study.runs]
     _print_table(("run", "first to the target", "", ""), outcomes)
     say(f"Verdict: {study.verdict()}")
+    say(*study.provenance())
     places: dict[str, list[str]] = {}
     for run in study.runs:
         for warning in run.record.warnings:
@@ -82,7 +83,7 @@ def print_study(study: Study) -> None:
         say(f"Warning{where}: {warning}", stderr=True)
 
 
-def print_estimates(estimates: list[Estimate]) -> None:
+def print_estimates(estimates: list[Estimate], simulated: SimulationError | None) -> None:
     able = [estimate for estimate in estimates if not estimate.skipped]
     lines = [
         (name, f"~{size / 1e6:,.1f}", f"~{speed:,.0f}", str(trainings), f"~{seconds:,.1f}")
@@ -98,6 +99,8 @@ def print_estimates(estimates: list[Estimate]) -> None:
         "Memory is an estimate for the tables in the fullest machine or GPU; each rank's program, "
         "batches and buffers add to it. No record was written."
     )
+    if simulated:
+        say(f"The speeds are simulated, and the seconds are what simulating takes. {simulated}")
 
 
 def print_changes(changes: list[Change], differences: list[str]) -> None:
@@ -165,7 +168,12 @@ def setup(record: Record) -> list[str]:
 def titles(record: Record) -> tuple[str, ...]:
     name = printable(record.metric.name)
     score = name if len(name) <= _LONGEST_TITLE else "score"
-    return "roles", "samples/s", "±", "vs single", score, "time to target", "bytes/sample", "check"
+    times = ["time to target"] + ["core each"] * _has_core_each(record)
+    return "roles", "samples/s", "±", "vs single", score, *times, "bytes/sample", "check"
+
+
+def _has_core_each(record: Record) -> bool:
+    return record.target is not None and any(result.core_each for result in record.results)
 
 
 def legend(record: Record) -> str:
@@ -188,6 +196,12 @@ def footnotes(record: Record) -> Iterator[str]:
     ]
     if steady:
         yield f"Steady samples/s, once the rows exist: {'; '.join(steady)}."
+    if _has_core_each(record):
+        yield "core each: the time to target with a core for each rank, from one simulated round."
+    if record.cluster.simulated:
+        yield "Every time and speed here is simulated. Scores, bytes and checks are real."
+    if record.simulation_error and (record.cluster.simulated or _has_core_each(record)):
+        yield str(record.simulation_error)
     if local := [result.strategy for result in measured if not result.crosses_nodes]:
         yield f"Cannot span nodes: {', '.join(local)}."
     if record.cluster.gpus and any(result.device == "cpu" for result in record.results):
@@ -206,8 +220,10 @@ def _table(record: Record) -> Table:
     table = _ruled(Column("strategy", overflow="fold"), padding=0)  # names give way to figures
     times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in PHASES.values())
     heads = ["roles", "samples/s", "±", "vs\nsingle", titles(record)[4], "time to\ntarget"]
+    heads += ["core\neach"] * _has_core_each(record)
+    gap = "" if _has_core_each(record) else " "  # there is room for it only without that column
     for title in (*heads, "bytes/\nsample", times, "check"):
-        table.add_column(title if title is times else " " + title, justify="right", no_wrap=True)
+        table.add_column(title if title is times else gap + title, justify="right", no_wrap=True)
     for result, cells in result_rows(record):
         # A compressed entry stands right under its plain twin.
         name = " +" + result.strategy.rpartition("+")[2] if result.compress else result.strategy
@@ -237,9 +253,10 @@ def _cells(record: Record, result: Result, single_per_s: float | None) -> list[s
     if not (result.samples_per_s and result.repeats and result.check):
         return ["", "skipped" if result.skipped else "not run", *[""] * (len(titles(record)) - 2)]
     reached = sum(repeat.time_to_target_s is not None for repeat in result.repeats)
-    seconds, to_target = result.time_to_target_s, "-"
+    to_target, core_each = "-", "-"
     if record.target is not None:
-        to_target = f"{seconds:.{2 if seconds < 10 else 0}f}s" if seconds else "missed"
+        to_target = _time(result.time_to_target_s)
+        core_each = _time(result.core_each.time_to_target_s) if result.core_each else "-"
         if 0 < reached < len(result.repeats):
             to_target += f" {reached}/{len(result.repeats)}"
     return [
@@ -249,9 +266,16 @@ def _cells(record: Record, result: Result, single_per_s: float | None) -> list[s
         f"{result.samples_per_s / single_per_s:.2f}×" if single_per_s else "-",
         "-" if result.diverged or result.score is None else record.metric.text(result.score),
         "diverged" if result.diverged else to_target,
+        *[core_each] * _has_core_each(record),
         _short(result.bytes_per_sample or 0),
         "ok" if result.check.passed else "FAILED",
     ]
+
+
+def _time(seconds: float | None) -> str:
+    if not seconds:
+        return "missed"
+    return f"{seconds:.{3 if seconds < 0.1 else 2 if seconds < 10 else 0}f}s"
 
 
 def _short(count: float) -> str:

@@ -3,6 +3,7 @@
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
+from psbench.bench import hardware_of
 from psbench.bench.budget import seconds_of
 from psbench.bench.evidence import EQUAL_WITHIN, LEAST_REPEATS, Judge, Margin, in_order
 from psbench.errors import counted
@@ -93,7 +94,9 @@ def _race(record: Record) -> str:
             f"{first.time_to_target_s:.2f} s, {where}, but within the noise: beside "
             f"{pair[0].strategy}, {_longer(record, *pair)}."
         )
-    return " ".join([sentence, *_of_many_nodes(record, best), _of_the_effort(record)])
+    return " ".join(
+        [sentence, *_of_many_nodes(record, best), *_of_a_core_each(record), _of_the_effort(record)]
+    )
 
 
 def _of_many_nodes(record: Record, best: list[Result]) -> list[str]:
@@ -107,6 +110,14 @@ def _of_many_nodes(record: Record, best: list[Result]) -> list[str]:
         "undecided": "it is undecided between {}",
     }[standing(record, able)]
     return [f"Of the strategies that can span nodes, {said.format(_listed(able))}."]
+
+
+def _of_a_core_each(record: Record) -> list[str]:
+    times = {r.strategy: r.core_each.time_to_target_s for r in ranking(record) if r.core_each}
+    if not (arrivals := [(seconds, name) for name, seconds in times.items() if seconds]):
+        return []
+    seconds, name = min(arrivals)
+    return [f"With a core each, {name} arrives first in one simulated round, in {seconds:.2f} s."]
 
 
 def _of_the_effort(record: Record) -> str:
@@ -127,10 +138,14 @@ def scope(record: Record) -> str:
     machines = "one machine" if cluster.machines == 1 else f"{cluster.machines} machines"
     if cluster.nodes > cluster.machines:
         machines += f" posing as {cluster.nodes} nodes"
+    if cluster.simulated:
+        machines = counted(cluster.nodes, "simulated node")
     verb = "sharing" if cluster.oversubscribed else "on"
     ranks, cores = counted(cluster.ranks, "rank"), counted(cluster.cores, "core")
     gpus = f" and {counted(cluster.gpus, 'GPU')}" if cluster.gpus else ""
     notes = [f"network: {cluster.network}"] if cluster.network else []
+    if (hardware := hardware_of(record.config.get("simulate"))) and hardware.speed != 1:
+        notes.append(f"cores {hardware.speed:g} times as fast as this machine's")
     if straggler := record.config.get("straggler"):
         notes.append(f"straggler {straggler}")
     aside = f" ({'; '.join(notes)})" if notes else ""
@@ -146,6 +161,8 @@ def next_command(record: Record) -> str:
     if not best or standing(record, best) == "undecided":
         minutes = max(1, round(_BUDGET_FACTOR * seconds_of(str(budget)) / 60))
         return f"give --budget {minutes}m, to decide it."
+    if cluster.simulated:
+        return "give sweep --over nodes=2,4,8,16 and then psbench predict, to see what to buy."
     if cluster.oversubscribed and cluster.cores > 1:
         return f"run it again under mpirun -n {cluster.cores}, so that each rank has a core."
     if record.config.get("data") is None:

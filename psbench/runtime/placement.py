@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 
 from psbench.cluster.codecs import compression
 from psbench.cluster.devices import Devices
-from psbench.cluster.launch import allows_threads
 from psbench.cluster.topology import Cluster, RoleOptions, Team
 from psbench.config import choose, listed
 from psbench.errors import CannotRunError, InputError
@@ -80,8 +79,8 @@ class Placement:
             raise InputError("compress needs float32 parameters: convert them, or drop it.")
         # These two change a gradient once all of it is known, so none can leave before.
         changed_late = clips_own or compression(self.compress)[0] == "topk"
-        overlap = job.overlap and not changed_late and allows_threads() and not self.devices.gpu_of
-        return replace(job, overlap=overlap)
+        overlap = job.overlap and not changed_late and not self.devices.gpu_of
+        return replace(job, overlap=overlap and self.cluster.everyone.allows_threads)
 
 
 def place(

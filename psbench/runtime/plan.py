@@ -117,6 +117,9 @@ def make_plan(
     if settings.model and ":" in settings.model:
         settings, dataset, task = _own_model(cluster, settings, dataset)
         settings = _with_own_rate(settings, task)
+        cluster.everyone.separate_generators()
+        if cluster.simulated:
+            _require_apart(cluster, task, settings.model)
         if (note := cluster.everyone.together(lambda: task._note)) and note not in dataset.notes:
             dataset = replace(dataset, notes=[*dataset.notes, note])
     devices = choose_devices(cluster, settings)
@@ -173,6 +176,16 @@ def _own_model(
         Dataset(train=rows.slice(0, cut), validation=rows.slice(cut, len(rows)), test=test),
         task,
     )
+
+
+def _require_apart(cluster: Cluster, task: Task, reference: str | None) -> None:
+    """Simulated ranks share a process, and with it the globals of the user's file."""
+    owners = [own for own in cluster.everyone.allgather(task._state_id) if own]
+    if len(set(owners)) < len(owners):
+        raise InputError(
+            f"{reference} returns the same module at every call, which simulated ranks cannot "
+            "share. Build the model inside the function."
+        )
 
 
 def _with_own_rate(settings: AnySettings, task: Task) -> AnySettings:

@@ -163,7 +163,8 @@ class Strategy(ABC):
     def roles(cls, cluster: Cluster, settings: RoleOptions) -> Roles:
         """Raises CannotRunError, with the reason, on a cluster where it cannot run."""
         if cls.uses_servers:
-            return with_servers(cluster.nodes, settings.servers, settings.server_nodes)
+            server_nodes = settings.server_nodes or len(cluster.spare_nodes)
+            return with_servers(cluster.nodes + cluster.spare_nodes, settings.servers, server_nodes)
         return all_workers(cluster.nodes)
 
     @classmethod

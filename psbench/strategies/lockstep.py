@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 
 import numpy as np
 
@@ -66,7 +66,8 @@ class Lockstep(Strategy):
         self._one_copy = owners
         if job.overlap:
             aside = self.workers.subgroup(range(self.workers.size), self.workers.waiter)
-            self._early = EarlySums(job.transport(aside, collective=True), self.codecs, dense)
+            transport = job.transport(aside, collective=True)
+            self._early = EarlySums(transport, self.workers.helper(), self.codecs, dense)
 
     @abstractmethod
     def step_sparse(self, round_: Round, step: Step) -> None:
@@ -165,11 +166,14 @@ class EarlySums:
     """
 
     def __init__(
-        self, transport: Transport, codecs: Mapping[str, Codec], tables: Sequence[DenseTable]
+        self,
+        transport: Transport,
+        thread: Executor,
+        codecs: Mapping[str, Codec],
+        tables: Sequence[DenseTable],
     ) -> None:
-        self._transport, self._codecs = transport, codecs
+        self._transport, self._thread, self._codecs = transport, thread, codecs
         self._sums = {table.spec.name: np.zeros_like(table.weights) for table in tables}
-        self._thread = ThreadPoolExecutor(1)
         self.begun: dict[str, Future[None]] = {}
         self.cancelled = False
 

@@ -93,6 +93,10 @@ class Task(task.Task):
     def _note(self) -> str | None:
         return describe(self.module, self._optimizers, as_rows=True)["note"]
 
+    @property
+    def _state_id(self) -> int | None:
+        return id(next(self.module.parameters(), self.module))
+
     @cached_property
     def _first(self) -> dict[str, torch.Tensor]:
         """The weights and buffers that each training starts from. Nothing writes to them."""

@@ -8,7 +8,6 @@ worker counts its steps in a row of its own, so a pull shows how far everyone ha
 asking the server's own bookkeeping.
 """
 
-import time
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -18,6 +17,7 @@ import numpy as np
 
 from psbench.bench.checks.ledger import STEPS, Script, take_step, untrained
 from psbench.bench.checks.tables import Mismatch, assemble, for_checking
+from psbench.cluster.clock import clock
 from psbench.runtime.placement import Placement, Session, run_job
 from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.keys import dense_parts
@@ -117,14 +117,14 @@ def check_lead(placement: Placement) -> str:
     def work(strategy: Strategy) -> int:
         rank, lead = strategy.workers.rank, 0
         if rank == 0:
-            deadline = time.monotonic() + _PATIENCE_S
-            while time.monotonic() < deadline:
+            deadline = clock.now_s() + _PATIENCE_S
+            while clock.now_s() < deadline:
                 pull, steps, _ = _steps(strategy)
                 pull.close()
                 if (steps[1:] > bound).all():
                     break
-                time.sleep(0.005)
-            time.sleep(_TEMPTATION_S)
+                clock.sleep(0.005)
+            clock.sleep(_TEMPTATION_S)
         for step in range(bound + 3):
             pull, steps, places = _steps(strategy)
             lead = max(lead, step - int(steps.min()))

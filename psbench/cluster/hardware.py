@@ -1,0 +1,126 @@
+"""The description of a cluster that is simulated, as `--simulate` gives it."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from psbench.config import BITS_PER_S, SECONDS, choose, listed, quantity, whole_number
+from psbench.errors import InputError, counted
+
+MOST_RANKS = 1024
+
+
+class Handling(NamedTuple):
+    """The CPU time that MPI takes for a message, at each of its two ends."""
+
+    message_s: float
+    byte_s: float
+
+    def of(self, size_bytes: float, messages: float = 1) -> float:
+        return messages * self.message_s + size_bytes * self.byte_s
+
+
+# Measured with plain mpi4py by scripts/message-costs. RDMA is taken to cost what a copy does.
+SHARED_MEMORY = Handling(1.0e-6, 0.15e-9)
+PROTOCOLS = {"tcp": Handling(8e-6, 0.3e-9), "rdma": SHARED_MEMORY}
+
+
+def _factor(what: str, text: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,4}\.?[0-9]{1,6}", text) or not 0.001 <= float(text) <= 1000:
+        raise InputError(f"{what} has {text!r}. Give a factor from 0.001 to 1000.")
+    return float(text)
+
+
+_READERS: dict[str, Callable[[str, str], Any]] = {
+    "nodes": partial(whole_number, least=1, most=MOST_RANKS),
+    "ranks_per_node": partial(whole_number, least=1, most=MOST_RANKS),
+    "spare_nodes": partial(whole_number, least=0, most=MOST_RANKS),
+    "bandwidth": partial(quantity, units=BITS_PER_S),
+    "latency": partial(quantity, units=SECONDS),
+    "jitter": partial(quantity, units=SECONDS),
+    "switch": partial(quantity, units=BITS_PER_S),
+    "protocol": partial(choose, known=PROTOCOLS),
+    "speed": _factor,
+    "shared_cores": partial(whole_number, least=1, most=MOST_RANKS),
+    "schedule": partial(whole_number, least=0, most=10**9 - 1),
+}
+KEYS = tuple(_READERS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Equal nodes, each with one full-duplex link to a switch. Times are in seconds."""
+
+    nodes: int = 1
+    ranks_per_node: int = 1
+    spare_nodes: int = 0  # further nodes, which only servers can use
+    bandwidth: float = 25e9  # bits a second, in each direction of a link
+    latency: float = 20e-6  # one way
+    jitter: float = 0.0  # the most by which a message is later still
+    switch: float = math.inf  # bits a second, of all links together
+    protocol: str = "tcp"
+    speed: float = 1.0  # of a core, in cores of this machine
+    shared_cores: int | None = None  # of all ranks together; otherwise each has its own
+    schedule: int | None = None  # a seed that decides every cost and delay, in place of the above
+
+    @classmethod
+    def parse(cls, text: str) -> "Hardware":
+        values: dict[str, Any] = {}
+        for item in listed(text) or [""]:
+            key, equals, value = item.partition("=")
+            if not equals:
+                raise InputError(
+                    f"--simulate has {item!r}. Give KEY=VALUE with commas between, such as "
+                    "nodes=16,ranks-per-node=4,bandwidth=25gbit,latency=20us."
+                )
+            if (name := _name(key)) in values:
+                raise InputError(f"--simulate gives {key.strip()} twice. Remove one.")
+            values[name] = _READERS[name](f"--simulate {key.strip()}", value.strip())
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        if not (self.bandwidth and self.switch):
+            raise InputError("the bandwidth and the switch of --simulate must be above 0.")
+        if self.ranks > MOST_RANKS:
+            raise InputError(
+                f"--simulate asks for {self.ranks:,} ranks, and takes at most {MOST_RANKS:,}. For "
+                "more, simulate fewer and give the records to psbench predict."
+            )
+
+    @property
+    def ranks(self) -> int:
+        return (self.nodes + self.spare_nodes) * self.ranks_per_node
+
+    def network(self) -> str | None:
+        """In words, if there is one."""
+        if self.nodes + self.spare_nodes == 1:
+            return None
+        parts = {
+            f"{self.bandwidth / 1e9:g} Gbit/s": True,
+            f"{self.latency * 1e6:g} µs": True,
+            f"{self.jitter * 1e6:g} µs of jitter": self.jitter,
+            f"a switch of {self.switch / 1e9:g} Gbit/s": self.switch < math.inf,
+            "RDMA": self.protocol == "rdma",
+            counted(self.spare_nodes, "spare node"): self.spare_nodes,
+        }
+        return ", ".join(words for words, applies in parts.items() if applies)
+
+
+def with_keys(text: str, keys: dict[str, Any]) -> str:
+    """A text for `--simulate`, with these keys in place of any that it had."""
+    kept = [item for item in listed(text) if _name(item.partition("=")[0]) not in keys]
+    return ",".join([*kept, *(f"{name.replace('_', '-')}={keys[name]}" for name in keys)])
+
+
+def number_or_text(value: str) -> float | str:
+    """A key's value as a sweep names it. Only numbers can be plotted against."""
+    if re.fullmatch(r"[0-9]{1,9}", value):
+        return int(value)
+    return float(value) if re.fullmatch(r"[0-9]{0,9}\.[0-9]{1,3}", value) else value.strip().lower()
+
+
+def _name(key: str) -> str:
+    return choose("key of --simulate", key.replace("-", "_"), KEYS)
