@@ -21,7 +21,7 @@ from psbench.bench.recording import cluster_facts
 from psbench.cluster.devices import choose_devices
 from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
-from psbench.cluster.transport import Lane
+from psbench.cluster.transport import Lane, Parts
 from psbench.errors import InputError
 from psbench.ps import Flag
 from psbench.ps.server import Server
@@ -181,7 +181,7 @@ class Allgather(_Collective):
         )
 
     def _through(self, times: int) -> None:
-        lane = Lane([self._own] * self._workers.size, [self._array[part] for part in self._parts])
+        lane = Lane(Parts.to_all(self._own, self._workers.size), Parts(self._array, self._parts))
         for _ in range(times):
             self._transport.exchange(lane)
 

@@ -19,13 +19,13 @@ class Handling(NamedTuple):
     message_s: float
     byte_s: float
 
-    def of(self, size_bytes: float, messages: float = 1) -> float:
+    def of(self, size_bytes: Any, messages: Any = 1) -> Any:
         return messages * self.message_s + size_bytes * self.byte_s
 
 
 # Measured with plain mpi4py by scripts/message-costs. RDMA is taken to cost what a copy does.
-SHARED_MEMORY = Handling(1.0e-6, 0.15e-9)
-PROTOCOLS = {"tcp": Handling(8e-6, 0.3e-9), "rdma": SHARED_MEMORY}
+SHARED_MEMORY = Handling(5e-6, 0.16e-9)
+PROTOCOLS = {"tcp": Handling(11e-6, 0.58e-9), "rdma": SHARED_MEMORY}
 
 
 def _factor(what: str, text: str) -> float:

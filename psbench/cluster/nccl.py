@@ -45,10 +45,11 @@ class NcclTransport(Transport):
             return
         as_bytes, stream = self._nccl.NCCL_UINT8, device.stream_handle()
         for lane in lanes:
-            lane.incoming[self.rank][:] = lane.outgoing[self.rank]
+            lane.incoming.of(self.rank)[:] = lane.outgoing.of(self.rank)
         self._nccl.groupStart()
         for lane in lanes:
-            for peer, (sent, received) in enumerate(zip(lane.outgoing, lane.incoming, strict=True)):
+            for peer in range(self.size):
+                sent, received = lane.outgoing.of(peer), lane.incoming.of(peer)
                 if peer != self.rank and sent.size:
                     self.meter.sent(sent.nbytes)
                     self._gpus.send(device.address(sent), sent.nbytes, as_bytes, peer, stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from psbench.cluster.codecs import Codec
 from psbench.cluster.group import PIECE_BYTES, Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
-from psbench.tables.keys import even_slices
+from psbench.tables.keys import even_slices, slices
 from psbench_kernels import Array
 
 _MOST_UPLOADING_BYTES = 2**28  # beyond this, waiting is cheaper than pinning more
@@ -95,11 +96,34 @@ class Transfers:
         self.loans: list[Array] = []
 
 
-class Lane(NamedTuple):
-    """`outgoing[r]` goes to rank `r`, and `incoming[r]` comes from it."""
+class Parts(NamedTuple):
+    """A contiguous array, and for each rank some of its rows. Those that leave may overlap."""
 
-    outgoing: Sequence[Array]
-    incoming: Sequence[Array]
+    array: Array
+    rows: Sequence[slice]
+
+    @classmethod
+    def to_all(cls, array: Array, ranks: int) -> Parts:
+        return cls(array, [slice(0, len(array))] * ranks)
+
+    def of(self, rank: int) -> Array:
+        return self.array[self.rows[rank]]
+
+    def sizes(self) -> list[int]:
+        return [part.stop - part.start for part in self.rows]
+
+    def flat(self) -> tuple[Array, tuple[list[int], list[int]]]:
+        """As MPI takes them: the values, and each part's count and start."""
+        row = math.prod(self.array.shape[1:])
+        counts = [row * (part.stop - part.start) for part in self.rows]
+        return self.array, (counts, [row * part.start for part in self.rows])
+
+
+class Lane(NamedTuple):
+    """A rank's part of `outgoing` goes to it, and its part of `incoming` comes from it."""
+
+    outgoing: Parts
+    incoming: Parts
     codec: Codec | None = None
 
 
@@ -191,21 +215,16 @@ class Transport:
         self._waiter.until(partial(self.done, transfers), what)
 
     def exchange(self, *lanes: Lane) -> None:
-        """Every rank sends to every rank, all at once."""
+        """Every rank sends to every rank, all at once.
+
+        It is one call of MPI for each lane, unless parts must be staged or compressed.
+        """
         transfers = Transfers()
-        # Each starts with its neighbour, so that no rank is everyone's first target.
-        peers = [(self.rank + distance) % self.size for distance in range(1, self.size + 1)]
-        for outgoing, incoming, codec in lanes:
-            if not codec:  # with one, a rank's own part is rounded like everyone's copy of it
-                incoming[self.rank][:] = outgoing[self.rank]
-            for peer in peers if codec else peers[:-1]:
-                self.receive(incoming[peer], peer, transfers, codec)
-        for outgoing, _, codec in lanes:
-            receivers: dict[int, list[int]] = {}  # one array for many is staged once
-            for peer in peers if codec else peers[:-1]:
-                receivers.setdefault(id(outgoing[peer]), []).append(peer)
-            for alike in receivers.values():
-                self._send(outgoing[alike[0]], alike, transfers, codec)
+        for lane in lanes:
+            if lane.codec or self._gpu:
+                self._exchange_each(lane, transfers)
+            else:
+                self._exchange_whole(lane, transfers)
         self.wait(transfers, "rows from the other workers")
 
     def swap_counts(self, counts: Array) -> Array:
@@ -236,6 +255,25 @@ class Transport:
     def free(self) -> None:
         """Give back the communicator: MPI has only a few thousand."""
         self._comm.Free()
+
+    def _exchange_whole(self, lane: Lane, transfers: Transfers) -> None:
+        array, (counts, _) = outgoing = lane.outgoing.flat()
+        self.meter.sent((sum(counts) - counts[self.rank]) * array.itemsize)
+        transfers.requests.append(self._comm.Ialltoallv(outgoing, lane.incoming.flat()))
+
+    def _exchange_each(self, lane: Lane, transfers: Transfers) -> None:
+        outgoing, incoming, codec = lane
+        # Each starts with its neighbour, so that no rank is everyone's first target.
+        peers = [(self.rank + distance) % self.size for distance in range(1, self.size + 1)]
+        if not codec:  # with one, a rank's own part is rounded like everyone's copy of it
+            incoming.of(self.rank)[:] = outgoing.of(peers.pop())
+        receivers: dict[tuple[int, int], list[int]] = {}  # one part for many is staged once
+        for peer in peers:
+            self.receive(incoming.of(peer), peer, transfers, codec)
+            part = outgoing.rows[peer]
+            receivers.setdefault((part.start, part.stop), []).append(peer)
+        for alike in receivers.values():
+            self._send(outgoing.of(alike[0]), alike, transfers, codec)
 
     def _start_sum(self, array: Array) -> Callable[[], object]:
         polling = self._polling(partial(self._comm.Iallreduce, _IN_PLACE), "an allreduce")
@@ -274,12 +312,14 @@ class Transport:
 
     def _allreduce_by_parts(self, codec: Codec | None, array: Array) -> None:
         """Each rank sums one part, and sends the sum to all."""
-        parts, loans = [array[part] for part in even_slices(len(array), self.size)], list[Array]()
-        summands = [self._staging.take_like(parts[self.rank], loans) for _ in parts]
-        self.exchange(Lane(parts, summands, codec))
-        for summand in summands[1:]:
-            summands[0] += summand
-        self.exchange(Lane([summands[0]] * self.size, parts, codec))
+        parts, loans = Parts(array, even_slices(len(array), self.size)), list[Array]()
+        own = parts.of(self.rank)
+        summands = self._staging.take(self.size * own.nbytes, loans).view(array.dtype)
+        self.exchange(Lane(parts, Parts(summands, slices([len(own)] * self.size)), codec))
+        total, *others = summands.reshape(self.size, len(own))
+        for summand in others:
+            total += summand
+        self.exchange(Lane(Parts.to_all(total, self.size), parts, codec))
         self._staging.give_back(loans)
 
     def _gpu_of(self, array: Array) -> GpuStaging | None:

@@ -5,6 +5,7 @@ gradients go to one worker, which sums them and sends the sum to all. So a key i
 the bytes follow the distinct keys, however many workers share them.
 """
 
+from psbench.cluster.transport import Parts
 from psbench.strategies.base import Job, Pull
 from psbench.strategies.collectives import Round
 from psbench.strategies.lockstep import Lockstep
@@ -33,7 +34,9 @@ class Allreduce(Lockstep):
             self.meter.switch("push")
             router, workers = self.routers[name], self.workers.size
             keys, grads = router.reduce(round_, asked=False)
-            keys, grads, _ = router.spread([keys] * workers, [grads] * workers)
+            keys, grads, _ = router.spread(
+                Parts.to_all(keys, workers), Parts.to_all(grads, workers)
+            )
             self.meter.switch("update")
             self.store.readers[name, NO_PULL].update_keys(keys, grads, step)
 

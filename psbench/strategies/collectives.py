@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from psbench.cluster.codecs import Codec
-from psbench.cluster.transport import Lane, Transport
+from psbench.cluster.transport import Lane, Parts, Transport
 from psbench.strategies.base import Job, Pull
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import Merger, slices
@@ -124,9 +124,9 @@ class Rounds:
         )
 
 
-def counts_from(transport: Transport, outgoing: Sequence[Array]) -> list[int]:
+def counts_from(transport: Transport, outgoing: Parts) -> list[int]:
     """Tell each worker how many rows it will get. Returns how many each will send here."""
-    return transport.swap_counts(np.array([[len(part)] for part in outgoing])).ravel().tolist()
+    return transport.swap_counts(np.array(outgoing.sizes())[:, None]).ravel().tolist()
 
 
 class Inbox:
@@ -135,10 +135,10 @@ class Inbox:
     def __init__(self, backend: Backend, dtype: str, codec: Codec | None = None) -> None:
         self._buffer, self._codec = Buffer(backend, dtype), codec
 
-    def lane(self, outgoing: Sequence[Array], counts: Sequence[int]) -> tuple[Array, Lane]:
+    def lane(self, outgoing: Parts, counts: Sequence[int]) -> tuple[Array, Lane]:
         """Where `counts[r]` rows from each worker `r` will lie, and the lane that brings them."""
-        incoming = self._buffer.empty(sum(counts), *outgoing[0].shape[1:])
-        return incoming, Lane(outgoing, [incoming[part] for part in slices(counts)], self._codec)
+        incoming = self._buffer.empty(sum(counts), *outgoing.array.shape[1:])
+        return incoming, Lane(outgoing, Parts(incoming, slices(counts)), self._codec)
 
 
 class Router:
@@ -160,13 +160,12 @@ class Router:
         self._no_rows = backend.xp.empty((0, spec.width), spec.dtype)
         # This worker's pulls, by id; and the keys that it was asked for, by worker and pull id.
         self.pulls: dict[int, Dealt] = defaultdict(lambda: Dealt(spec, backend))
-        self._asked: dict[tuple[int, int], Array] = {}
-        self._asked_buffers: dict[tuple[int, int], Buffer] = defaultdict(
-            lambda: Buffer(backend, np.uint64)
-        )
+        self._asked: dict[tuple[int, int], Parts] = {}
 
     def parts(self, pull: int) -> list[slice]:
         """Each worker's part of a pull's keys."""
+        if self._owners == range(self._transport.size):
+            return self.pulls[pull].parts
         by_owner = dict(zip(self._owners, self.pulls[pull].parts, strict=True))
         return [by_owner.get(rank, NOTHING) for rank in range(self._transport.size)]
 
@@ -176,17 +175,15 @@ class Router:
     def ask(self, round_: Round) -> Array:
         """Send the pull's keys to their owners. Returns the keys that were sent here."""
         counts, pulls = round_.traffic[self._name]
-        incoming = [self._no_keys] * len(counts)
-        for asker in pulls.items():
-            keys = self._asked_buffers[asker].empty(counts[asker[0]])
-            incoming[asker[0]] = self._asked[asker] = keys
+        incoming = Parts(self._xp.empty(sum(counts), np.uint64), slices(counts))
+        self._asked |= dict.fromkeys(pulls.items(), incoming)
         self._transport.exchange(Lane(self._own_keys(round_), incoming))
-        return self._xp.concatenate(incoming)
+        return incoming.array
 
     def answer(self, round_: Round, values: Array | None) -> None:
         """Send the weights of the keys that `ask` returned, and get those of this worker's pull."""
         values = self._no_rows if values is None else values
-        outgoing = [values[part] for part in slices(round_.traffic[self._name].counts)]
+        outgoing = Parts(values, slices(round_.traffic[self._name].counts))
         own = self._cut(round_, lambda dealt: dealt.rows.values, self._no_rows)
         self._transport.exchange(Lane(outgoing, own))
 
@@ -201,40 +198,37 @@ class Router:
             return self._swap(self._own_keys(round_), outgoing, counts)
         received, lane = self._grads_inbox.lane(outgoing, counts)
         self._transport.exchange(lane)
-        return self._xp.concatenate([self._asked[asker] for asker in pulls.items()]), received
+        sources = [self._asked[asker] for asker in pulls.items()]
+        if all(own is sources[0] for own in sources) and len(sources[0].array) == len(received):
+            return sources[0].array, received  # the usual case: all asked in the same round
+        return self._xp.concatenate(list(map(Parts.of, sources, pulls))), received
 
     def reduce(self, round_: Round, asked: bool = True) -> tuple[Array, Array]:
         """The keys that this worker owns, and the mean of all workers' gradients for each."""
-        weights = [samples / sum(round_.samples) for samples in round_.samples]
+        weights = np.divide(round_.samples, sum(round_.samples)).tolist()
         keys, grads = self.collect(round_, asked)
-        parts = slices(round_.traffic[self._name].counts)
-        return self._merger.merge(keys, [grads[part] for part in parts], weights)
+        return self._merger.merge_joined(keys, grads, round_.traffic[self._name].counts, weights)
 
-    def spread(
-        self, keys: Sequence[Array], grads: Sequence[Array]
-    ) -> tuple[Array, Array, list[int]]:
+    def spread(self, keys: Parts, grads: Parts) -> tuple[Array, Array, list[int]]:
         """Send each worker these keys and gradients. Returns what came, and how much from whom."""
         counts = counts_from(self._transport, keys)
         return *self._swap(keys, grads, counts), counts
 
-    def _swap(
-        self, keys: Sequence[Array], grads: Sequence[Array], counts: Sequence[int]
-    ) -> tuple[Array, Array]:
+    def _swap(self, keys: Parts, grads: Parts, counts: Sequence[int]) -> tuple[Array, Array]:
         received, lane = self._grads_inbox.lane(grads, counts)
         incoming, keys_lane = self._keys_inbox.lane(keys, counts)
         self._transport.exchange(keys_lane, lane)
         return incoming, received
 
-    def _own_keys(self, round_: Round) -> list[Array]:
+    def _own_keys(self, round_: Round) -> Parts:
         return self._cut(round_, lambda dealt: dealt.keys, self._no_keys)
 
-    def _cut(self, round_: Round, array: Callable[[Dealt], Array], empty: Array) -> list[Array]:
+    def _cut(self, round_: Round, array: Callable[[Dealt], Array], empty: Array) -> Parts:
         """An array of this worker's pull by owner, or nothing if it only joins the round."""
         pull = round_.traffic[self._name].pulls.get(self._transport.rank)
         if pull is None:
-            return [empty] * self._transport.size
-        whole = array(self.pulls[pull])
-        return [whole[part] for part in self.parts(pull)]
+            return Parts.to_all(empty, self._transport.size)
+        return Parts(array(self.pulls[pull]), self.parts(pull))
 
 
 def pull_from_owners(

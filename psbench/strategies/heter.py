@@ -5,10 +5,12 @@ Pulls stay inside the node. Gradients merge on the device, then in the node, the
 and every node applies all of them once a step. Dense gradients are allreduced.
 """
 
+from operator import itemgetter
 from typing import ClassVar
 
 import numpy as np
 
+from psbench.cluster.transport import Parts
 from psbench.strategies.base import Interval, Job, Pull
 from psbench.strategies.collectives import NOTHING, Inbox, Operation, Round, counts_from
 from psbench.strategies.sharded import Sharded
@@ -99,37 +101,38 @@ class Heter(Sharded):
             keys, grads, counts = self.routers[name].spread(
                 *self._for_every_node(name, keys, grads)
             )
-            parts = [grads[part] for part in slices(counts)]
-            keys, grads = self._mergers[name].merge(keys, parts, [1.0] * len(parts))
+            keys, grads = self._mergers[name].merge_joined(keys, grads, counts, [1.0] * len(counts))
         self.meter.switch("update")
         self._passes[name].update(keys, grads, step)
 
-    def _for_every_node(
-        self, name: str, keys: Array, grads: Array | None
-    ) -> tuple[list[Array], list[Array]]:
+    def _for_every_node(self, name: str, keys: Array, grads: Array | None) -> tuple[Parts, Parts]:
         """By worker, the distinct keys that it owns in its node, and their gradients if given."""
         dealt = {size: self._dealt_among(size, name, keys, grads) for size in self._dealers}
-        shares = {
-            rank: dealt[len(node)][place] for node in self._nodes for place, rank in enumerate(node)
-        }
-        in_order = [shares[rank] for rank in sorted(shares)]
-        return [share[0] for share in in_order], [share[1] for share in in_order]
+        all_keys, all_grads, _ = zip(*dealt.values(), strict=True)
+        blocks = dict(zip(dealt, slices([len(own) for own in all_keys]), strict=True))
+        rows = [NOTHING] * self.workers.size
+        for node in self._nodes:
+            start = blocks[len(node)].start
+            for rank, part in zip(node, dealt[len(node)][2], strict=True):
+                rows[rank] = slice(start + part.start, start + part.stop)
+        join = self.backend.xp.concatenate if len(dealt) > 1 else itemgetter(0)
+        return Parts(join(all_keys), rows), Parts(join(all_grads), rows)
 
     def _dealt_among(
         self, size: int, name: str, keys: Array, grads: Array | None
-    ) -> list[tuple[Array, Array]]:
+    ) -> tuple[Array, Array, list[slice]]:
         if grads is not None and size == len(self._node):
             # The keys that this worker owns have the same place in any node of the same size.
-            parts = [slice(None) if rank == self.workers.rank else NOTHING for rank in self._node]
-            return [(keys[part], grads[part]) for part in parts]
+            own = slice(0, len(keys))
+            return keys, grads, [own if r == self.workers.rank else NOTHING for r in self._node]
         keys, inverse, parts = self._dealers[size].by_shard(keys, size)
         if grads is None:
-            return [(keys[part], keys[part]) for part in parts]
+            return keys, keys, parts
         dealt = self._dealt[name, size].zeros(*grads.shape)
         self.backend.kernels.merge(
             grads.reshape(len(grads), 1, grads.shape[1]), inverse, None, None, 1.0, dealt
         )
-        return [(keys[part], dealt[part]) for part in parts]
+        return keys, dealt, parts
 
     @staticmethod
     def amounts(sizes: Sizes, at: Layout) -> Amounts:

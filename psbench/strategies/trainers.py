@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from psbench.cluster.transport import Parts
 from psbench.strategies.base import Job, Pull, Strategy, Turn
 from psbench.strategies.collectives import (
     NOTHING,
@@ -141,7 +142,7 @@ class TrainerGroup(Strategy):
                 keys, grads = self._routers[name].collect(round_)
             else:
                 own = round_.own.grads.get(name, self._dense[name][NOTHING])
-                parts = [own[part] for part in self._to_leader(len(own))]
+                parts = Parts(own, self._to_leader(len(own)))
                 keys, (grads, lane) = None, self._inboxes[name].lane(parts, traffic.counts)
                 self._transport.exchange(lane)
             if self._leader:

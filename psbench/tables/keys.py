@@ -69,7 +69,7 @@ class Merger:
     """Sums several workers' gradient rows by key. Each result lasts until the next call."""
 
     def __init__(self, spec: TableSpec, backend: Backend) -> None:
-        self._kernels, self._width = backend.kernels, spec.width
+        self._kernels, self._width, self._on_host = backend.kernels, spec.width, backend.on_host
         self._deduplicator, self._sums = Deduplicator(backend), Buffer(backend, spec.dtype)
 
     def merge(
@@ -85,3 +85,12 @@ class Merger:
             bags = part.reshape(len(part), 1, self._width)
             self._kernels.merge(bags, inverse[place], None, None, weight, sums)
         return distinct, sums
+
+    def merge_joined(
+        self, keys: Array, grads: Array, counts: Sequence[int], weights: Sequence[float]
+    ) -> tuple[Array, Array]:
+        """As `merge`, for parts of these sizes that lie end to end."""
+        # One call does for equal weights. A GPU would add in any order, and set replicas apart.
+        if self._on_host and len(set(weights)) == 1:
+            return self.merge(keys, [grads], weights[:1])
+        return self.merge(keys, [grads[part] for part in slices(counts)], weights)

@@ -14,7 +14,7 @@ from helpers import assert_passes, measured, placed_or_skip, random_rows, small_
 from psbench.cluster.devices import choose_devices
 from psbench.cluster.group import Group, Waiter
 from psbench.cluster.meter import Meter
-from psbench.cluster.transport import Lane, Transfers
+from psbench.cluster.transport import Lane, Parts, Transfers
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models import MODELS
 from psbench.runtime.loop import train
@@ -281,7 +281,7 @@ def test_a_collective_that_nccl_never_ends_times_out(cluster, devices, monkeypat
     calls = {
         "allreduce": lambda: transport.start_allreduce(array),
         "broadcast": lambda: transport.broadcast(array),
-        "exchange": lambda: transport.exchange(Lane([array], [array])),
+        "exchange": lambda: transport.exchange(Lane(*[Parts.to_all(array, 1)] * 2)),
     }
     with pytest.raises(PsbenchError, match="rank 1 stopped answering"):
         calls[call]()

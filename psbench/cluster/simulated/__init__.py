@@ -106,14 +106,16 @@ class _Group(Group):
         """Decoded once for all ranks, which would otherwise cost their number squared."""
 
         def combine(given: list[str]) -> tuple[list[Any], Load]:
-            load = self._own.members.gathering(sum(map(len, given)))._replace(hops=2)
+            load = self._own.members.gathering(sum(map(len, given)))
             return [list(map(json.loads, given))] * self.size, load
 
         return list(self._own.meet("allgather", json.dumps(value), combine).Wait())
 
     def shared_memory(self, size_bytes: int) -> tuple[Array, Callable[[], None]]:
+        load = self._own.members.passing()
+
         def combine(_: object) -> tuple[list[Array], Load]:
-            return [np.frombuffer(machine.reserve(size_bytes), np.uint8)] * self.size, Load(1)
+            return [np.frombuffer(machine.reserve(size_bytes), np.uint8)] * self.size, load
 
         def free() -> None:
             local.actor.shares_memory -= 1

@@ -7,14 +7,15 @@ import copy
 import math
 import operator
 import pickle
-from collections import Counter
+import time
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NoReturn
 
 import numpy as np
 
-from psbench.cluster.simulated.network import Load, Network, Post, Request
+from psbench.cluster.hardware import SHARED_MEMORY
+from psbench.cluster.simulated.network import ENVELOPE_BYTES, Load, Network, Post, Request
 from psbench.cluster.simulated.scheduler import local
 from psbench.errors import CannotRunError, PsbenchError
 from psbench_kernels import Array
@@ -32,30 +33,50 @@ class Members:
 
     def __init__(self, network: Network, ranks: Sequence[int]) -> None:
         self.network, self.ranks = network, ranks
-        on_node = Counter(map(network.node_of, ranks))
-        self.nodes, self.per_node = len(on_node), max(on_node.values())
+        _, self._node, on_node = np.unique(
+            list(map(network.node_of, ranks)), return_inverse=True, return_counts=True
+        )
+        self.nodes, self.per_node = len(on_node), int(on_node.max())
         self.meetings: dict[int, dict[int, tuple[str, Any, Request]]] = {}
+
+    def passing(
+        self, hops: int = 1, size_bytes: float = 0, link_bytes: float | None = None
+    ) -> Load:
+        """So many hops for each doubling of the ranks, in which each rank sends so much in all."""
+        far_hops, all_hops = (hops * (n - 1).bit_length() for n in (self.nodes, len(self.ranks)))
+        cpu_s = SHARED_MEMORY.of(size_bytes * (all_hops > far_hops), all_hops - far_hops)
+        cpu_s += self.network.far.of(size_bytes * (far_hops > 0), far_hops)
+        return Load(2 * cpu_s, far_hops, size_bytes if link_bytes is None else link_bytes)
 
     def summing(self, size_bytes: int) -> Load:
         if size_bytes <= _SHORT_BYTES:
-            return Load(1, size_bytes, size_bytes * math.log2(self.nodes))
-        # Nodes beyond a power of two first send their whole array, and get the whole sum last.
-        whole = 1 << (self.nodes.bit_length() - 1)
-        arrays = 2 * (whole - 1) / whole + 2 * (whole < self.nodes)
-        own = 2 * (len(self.ranks) - 1) / len(self.ranks)
-        return Load(2, max(own, arrays) * size_bytes, arrays * size_bytes)
+            return self.passing(1, size_bytes * math.log2(len(self.ranks)))
+        # Those beyond a power of two first send their whole array, and get the whole sum last.
+        senders = self.nodes if self.nodes > 1 else len(self.ranks)
+        whole = 1 << (senders.bit_length() - 1)
+        return self.passing(2, (2 * (whole - 1) / whole + 2 * (whole < senders)) * size_bytes)
 
     def gathering(self, total_bytes: int) -> Load:
-        ranks = len(self.ranks)
-        return Load(1, total_bytes * (1 - 1 / ranks), total_bytes * (1 - 1 / self.nodes))
+        own_bytes = total_bytes * (1 - 1 / len(self.ranks))
+        return self.passing(1, own_bytes, total_bytes * (1 - 1 / self.nodes))
 
     def swapping(self, own_bytes: int) -> Load:
         ranks = len(self.ranks)
-        if own_bytes <= _BRUCK_BYTES * ranks:
-            passed = own_bytes / 2 * math.log2(ranks)
-            return Load(1, passed, passed * self.per_node)
-        leaving = self.per_node * own_bytes * (1 - self.per_node / ranks)
-        return Load(1 / math.log2(max(ranks, 2)), own_bytes, leaving, messages=ranks - 1)
+        if own_bytes > _BRUCK_BYTES * ranks:
+            return self.exchanging(np.full((ranks, ranks), own_bytes / ranks))
+        passed = own_bytes / 2 * math.log2(ranks)
+        return self.passing(1, passed, passed * self.per_node)
+
+    def exchanging(self, pair_bytes: Array) -> Load:
+        """From each rank to each, all at once."""
+        far = self._node[:, None] != self._node
+        cpu_s = np.where(
+            far, *(own.of(pair_bytes, pair_bytes > 0) for own in (self.network.far, SHARED_MEMORY))
+        )
+        np.fill_diagonal(cpu_s, SHARED_MEMORY.of(pair_bytes.diagonal(), 0) / 2)
+        on_wire = far * (pair_bytes + ENVELOPE_BYTES * (pair_bytes > 0))
+        busiest = max(np.bincount(self._node, on_wire.sum(axis)).max() for axis in (0, 1))
+        return Load(float((cpu_s.sum(0) + cpu_s.sum(1)).max()), int(far.any()), float(busiest))
 
 
 def _blocking(start: Callable[..., Request]) -> Callable[..., None]:
@@ -118,7 +139,7 @@ class Communicator:
             for ranks in groups.values():
                 members = Members(self.members.network, [self.members.ranks[r] for r in ranks])
                 made |= {rank: Communicator(members, place) for place, rank in enumerate(ranks)}
-            return [made[rank] for rank in range(self.size)], Load(1)
+            return [made[rank] for rank in range(self.size)], self.members.passing()
 
         return self.meet("Split", (color, key), combine).Wait()
 
@@ -129,18 +150,16 @@ class Communicator:
         """Python collects it."""
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Post:
-        data, members = _bytes(buf), self.members
+        began_s, members = time.perf_counter(), self.members
         route = members.ranks[self.rank], members.ranks[dest]
-        post = Post(data, (members, self.rank, dest, tag), route)
-        post.size_bytes = len(data)
-        return post
+        return Post(began_s, _bytes(buf), (members, self.rank, dest, tag), route)
 
     def Irecv(self, buf: Any, source: int = -1, tag: int = 0) -> Post:
+        began_s = time.perf_counter()
         if source < 0 or tag < 0:
             self.__getattr__("Recv from any source or with any tag")
-        return Post(
-            None if buf is None else _bytes(buf), (self.members, source, self.rank, tag), None
-        )
+        data = None if buf is None else _bytes(buf)
+        return Post(began_s, data, (self.members, source, self.rank, tag), None)
 
     def Sendrecv(
         self,
@@ -155,13 +174,13 @@ class Communicator:
             post.Wait()
 
     def Ibarrier(self) -> Request:
-        return self.meet("Barrier", None, lambda _: (None, Load(1)))
+        return self.meet("Barrier", None, lambda _: (None, self.members.passing()))
 
     def Ibcast(self, buf: Any, root: int = 0) -> Request:
         def combine(given: list[memoryview]) -> tuple[None, Load]:
             for data in given[:root] + given[root + 1 :]:
                 data[:] = given[root]
-            return None, Load(1, len(given[root]), len(given[root]))
+            return None, self.members.passing(1, len(given[root]))
 
         return self.meet("Bcast", _bytes(buf), combine)
 
@@ -200,10 +219,29 @@ class Communicator:
 
         return self.meet("Alltoall", (sendbuf, recvbuf), combine)
 
+    def Ialltoallv(self, sendbuf: Sequence[Any], recvbuf: Sequence[Any]) -> Request:
+        """Each is an array and its counts and displacements."""
+
+        def combine(given: list[tuple[Any, ...]]) -> tuple[None, Load]:
+            sent, sizes, starts, received, room, places = zip(
+                *(_laid_out(own[0]) + _laid_out(own[1]) for own in given), strict=True
+            )
+            pair_bytes = np.array(sizes)
+            if (pair_bytes != np.transpose(room)).any():
+                raise PsbenchError("the counts of an Alltoallv differ between its two ends.")
+            by_receiver = zip(pair_bytes.T.tolist(), np.transpose(starts).tolist(), strict=True)
+            for into, ats, column in zip(received, places, by_receiver, strict=True):
+                for data, at, size, start in zip(sent, ats.tolist(), *column, strict=True):
+                    into[at : at + size] = data[start : start + size]
+            return None, self.members.exchanging(pair_bytes)
+
+        return self.meet("Alltoallv", (sendbuf, recvbuf), combine)
+
     Iallgatherv = Igatherv = Igather = Iallgather
     Allgather = Allgatherv = Gather = Gatherv = _blocking(Iallgather)
     Send, Recv, Bcast = _blocking(Isend), _blocking(Irecv), _blocking(Ibcast)
-    Allreduce, Alltoall = _blocking(Iallreduce), _blocking(Ialltoall)
+    Allreduce = _blocking(Iallreduce)
+    Alltoall, Alltoallv = _blocking(Ialltoall), _blocking(Ialltoallv)
     Barrier = barrier = _blocking(Ibarrier)
 
     # Python objects, for strategies from outside. They are copied, and pickled only for their size.
@@ -267,6 +305,11 @@ class Communicator:
 def _bytes(buffer: Any) -> memoryview:
     view = memoryview(buffer[0] if type(buffer) in (tuple, list) else buffer)
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def _laid_out(buffer: Sequence[Any]) -> tuple[memoryview, Array, Array]:
+    array, (counts, starts) = buffer[:2]
+    return _bytes(array), np.multiply(counts, array.itemsize), np.multiply(starts, array.itemsize)
 
 
 def _size_bytes(value: Any) -> int:

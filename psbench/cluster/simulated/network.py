@@ -16,7 +16,7 @@ from psbench.cluster.simulated.scheduler import Actor, Scheduler, local
 from psbench.errors import PsbenchError
 
 _CHUNK_BYTES, _CHUNKS_AT_MOST = 2**16, 32
-_ENVELOPE_BYTES = 100  # the headers of MPI, TCP, IP and Ethernet
+ENVELOPE_BYTES = 100  # the headers of MPI, TCP, IP and Ethernet
 _EAGER_BYTES = 2**13  # a longer send ends only once it is received, as MPI allows
 _NODE_LATENCY_S = 0.5e-6
 
@@ -126,27 +126,30 @@ class Post(Request):
     __slots__ = ("channel", "data", "left_bytes", "mate", "posted_s", "route", "size_bytes")
     mate: "Post"
 
-    def __init__(self, data: Any, channel: object, route: tuple[int, int] | None) -> None:
-        self.done_s, self.outcome, self.watch = math.inf, None, None
+    def __init__(
+        self, began_s: float, data: Any, channel: object, route: tuple[int, int] | None
+    ) -> None:
+        """The time since `began_s` is the simulator's, and stays off the rank's clock."""
+        self.done_s, self.outcome, self.watch, actor = math.inf, None, None, local.actor
         self.data, self.channel, self.route = data, channel, route  # a receive has no route
-        self.size_bytes = self.left_bytes = 0
-        self.posted_s = time.perf_counter()
-        local.actor.outbox.append(self)
+        self.size_bytes = self.left_bytes = len(data or b"")
+        self.posted_s = began_s - actor.marked_s - actor.excused_s
+        actor.outbox.append(self)
+        actor.excused_s += time.perf_counter() - began_s
 
 
 class Load(NamedTuple):
     """What a collective takes."""
 
-    hops: float  # one after another, for each doubling of the ranks
-    rank_bytes: float = 0.0  # that the busiest rank sends, and receives
-    link_bytes: float = 0.0  # through the busiest link, each way
-    messages: int = 0  # of each rank, beside one for each hop
+    cpu_s: float  # of the busiest rank
+    hops: int  # between nodes, one after another
+    link_bytes: float  # through the busiest link, each way
 
 
 class Network:
     def __init__(self, hardware: Hardware, scheduler: Scheduler, ranks: list[Actor]) -> None:
         self.hardware, self._scheduler, self._ranks = hardware, scheduler, ranks
-        self._per_node, self._far = hardware.ranks_per_node, PROTOCOLS[hardware.protocol]
+        self._per_node, self.far = hardware.ranks_per_node, PROTOCOLS[hardware.protocol]
         self._byte_s, self._switch_byte_s = 8 / hardware.bandwidth, 8 / hardware.switch
         nodes = hardware.nodes + hardware.spare_nodes
         self._out_free_s, self._in_free_s, self._switch_free_s = [0.0] * nodes, [0.0] * nodes, 0.0
@@ -161,21 +164,17 @@ class Network:
 
     def collective_s(self, at_s: float, ranks: Sequence[int], load: Load) -> float:
         """When it ends, if the last of these ranks joins it then."""
-        nodes = {self.node_of(rank) for rank in ranks}
-        doublings, far_doublings = (math.ceil(math.log2(len(own))) for own in (ranks, nodes))
-        far_hops, hops = load.hops * far_doublings, load.hops * doublings
-        if len(nodes) == 1:
-            cpu_s, end_s = 2 * SHARED_MEMORY.of(load.rank_bytes, hops + load.messages), at_s
-        else:
-            cpu_s = 2 * self._far.of(load.rank_bytes, far_hops + load.messages)
-            cpu_s += 2 * SHARED_MEMORY.of(load.rank_bytes * (hops > far_hops), hops - far_hops)
-            end_s = self._occupy(at_s, nodes, load.link_bytes + far_hops * _ENVELOPE_BYTES)
+        nodes, hardware = {self.node_of(rank) for rank in ranks}, self.hardware
+        cpu_s = load.cpu_s / hardware.speed
         for rank in ranks:
-            self._ranks[rank].busy_s += cpu_s * self._ranks[rank].slowness
-        end_s = max(end_s, at_s + cpu_s / self.hardware.speed) + (hops - far_hops) * _NODE_LATENCY_S
+            self._ranks[rank].busy_s += cpu_s
+        end_s = at_s + cpu_s * max(1, len(ranks) / (hardware.shared_cores or len(ranks)))
+        if not load.hops:
+            return end_s + _NODE_LATENCY_S
+        end_s = max(end_s, self._occupy(at_s, nodes, load.link_bytes + load.hops * ENVELOPE_BYTES))
         # A hop waits for the latest of as many messages as there are nodes.
-        jitter_s = self.hardware.jitter * len(nodes) / (len(nodes) + 1)
-        return end_s + far_hops * (self.hardware.latency + jitter_s)
+        jitter_s = hardware.jitter * len(nodes) / (len(nodes) + 1)
+        return end_s + load.hops * (hardware.latency + jitter_s)
 
     def _occupy(self, at_s: float, nodes: set[int], size_bytes: float) -> float:
         """Each node sends and receives so much. Returns when the last is through."""
@@ -190,11 +189,11 @@ class Network:
 
     def _dispatch(self, actor: Actor, since_s: float) -> None:
         scheduler, slowness, handled_s = self._scheduler, actor.slowness, 0.0
-        per_node, far, unmatched = self._per_node, self._far, self._unmatched
+        per_node, far, unmatched = self._per_node, self.far, self._unmatched
         for post in actor.outbox:
             at_s = actor.at_s
             if not scheduler.schedule:
-                at_s = min(at_s, since_s + (post.posted_s - actor.marked_s) * slowness)
+                at_s = min(at_s, since_s + post.posted_s * slowness)
             post.posted_s = at_s = at_s + handled_s
             if route := post.route:
                 near = route[0] // per_node == route[1] // per_node
@@ -230,7 +229,6 @@ class Network:
         _arrive(send, at_s, receiver.at_s)
 
     def _leave(self, at_s: float, send: Post) -> None:
-        send.left_bytes = send.size_bytes
         if flow := self._flows.get(send.route):
             flow.append(send)
         elif send.size_bytes <= _CHUNK_BYTES:
@@ -255,7 +253,7 @@ class Network:
         send.left_bytes -= size
         node, hardware = send.route[0] // self._per_node, self.hardware
         at_s = max(at_s, self._out_free_s[node])
-        self._out_free_s[node] = left_s = at_s + (size + _ENVELOPE_BYTES) * self._byte_s
+        self._out_free_s[node] = left_s = at_s + (size + ENVELOPE_BYTES) * self._byte_s
         at_s += hardware.latency
         # A connection keeps its order, so what counts is how late its last chunk is.
         if hardware.jitter and not send.left_bytes:
@@ -268,10 +266,10 @@ class Network:
         assert send.route is not None
         receiver, node = self._ranks[send.route[1]], send.route[1] // self._per_node
         switched_s = max(at_s, self._switch_free_s)
-        self._switch_free_s = switched_s + (size + _ENVELOPE_BYTES) * self._switch_byte_s
-        through_s = max(switched_s, self._in_free_s[node]) + (size + _ENVELOPE_BYTES) * self._byte_s
+        self._switch_free_s = switched_s + (size + ENVELOPE_BYTES) * self._switch_byte_s
+        through_s = max(switched_s, self._in_free_s[node]) + (size + ENVELOPE_BYTES) * self._byte_s
         self._in_free_s[node] = through_s
-        receiver.spend(at_s, self._far.of(size, last))
+        receiver.spend(at_s, self.far.of(size, last))
         if last:
             _arrive(send, at_s, max(through_s, self._switch_free_s, receiver.at_s))
 
