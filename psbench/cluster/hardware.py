@@ -24,8 +24,8 @@ class Handling(NamedTuple):
 
 
 # Measured with plain mpi4py by scripts/message-costs. RDMA is taken to cost what a copy does.
-SHARED_MEMORY = Handling(5e-6, 0.16e-9)
-PROTOCOLS = {"tcp": Handling(11e-6, 0.58e-9), "rdma": SHARED_MEMORY}
+SHARED_MEMORY = Handling(3.5e-6, 0.15e-9)
+PROTOCOLS = {"tcp": Handling(14.5e-6, 0.68e-9), "rdma": SHARED_MEMORY}
 
 
 def _factor(what: str, text: str) -> float:

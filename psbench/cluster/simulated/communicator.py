@@ -22,6 +22,8 @@ from psbench_kernels import Array
 
 _SHORT_BYTES = 2048  # up to here, MPICH's allreduce sends the whole array in every hop
 _BRUCK_BYTES = 256  # up to here, its all-to-all passes blocks on, in few hops
+# Of a link, when all send to all: acknowledgements queue behind data. From plain MPI on netlab.
+_TCP_SHARE = 0.9
 _REDUCTIONS: dict[str, Any] = {"SUM": operator.add, "MAX": np.maximum, "MIN": np.minimum}
 
 # From what each rank gave: what each gets, and what moving that takes.
@@ -76,6 +78,8 @@ class Members:
         np.fill_diagonal(cpu_s, SHARED_MEMORY.of(pair_bytes.diagonal(), 0) / 2)
         on_wire = far * (pair_bytes + ENVELOPE_BYTES * (pair_bytes > 0))
         busiest = max(np.bincount(self._node, on_wire.sum(axis)).max() for axis in (0, 1))
+        if self.nodes > 2 and self.network.hardware.protocol == "tcp":
+            busiest /= _TCP_SHARE
         return Load(float((cpu_s.sum(0) + cpu_s.sum(1)).max()), int(far.any()), float(busiest))
 
 

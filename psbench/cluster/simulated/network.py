@@ -1,7 +1,7 @@
 """When a message arrives, and what it costs the ranks at its ends.
 
 A message between nodes queues for its sender's link, the switch and its receiver's link. Long ones
-go in chunks, so that connections share a link evenly, as under TCP.
+go in chunks, so that connections share a link, and unevenly, as under TCP.
 """
 
 import math
@@ -138,6 +138,12 @@ class Post(Request):
         actor.excused_s += time.perf_counter() - began_s
 
 
+class _Flow(deque[Post]):
+    """The messages from one rank to another that have not left yet."""
+
+    share: float  # of the link, beside other flows
+
+
 class Load(NamedTuple):
     """What a collective takes."""
 
@@ -154,7 +160,7 @@ class Network:
         nodes = hardware.nodes + hardware.spare_nodes
         self._out_free_s, self._in_free_s, self._switch_free_s = [0.0] * nodes, [0.0] * nodes, 0.0
         self._random = random.Random(0)
-        self._flows: dict[object, deque[Post]] = {}  # by route, while a long message is on it
+        self._flows: dict[object, _Flow] = {}  # by route, while a long message is on it
         # By channel, the sends or else the receives that have no mate yet.
         self._unmatched: dict[object, list[Post]] = defaultdict(list)
         scheduler.dispatch = self._dispatch
@@ -232,13 +238,17 @@ class Network:
         if flow := self._flows.get(send.route):
             flow.append(send)
         elif send.size_bytes <= _CHUNK_BYTES:
-            self._send_chunk(at_s, send)
+            self._send_chunk(at_s, send, send.size_bytes)
         else:
-            self._flows[send.route] = flow = deque([send])
+            self._flows[send.route] = flow = _Flow([send])
+            # Perfectly even shares would keep asynchronous workers in step for ever.
+            flow.share = 2 ** self._random.uniform(-1, 1)
             self._go_on(at_s, flow)
 
-    def _go_on(self, at_s: float, flow: deque[Post]) -> None:
-        free_s = self._send_chunk(at_s, send := flow[0])
+    def _go_on(self, at_s: float, flow: _Flow) -> None:
+        send = flow[0]
+        size = round(flow.share * max(_CHUNK_BYTES, send.size_bytes / _CHUNKS_AT_MOST))
+        free_s = self._send_chunk(at_s, send, min(size, send.left_bytes))
         if not send.left_bytes:
             flow.popleft()
         if flow:
@@ -246,10 +256,9 @@ class Network:
         else:
             del self._flows[send.route]
 
-    def _send_chunk(self, at_s: float, send: Post) -> float:
+    def _send_chunk(self, at_s: float, send: Post, size: int) -> float:
         """Returns when the chunk has left."""
         assert send.route is not None
-        size = min(send.left_bytes, max(_CHUNK_BYTES, send.size_bytes // _CHUNKS_AT_MOST))
         send.left_bytes -= size
         node, hardware = send.route[0] // self._per_node, self.hardware
         at_s = max(at_s, self._out_free_s[node])
