@@ -19,6 +19,8 @@ SCHEMA = 1
 COMMON = "Common"  # the first group in --help
 BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
 SECONDS = {"us": 1e-6, "ms": 1e-3}
+LONG_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+BYTES = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def quantity(what: str, text: str, units: Mapping[str, float]) -> float:
     """From a number and one of these units."""
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *([a-z]*)", text.strip().lower())
     if not found or found[2] not in units:
-        examples = " or ".join(f"10{unit}" for unit in units)
+        examples = " or ".join(f"10{unit}" for unit in list(units)[-2:])
         raise InputError(f"{what} has {text!r}. Give a number and a unit, such as {examples}.")
     return float(found[1]) * units[found[2]]
 

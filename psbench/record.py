@@ -17,7 +17,7 @@ from psbench.typed import typed
 SCHEMA = 2
 # Settings that say where results go or how long to wait, and change no result.
 INCIDENTAL = ("out", "html", "trace", "dry_run", "timeout", "cache_dir")
-_SETTINGS_SHOWN: dict[str, Any] = {"samples": int, "repeats": int}
+_SETTINGS_SHOWN: dict[str, Any] = {"samples": int, "repeats": int, "simulate": str | None}
 _SETTINGS_SHOWN |= dict.fromkeys(("batch_size", "global_batch", "cap"), int | None)
 # What schema 1 called these keys. They are written too, for programs that read them.
 _FIRST_NAMES = {
@@ -241,6 +241,7 @@ class TableFacts:
     row_bytes: int  # the weights, as they travel
     held_row_bytes: int  # with optimizer state and the row's share of the index
     keys_per_sample: float = 0.0
+    rows: int | None = None  # if the model fixes their number
     # The first `samples[i]` training rows hold `distinct_keys[i]` keys.
     samples: list[int] = field(default_factory=list)
     distinct_keys: list[int] = field(default_factory=list)

@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psbench.cluster.hardware import PROTOCOLS, SHARED_MEMORY, Handling
 from psbench.record import Record, TableFacts
 from psbench_kernels import Array
 
 KEY_BYTES = 8
-# Work on tables is counted in bytes of memory touched, and work on messages in bytes moved.
-# These only weigh one kind of work against another: a record sets the price of a byte.
-HASH_BYTES, _LOOKUP_BYTES, _MESSAGE_BYTES = 32, 128, 16_384
+# psbench's own work is counted in bytes of memory touched. These only weigh one kind of work
+# against another: a record sets the price of a byte.
+HASH_BYTES, _LOOKUP_BYTES = 32, 128
+_MESSAGE_BYTES = 16_384  # for Python to send or receive one message
+_PEER_BYTES = 1_024  # for it to lay out one rank's part of an exchange
 # Where ranks are no power of two, MPICH's allreduce has the odd ones send their whole array
 # first, across the others' first half, and get the whole sum last.
-_ODD_RANK_ARRAYS = 2.5
+_ODD_RANK_ARRAYS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,7 @@ class Site:
     cores_per_node: int = 1
     server_nodes: int = 0  # further nodes, which only servers can use
     shared_cores: int | None = None  # if the nodes are netlab's: the cores that all of them share
+    protocol: str = "tcp"
 
     @property
     def most_servers(self) -> int:
@@ -49,6 +53,12 @@ class Layout:
         self.workers_on[site.nodes :] = 0
         self.workers, self.servers = int(self.workers_on.sum()), servers
         self.worker_nodes = int(np.count_nonzero(self.workers_on))
+
+    def handling(self, peers_on: Array) -> Handling:
+        """What MPI takes for a worker's mean message, with so many peers on each node."""
+        near = self.workers_on @ peers_on / self.workers / peers_on.sum()
+        far = PROTOCOLS[self.site.protocol]
+        return Handling(*(near * np.array(SHARED_MEMORY) + (1 - near) * np.array(far)))
 
 
 def link_bytes(senders: Array, receivers: Array, pair_bytes: float) -> Array:
@@ -83,7 +93,8 @@ class RowCounts(NamedTuple):
 
 
 class Sizes:
-    def __init__(self, record: Record, batch: float) -> None:
+    def __init__(self, record: Record, batch: float, rows: float | None = None) -> None:
+        """With `rows`, the sparse tables together have so many in the end."""
         self.batch, self.train_rows = batch, record.data.train_rows
         self._sparse = [table for table in record.tables if table.sparse and table.samples]
         dense = [table for table in record.tables if not table.sparse]
@@ -91,10 +102,14 @@ class Sizes:
         self.dense_held_bytes = sum(table.held_row_bytes for table in dense)
         self.occurrences = batch * sum(table.keys_per_sample for table in self._sparse)
         self.dense_copy_bytes = self.dense_held_bytes + self.dense_bytes  # with a gradient
-        self.options = record.config
+        self.options, self._rows = record.config, rows
+        self.sparse_tables, self.dense_tables = len(self._sparse), len(dense)
 
     def rows(self, batches: float) -> RowCounts:
-        counts = [(distinct_keys(table, batches * self.batch), table) for table in self._sparse]
+        return self._counted([distinct_keys(table, batches * self.batch) for table in self._sparse])
+
+    def _counted(self, rows: list[float]) -> RowCounts:
+        counts = list(zip(rows, self._sparse, strict=True))
         return RowCounts(
             sum(count for count, _ in counts),
             sum(count * table.row_bytes for count, table in counts),
@@ -102,8 +117,9 @@ class Sizes:
         )
 
     def all_rows(self) -> RowCounts:
-        """Of one epoch."""
-        return self.rows(self.train_rows / self.batch)
+        """Those of one epoch, unless a table's size is fixed or the user said otherwise."""
+        rows = [table.rows or distinct_keys(table, self.train_rows) for table in self._sparse]
+        return self._counted([own * (self._rows or sum(rows)) / sum(rows) for own in rows])
 
 
 def distinct_keys(table: TableFacts, samples: float) -> float:
@@ -120,7 +136,7 @@ class Work(NamedTuple):
 
     samples: float = 0.0
     touched_bytes: float = 0.0
-    moved_bytes: float = 0.0  # sent and received
+    mpi_s: float = 0.0  # of its CPU time, for the messages that it sends and receives
 
 
 class Stage(NamedTuple):
@@ -142,12 +158,16 @@ def computing(sizes: Sizes, touched: float = 0) -> Stage:
     return Stage(Work(sizes.batch, sizes.occurrences * HASH_BYTES + touched))
 
 
-def all_to_all(at: Layout, pair_bytes: float, arrays: float, touched: float = 0) -> Stage:
+def all_to_all(
+    sizes: Sizes, at: Layout, pair_bytes: float, arrays: float, touched: float = 0
+) -> Stage:
+    """So many arrays of each sparse table."""
     if not pair_bytes:
         return Stage()
-    moved = 2 * (at.workers - 1) * (pair_bytes + arrays * _MESSAGE_BYTES)
+    parts = 2 * (at.workers - 1) * arrays * sizes.sparse_tables
+    mpi_s = at.handling(at.workers_on).of(2 * (at.workers - 1) * pair_bytes, parts)
     links = link_bytes(at.workers_on, at.workers_on, pair_bytes)
-    return Stage(Work(0, touched, moved), links=links, hops=min(arrays, 2))
+    return Stage(Work(0, touched + parts * _PEER_BYTES, mpi_s), links=links, hops=min(arrays, 2))
 
 
 def dense_sum(sizes: Sizes, at: Layout) -> Stage:
@@ -159,28 +179,32 @@ def dense_sum(sizes: Sizes, at: Layout) -> Stage:
         arrays = 2 * (nodes - 1) / nodes
     # Netlab deals ranks to hosts in turn, so each sends across, and not one for its node.
     senders = at.workers_on if at.site.shared_cores else np.sign(at.workers_on)
-    moved = 4 * (workers - 1) / workers * sizes.dense_bytes + 6 * hops * _MESSAGE_BYTES
+    moved = 4 * (workers - 1) / workers * sizes.dense_bytes
+    mpi_s = at.handling(at.workers_on).of(moved, 2 * hops * (1 + 2 * sizes.dense_tables))
     links = np.stack([senders, senders]) * arrays * sizes.dense_bytes
-    return Stage(Work(moved_bytes=moved), links=links, hops=3 * hops)
+    return Stage(Work(mpi_s=mpi_s), links=links, hops=3 * hops)
 
 
-def round_trip(at: Layout, up: float, touched: float, down: float, trips: float = 1) -> list[Stage]:
+def round_trip(
+    sizes: Sizes, at: Layout, up: float, touched: float, down: float, trips: float = 1
+) -> list[Stage]:
     """Each worker's bytes to the servers, the work of all servers, and the bytes back."""
 
     def one_way(size: float, senders: Array, receivers: Array, messages: int) -> Stage:
-        pair = size / at.servers + trips * messages * _MESSAGE_BYTES
+        mpi_s = at.handling(at.servers_on).of(size / at.servers, trips * messages)
+        pair = np.array(Work(0, trips * messages * _MESSAGE_BYTES, mpi_s))
         return Stage(
-            Work(moved_bytes=pair * at.servers),
-            Work(moved_bytes=pair * at.workers),
+            Work(*pair * at.servers),
+            Work(*pair * at.workers),
             link_bytes(senders, receivers, size / at.servers),
             hops=2 * trips,  # a long message waits for its receiver's word
             own_link_bytes=size * (1 - at.servers_on[at.workers_on > 0].min() / at.servers),
         )
 
     return [
-        one_way(up, at.workers_on, at.servers_on, messages=4),
+        one_way(up, at.workers_on, at.servers_on, messages=2 + 2 * sizes.sparse_tables),
         Stage(server=Work(touched_bytes=touched / at.servers)),
-        one_way(down, at.servers_on, at.workers_on, messages=3),
+        one_way(down, at.servers_on, at.workers_on, messages=2 + sizes.sparse_tables),
     ]
 
 

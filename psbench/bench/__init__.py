@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from psbench.cluster.hardware import Hardware
+from psbench.cluster.hardware import Hardware, hardware_of
 from psbench.config import COMMON, Options, choose, listed, option
 from psbench.errors import InputError
 from psbench.runtime.plan import Plan
@@ -105,12 +105,6 @@ class RunSettings(MeasuringOptions, Settings):
 
     def fresh_rows(self, samples: int) -> int:
         return max(samples, self.cap or 0)
-
-
-def hardware_of(simulate: str | None) -> Hardware | None:
-    if simulate is None or simulate.strip().lower() == "none":
-        return None
-    return Hardware.parse(simulate)
 
 
 RunPlan = Plan[RunSettings]

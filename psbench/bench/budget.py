@@ -6,7 +6,7 @@ import time
 
 from psbench.bench import RunPlan
 from psbench.cluster.group import Group
-from psbench.config import listed
+from psbench.config import LONG_SECONDS, listed
 from psbench.errors import InputError, counted
 from psbench.strategies import FLAGS, STRATEGIES, declared
 
@@ -15,14 +15,13 @@ MOST_ROUNDS = 200
 _ROUNDS = 16  # in which every strategy trains for the pilot's length, that must fit
 _MOST_DOUBLINGS = 4  # of the usual length, either way
 _MOST_EPOCHS = 4  # of a file, unless the usual length is more
-_UNITS_S = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def seconds_of(text: str) -> float:
     found = re.fullmatch(r"(\d{1,6}(?:\.\d{1,6})?) *([a-z]+)", text.strip().lower())
-    if not found or found[2] not in _UNITS_S or not float(found[1]):
+    if not found or found[2] not in LONG_SECONDS or not float(found[1]):
         raise InputError(f"--budget is {text!r}. Give a time with a unit: 90s, 10m or 2h.")
-    return float(found[1]) * _UNITS_S[found[2]]
+    return float(found[1]) * LONG_SECONDS[found[2]]
 
 
 class Budget:

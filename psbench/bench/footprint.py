@@ -1,6 +1,7 @@
 """How many keys the data has, and so how much memory a strategy's tables will take."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -12,15 +13,19 @@ from psbench.data.batch import Batch
 from psbench.errors import CannotRunError
 from psbench.models.base import Model
 from psbench.record import TableFacts
+from psbench.runtime.loop import predict
 from psbench.runtime.placement import Placement, Session
-from psbench.strategies.base import Job
+from psbench.strategies.base import Job, Pull
+from psbench.strategies.single import Single
 from psbench.tables.backend import cpu_backend
 from psbench.tables.sparse import MAX_LOAD
 from psbench.tables.spec import TableSpec
+from psbench_kernels import Array
 from psbench_kernels.hashing import mix
 
 _KEPT_HASHES = 16_384  # counts are exact up to this, and good to about 0.8% beyond
 _CHUNK_ROWS, _MOST_ROWS = 16_384, 2**20
+_SPIED_BATCH, _MOST_SPIED_ROWS = 1024, 2**15
 _INDEX_ENTRY_BYTES = 16
 
 
@@ -79,14 +84,32 @@ def _held_bytes(placement: Placement, job: Job, sizes: dict[str, float]) -> floa
         return sum(sizes[name] / holding.shards.get(name, (0, 1))[1] for name in held) / sharers
 
 
-def table_facts(plan: RunPlan, placement: Placement) -> list[TableFacts]:
-    """Nothing for a user's own model, which may find its keys only as it runs."""
-    if plan.task:
-        return []
+def table_facts(plan: RunPlan) -> list[TableFacts]:
+    """Collective. Only the first rank gets them."""
+    plan = replace(plan, checking=True).but(compress=None)
+    placement = plan.place("single", _Spy)
+    return plan.cluster.everyone.on_first(partial(_table_facts, plan, placement)) or []
+
+
+class _Spy(Single):
+    """Notes the keys that are pulled, since a user's model may find them only as it runs."""
+
+    def keys_of(self, model: Model, batch: Batch) -> Iterator[tuple[str, Array]]:
+        self._seen: list[tuple[str, Array]] = []
+        predict(self, model, batch, _SPIED_BATCH)
+        yield from self._seen
+
+    def start_pull(self, pull: Pull) -> None:
+        self._seen += [(name, keys.copy()) for name, keys in pull.keys.items()]
+
+
+def _table_facts(plan: RunPlan, placement: Placement) -> list[TableFacts]:
     model, rows = plan.model(cpu_backend()), plan.dataset.train
-    rows = rows.slice(0, min(len(rows), _MOST_ROWS))
+    job = replace(plan.job(placement, model, plan.settings.seed), initial_rows=None)
+    rows = rows.slice(0, min(len(rows), _MOST_SPIED_ROWS if plan.task else _MOST_ROWS))
     stops = sorted({2**power for power in range(len(rows).bit_length())} | {len(rows)})
-    occurrences, counts = count_keys(model, rows, stops)
+    keys_of = _Spy(job).keys_of if plan.task else _keys_of
+    occurrences, counts = count_keys(model, rows, stops, keys_of)
     return [
         TableFacts(
             name=spec.name,
@@ -94,10 +117,11 @@ def table_facts(plan: RunPlan, placement: Placement) -> list[TableFacts]:
             row_bytes=spec.width * np.dtype(spec.dtype).itemsize,
             held_row_bytes=round(held_row_bytes(spec)),
             keys_per_sample=occurrences[spec.name] / len(rows),
+            rows=sum(count for _, count in spec.members) or None,
             samples=stops if spec.sparse else [],
             distinct_keys=counts.get(spec.name, []),
         )
-        for spec in plan.job(placement, model, plan.settings.seed).tables
+        for spec in job.tables
     ]
 
 
@@ -109,8 +133,15 @@ def held_row_bytes(spec: TableSpec) -> float:
     return spec.optimizer.for_dense().row_width(spec.width) * value_bytes
 
 
+def _keys_of(model: Model, batch: Batch) -> Iterable[tuple[str, Array]]:
+    return model.keys(batch).items()
+
+
 def count_keys(
-    model: Model, rows: Batch, stops: list[int]
+    model: Model,
+    rows: Batch,
+    stops: list[int],
+    keys_of: Callable[[Model, Batch], Iterable[tuple[str, Array]]] = _keys_of,
 ) -> tuple[Counter[str], dict[str, list[int]]]:
     """By sparse table: all occurrences, and the distinct keys in so many first rows.
 
@@ -120,7 +151,7 @@ def count_keys(
     occurrences, counts = Counter[str](), {name: list[int]() for name in least}
     for first, last in pairwise([0, *stops]):
         for start in range(first, last, _CHUNK_ROWS):
-            for name, keys in model.keys(rows.slice(start, min(start + _CHUNK_ROWS, last))).items():
+            for name, keys in keys_of(model, rows.slice(start, min(start + _CHUNK_ROWS, last))):
                 hashes = mix(keys)
                 if len(least[name]) == _KEPT_HASHES:
                     hashes = hashes[hashes < least[name][-1]]

@@ -79,7 +79,6 @@ def record_of(
             samples = results[at].samples or settings.samples  # in a race, as many as it needed
             lines = recipe(entry.plan(plan).but(samples=samples), entry.placement)
             results[at] = replace(results[at], recipe=lines)
-    placements = [entry.placement for entry in entries if entry.placement]
     return Record(
         started=started.isoformat(timespec="seconds"),
         complete=complete,
@@ -107,10 +106,7 @@ def record_of(
         if cluster.simulated or any(entry.core_each for entry in entries)
         else None,
         results=results,
-        # Counting takes a pass over the keys: once, and only on the rank that writes.
-        tables=table_facts(plan, placements[0])
-        if complete and placements and not cluster.rank
-        else [],
+        tables=table_facts(plan) if complete and any(entry.runs for entry in entries) else [],
     )
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from psbench.bench import RunSettings, hardware_of, runner
+from psbench.bench import RunSettings, runner
 from psbench.bench.recording import network_label
-from psbench.cluster.hardware import KEYS, number_or_text, with_keys
+from psbench.cluster.hardware import KEYS, hardware_of, number_or_text, with_keys
 from psbench.cluster.simulated import simulate
 from psbench.cluster.topology import Cluster
 from psbench.config import choose, flag, listed

@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from psbench.cli.reading import compare, data, predict, report
+from psbench.cli.predicting import predict
+from psbench.cli.reading import compare, data, report
 from psbench.cli.run import comm, doctor, infer, run, sweep, train
 from psbench.cluster.launch import launch, wait_for_first_rank
 from psbench.errors import PsbenchError

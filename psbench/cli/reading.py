@@ -1,29 +1,20 @@
-"""The commands that only read files: `data`, `report`, `compare` and `predict`. None needs MPI."""
+"""The commands that only read files: `data`, `report` and `compare`. None needs MPI."""
 
 import json
-import re
-from dataclasses import asdict
-from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from psbench.cli.flags import taken
-from psbench.config import choose, listed
 from psbench.data.source import Bar, DataOptions, FileOptions, Source
 from psbench.errors import InputError
-from psbench.predict import PREDICTABLE, Calibration, crossovers, forecast, measured_error
 from psbench.record import Record
 from psbench.report.study import Study, changes, differences
-from psbench.traffic import Site
 
 _Records = Annotated[
     list[Path], typer.Argument(metavar="RECORD...", help="Records, or folders of them.")
 ]
-_BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
-_SECONDS = {"us": 1e-6, "ms": 1e-3}
-_MOST_NODES, _MOST_PER_NODE, _MOST_SITES = 4096, 1024, 256
 
 
 def _as_in_run(name: str, metavar: str, **limits: Any) -> Any:
@@ -114,68 +105,3 @@ def compare(
     print_changes(found, differences(before, after))
     if any(change.regressed for change in found):
         raise typer.Exit(1)
-
-
-def predict(
-    record: Annotated[Path, typer.Argument(metavar="RECORD", help="What psbench run wrote.")],
-    nodes: Annotated[str, typer.Option(help="Nodes with workers.")] = "2,8,64",
-    bandwidth: Annotated[str, typer.Option(help="Of a node's link: mbit or gbit.")] = "25gbit",
-    latency: Annotated[str, typer.Option(help="One way: us or ms.")] = "50us",
-    ranks_per_node: Annotated[str, typer.Option(help="Ranks on each node.")] = "4",
-    cores_per_node: Annotated[str | None, typer.Option(help="Default: one a rank.")] = None,
-    server_nodes: Annotated[str, typer.Option(help="Spare nodes, for servers only.")] = "0",
-    servers: Annotated[int | None, typer.Option(min=1, help="Default: the best number.")] = None,
-    strategies: Annotated[str, typer.Option(help="Names, or all that cross nodes.")] = "all",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
-    """Estimate speed and memory on other clusters. A flag that describes one may be a list."""
-    axes: dict[str, list[Any]] = {
-        "nodes": _counts("--nodes", nodes, 1, _MOST_NODES),
-        "bits_per_s": _quantities("--bandwidth", bandwidth, _BITS_PER_S),
-        "latency_s": _quantities("--latency", latency, _SECONDS),
-        "ranks_per_node": _counts("--ranks-per-node", ranks_per_node, 1, _MOST_PER_NODE),
-    }
-    if cores_per_node:
-        axes["cores_per_node"] = _counts("--cores-per-node", cores_per_node, 1, _MOST_PER_NODE)
-    axes["server_nodes"] = _counts("--server-nodes", server_nodes, 0, _MOST_NODES)
-    points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    sites = [Site(**{"cores_per_node": point["ranks_per_node"]} | point) for point in points]
-    if len(sites) > _MOST_SITES:
-        raise InputError(f"the lists make {len(sites)} clusters. Ask for at most {_MOST_SITES}.")
-    if not all(site.bits_per_s for site in sites):
-        raise InputError("--bandwidth must be above 0.")
-    names = [
-        choose("strategy across nodes", name, [*PREDICTABLE, "all"])
-        for name in listed(strategies) or [""]
-    ]
-    names = [name for name in PREDICTABLE if name in names or "all" in names]
-    calibration = Calibration(Record.read(record))
-    forecasts = [forecast(calibration, site, names, servers) for site in sites]
-    if as_json:
-        content = {"prediction_schema": 1, "predicted": True, "measured_error": measured_error()}
-        content["forecasts"] = [asdict(entry) for entry in forecasts]
-        content["crossovers"] = [asdict(entry) for entry in crossovers(forecasts)]
-        print(json.dumps(content, indent=1, allow_nan=False))
-        return
-    from psbench.report.terminal import print_forecasts
-
-    print_forecasts(calibration, names, forecasts)
-
-
-def _counts(flag: str, text: str, least: int, most: int) -> list[int]:
-    items = listed(text) or [""]
-    for item in items:
-        if not re.fullmatch("[0-9]{1,9}", item) or not least <= int(item) <= most:
-            raise InputError(f"{flag} has {item!r}. Give whole numbers from {least} to {most}.")
-    return sorted(set(map(int, items)))
-
-
-def _quantities(flag: str, text: str, units: dict[str, float]) -> list[float]:
-    values = set()
-    for item in listed(text) or [""]:
-        found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) *([a-z]+)", item.lower())
-        if not found or found[2] not in units:
-            examples = " or ".join(f"10{unit}" for unit in units)
-            raise InputError(f"{flag} has {item!r}. Give a number and a unit, such as {examples}.")
-        values.add(float(found[1]) * units[found[2]])
-    return sorted(values)

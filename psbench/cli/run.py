@@ -11,10 +11,10 @@ from typing import Any
 
 import typer
 
-from psbench.bench import RunSettings, hardware_of
+from psbench.bench import RunSettings
 from psbench.cli.flags import flags_of, on_all_ranks, on_ranks, taken, with_flags
 from psbench.cluster.devices import DeviceOptions
-from psbench.cluster.hardware import Hardware
+from psbench.cluster.hardware import Hardware, hardware_of
 from psbench.cluster.topology import Cluster, RoleOptions
 from psbench.config import COMMON, Options, choose, listed, option
 from psbench.data.source import Progress

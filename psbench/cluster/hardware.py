@@ -109,6 +109,13 @@ class Hardware:
         return ", ".join(words for words, applies in parts.items() if applies)
 
 
+def hardware_of(simulate: str | None) -> Hardware | None:
+    """From the option's value, which may be absent or none."""
+    if simulate is None or simulate.strip().lower() == "none":
+        return None
+    return Hardware.parse(simulate)
+
+
 def with_keys(text: str, keys: dict[str, Any]) -> str:
     """A text for `--simulate`, with these keys in place of any that it had."""
     kept = [item for item in listed(text) if _name(item.partition("=")[0]) not in keys]

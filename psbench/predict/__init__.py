@@ -4,6 +4,7 @@ A run's CPU times price each kind of work. A strategy's amounts at those prices 
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from importlib.resources import files
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psbench.cluster.hardware import Hardware, hardware_of
+from psbench.config import flag
 from psbench.errors import InputError
 from psbench.record import Record, Result
 from psbench.strategies import FLAGS, STRATEGIES
@@ -27,6 +30,9 @@ PREDICTABLE = dict(
     )
 )
 _SERVER_COUNTS = 24  # tried in each of two searches, the second around the best of the first
+_SPREAD = 0.15  # of the time of one rank's work in one step, as a share of its mean
+_TELLING_RANKS = 8  # enough to show every kind of work, and too few for messages to drown it
+_OF_THE_JOB = ("model", "width", "optimizer", "sparse_optimizer", "table", "skew")
 _TIE = 0.99  # speeds this close are the same: the first strategy in the list keeps the lead
 
 
@@ -35,33 +41,33 @@ class Costs(NamedTuple):
 
     sample_s: float
     touched_byte_s: float
-    moved_byte_s: float
 
     def of(self, work: Work) -> float:
-        return float(np.dot(self, work))
+        return float(np.dot((*self, 1), work))
 
 
 class Calibration:
-    def __init__(self, record: Record) -> None:
-        _require_usable(record)
-        results = [r for r in record.results if r.strategy in PREDICTABLE and _is_plain(r)]
+    """The prices of work, from the most telling of some records of one job."""
+
+    def __init__(self, *records: Record, rows: float | None = None) -> None:
+        for other in records:
+            _require_usable(other)
+            _require_same_job(records[0], other)
+        self.records, self.record = records, max(records, key=_worth)
+        record, results = self.record, _plain_results(self.record)
         if not results:
             raise InputError(
                 "the record has no built-in strategy that crosses nodes, measured on 2 ranks or "
                 "more. Make one with: mpirun -n 4 python -m psbench"
             )
-        self.record = record
         self.measured = {result.strategy: _measured(record, result) for result in results}
-        self.batch = record.config.get("batch_size") or min(map(_batch, results))
-        self.sizes = Sizes(record, self.batch)
+        self.batch = record.config.get("batch_size") or min(map(batch_of, results))
+        self.sizes = Sizes(record, self.batch, rows)
         own = self.measured.values()
         # BLAS threads spin, which looks like compute.
         plain = [self.measured[r.strategy] for r in results if r.threads == 1] or own
         self._usual = Costs(
-            median(costs.sample_s for costs in plain),
-            median(costs.touched_byte_s for costs in own),
-            # A waiting rank polls, which looks like moving bytes; the cheapest waited least.
-            min(costs.moved_byte_s for costs in own),
+            median(costs.sample_s for costs in plain), median(costs.touched_byte_s for costs in own)
         )
 
     def costs(self, strategy: str) -> Costs:
@@ -71,13 +77,28 @@ class Calibration:
         return self._usual._replace(touched_byte_s=own.touched_byte_s)
 
 
+def _worth(record: Record) -> tuple[int, bool, float]:
+    cluster = record.cluster
+    nearness = -abs(math.log(max(cluster.ranks, 1) / _TELLING_RANKS))
+    return len(_plain_results(record)), not cluster.oversubscribed, nearness
+
+
+def _require_same_job(first: Record, other: Record) -> None:
+    ours, theirs = (
+        {"data": record.data.name, "metric": record.metric.name}
+        | {flag(name): record.config.get(name) for name in _OF_THE_JOB}
+        for record in (first, other)
+    )
+    for name in ours:
+        if ours[name] != theirs[name]:
+            raise InputError(
+                f"the records differ in {name}: {ours[name]} and {theirs[name]}. Give those of one "
+                "job."
+            )
+
+
 def _require_usable(record: Record) -> None:
     config = record.config
-    if ":" in str(config.get("model")):
-        raise InputError(
-            f"the keys of your own model {config['model']} are not counted, so its traffic is "
-            "unknown. Predict from a run of a built-in --model of like size."
-        )
     if not record.tables:
         cause = "was made by an earlier psbench" if record.complete else "is of an unfinished run"
         raise InputError(f"the record has no table sizes or key overlap: it {cause}. Run again.")
@@ -94,48 +115,62 @@ def _require_usable(record: Record) -> None:
             raise InputError(f"the record is damaged: its {name} is no count. Run again.")
 
 
-def _is_plain(result: Result) -> bool:
-    measured = result.phases_cpu_s and result.samples and result.global_batch and result.workers
-    return bool(measured) and result.workers + result.servers > 1 and not result.diverged
+def _plain_results(record: Record) -> list[Result]:
+    return [
+        result
+        for result in record.results
+        if result.strategy in PREDICTABLE and result.workers + result.servers > 1
+        if result.phases_cpu_s and result.samples and result.global_batch and result.workers
+        if not result.diverged
+    ]
 
 
-def _batch(result: Result) -> float:
-    sharers = result.workers if PREDICTABLE[result.strategy].synchronous else 1
-    return (result.global_batch or 0) / sharers
+def batch_of(result: Result) -> float:
+    """One worker's samples in a step."""
+    kind = STRATEGIES.get(result.strategy)
+    return (result.global_batch or 0) / (result.workers if kind and kind.synchronous else 1)
 
 
 def _measured(record: Record, result: Result) -> Costs:
     """The run's CPU time in each kind of work, over how much of it the model counts there."""
-    ranks, batch = result.workers + result.servers, _batch(result)
+    ranks, batch = result.workers + result.servers, batch_of(result)
     nodes = record.cluster.nodes if ranks % max(record.cluster.nodes, 1) == 0 else 1
-    site = Site(nodes=nodes, ranks_per_node=ranks // nodes, bits_per_s=1, latency_s=0)
+    protocol = (hardware_of(record.config.get("simulate")) or Hardware()).protocol
+    site = Site(
+        nodes=nodes, ranks_per_node=ranks // nodes, bits_per_s=1, latency_s=0, protocol=protocol
+    )
     amounts = PREDICTABLE[result.strategy].amounts
     stages = amounts(Sizes(record, batch), Layout(site, result.servers)).stages
     rounds = (result.samples or 0) / batch / result.workers
-    worker = Work(*rounds * np.sum([stage.worker for stage in stages], axis=0))
-    server = Work(*rounds * np.sum([stage.server for stage in stages], axis=0))
+    workers = Work(*rounds * result.workers * np.sum([stage.worker for stage in stages], axis=0))
+    servers = Work(*rounds * result.servers * np.sum([stage.server for stage in stages], axis=0))
 
     def spent_s(phases: dict[str, float] | None, *names: str) -> float:
         return sum((phases or {}).get(name, 0) for name in names)
 
-    tables_s = result.workers * spent_s(result.phases_cpu_s, "pull", "update")
-    tables_s += result.servers * spent_s(result.server_phases_cpu_s, "pull", "update")
-    touched = result.workers * worker.touched_bytes + result.servers * server.touched_bytes
-    # Workers in lockstep wait for each other first, and only then move their bytes.
-    moving = ("push", "wait") if result.servers else ("push",)
+    # Waits are left out, since a rank may spin in them. With servers, so is the receiving.
+    working_s = result.workers * spent_s(result.phases_cpu_s, "pull", "push", "update")
+    working_s += result.servers * spent_s(result.server_phases_cpu_s, "pull", "update")
+    mpi_s = (workers.mpi_s + servers.mpi_s) / (2 if result.servers else 1)
     return Costs(
-        spent_s(result.phases_cpu_s, "compute") / worker.samples,
-        tables_s / max(touched, 1),
-        spent_s(result.phases_cpu_s, *moving) / max(worker.moved_bytes, 1),
+        result.workers * spent_s(result.phases_cpu_s, "compute") / workers.samples,
+        max(working_s - mpi_s, working_s / 4)
+        / max(workers.touched_bytes + servers.touched_bytes, 1),
     )
 
 
 def in_step_s(stages: list[Stage], at: Layout, costs: Costs) -> float:
     """All workers pass through each stage together. Copying overlaps the wire."""
+    # The slowest of many lies this far above their mean.
+    slowest = 1 + _SPREAD * math.sqrt(2 * math.log(at.workers))
     stages_s = []
     for stage in stages:
-        worker_s, server_s = costs.of(stage.worker), costs.of(stage.server)
-        busy_s = max(worker_s, server_s, _cores_s(at, worker_s, server_s), _wire_s(at, stage))
+        own_s = [costs.of(work) for work in (stage.worker, stage.server)]
+        slowest_s = max(
+            slowest * (seconds - work.mpi_s) + work.mpi_s
+            for seconds, work in zip(own_s, (stage.worker, stage.server), strict=True)
+        )
+        busy_s = max(slowest_s, _cores_s(at, *own_s), _wire_s(at, stage))
         stages_s.append(busy_s + _latency_s(at, stage))
     return sum(stages_s)
 
@@ -206,7 +241,7 @@ class Forecast:
     predictions: list[Prediction]
 
     def leader(self, synchronous: bool = False) -> str | None:
-        able = self.predictions
+        able = [p for p in self.predictions if p.own_costs] or self.predictions
         if synchronous:
             able = [p for p in able if PREDICTABLE[p.strategy].synchronous]
         best = max((p.samples_per_s for p in able), default=0)
@@ -269,10 +304,11 @@ def best_servers(calibration: Calibration, site: Site, name: str) -> int:
 
 def crossovers(forecasts: Sequence[Forecast]) -> Iterator[Crossover]:
     core_each = all(entry.site.cores_per_node == entry.site.ranks_per_node for entry in forecasts)
-    for axis in (field.name for field in fields(Site)):
+    for axis in (field.name for field in fields(Site) if field.name != "protocol"):
         lines: dict[Site, list[Forecast]] = {}
         for entry in sorted(forecasts, key=lambda entry: getattr(entry.site, axis) or 0):
-            rest = replace(entry.site, **{axis: 0})
+            zero: dict[str, Any] = {axis: 0}
+            rest = replace(entry.site, **zero)
             if axis == "ranks_per_node" and core_each:  # then cores rise with the ranks
                 rest = replace(rest, cores_per_node=0)
             lines.setdefault(rest, []).append(entry)
@@ -301,8 +337,8 @@ def measured_error() -> dict[str, Any]:
 
 def in_words(error: dict[str, Any]) -> str:
     return (
-        f"On {error['runs']} runs of {', '.join(error['strategies'])} on up to "
-        f"{error['most_hosts']} simulated hosts, predicted speeds were off by "
-        f"{error['median_error']:.0%} (median) and {error['worst_error']:.0%} (worst), and named "
-        f"the fastest in {error['winners_named']} of {error['cases']} cases."
+        f"Against {error['runs']} simulated runs of {', '.join(error['strategies'])} on "
+        f"{error['fewest_ranks']} to {error['most_ranks']} ranks, predicted speeds were off by "
+        f"{error['median_error']:.0%} (median) and {error['worst_error']:.0%} (worst). Other "
+        "strategies and larger clusters were not compared."
     )

@@ -13,6 +13,8 @@ from markupsafe import Markup
 from psbench.errors import InputError
 from psbench.files import as_cell, printable
 from psbench.metric import AUC
+from psbench.predict.buying import Advice
+from psbench.report.forecasts import advice_notes, conclusions, offer_cells, offer_titles, question
 from psbench.report.study import Study, outcome
 from psbench.report.terminal import PHASES, footnotes, legend, result_rows, setup, titles
 from psbench.report.verdict import (
@@ -34,6 +36,15 @@ _PLAIN_COLUMNS = (
 
 
 def html(study: Study) -> str:
+    return _page("report.html", study=study, most_drawn=_MOST_DRAWN)
+
+
+def advice_page(advice: Advice) -> str:
+    helpers = question, conclusions, offer_titles, offer_cells, advice_notes
+    return _page("advice.html", advice=advice, **{helper.__name__: helper for helper in helpers})
+
+
+def _page(template: str, **values: Any) -> str:
     from psbench.report import figures  # only a page pays for importing matplotlib
 
     def plot(name: str, *arguments: Any) -> Markup:
@@ -42,15 +53,14 @@ def html(study: Study) -> str:
     def shown(value: Any) -> Any:
         return printable(value) if type(value) is str else value
 
-    extras = {"plot": plot, "colour": figures.colour, "most_drawn": _MOST_DRAWN}
-    return _rendered("report.html", study, shown, **extras)
+    return _rendered(template, shown, plot=plot, colour=figures.colour, **values)
 
 
 def markdown(study: Study) -> str:
     def escaped(value: Any) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~$#@]|:(?=//)|(?<=www)\.)", r"\\\1", printable(str(value)))
 
-    return _rendered("report.md", study, escaped)
+    return _rendered("report.md", escaped, study=study)
 
 
 def spreadsheet(study: Study) -> str:
@@ -121,7 +131,7 @@ def _inert(value: Any) -> Any:
     return as_cell(value) if isinstance(value, str) else value
 
 
-def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **extras: Any) -> str:
+def _rendered(template: str, finalize: Callable[[Any], Any], **extras: Any) -> str:
     environment = Environment(
         loader=PackageLoader("psbench.report"),
         autoescape=template.endswith(".html"),
@@ -147,4 +157,4 @@ def _rendered(template: str, study: Study, finalize: Callable[[Any], Any], **ext
         standing,
     )
     environment.globals |= {helper.__name__: helper for helper in helpers} | extras
-    return environment.get_template(template).render(study=study)
+    return environment.get_template(template).render()

@@ -6,6 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import zip_longest
 from statistics import median
 from typing import Any
@@ -15,9 +16,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 from psbench.files import printable
+from psbench.predict.buying import Advice
 from psbench.record import Record, Result
 from psbench.report.study import Run, Study, outcome
 from psbench.report.terminal import PHASES
@@ -228,6 +230,33 @@ def scaling(axes: Axes, axis: str, runs: list[Run], figure: str) -> None:
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_ylabel("samples/s" if figure == "samples_per_s" else "seconds to target (×: missed)")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
+    _finish(axes)
+
+
+def cost_against_time(axes: Axes, advice: Advice) -> None:
+    """A line for each strategy and kind of node, through its numbers of nodes."""
+    lines: dict[tuple[str, object], list[Any]] = {}
+    for offer in advice.known:
+        kind = offer.prediction.strategy, replace(offer.site, nodes=0)
+        lines.setdefault(kind, []).append(offer)
+    for (name, _), offers in lines.items():
+        shade, first = colour(name), name not in axes.get_legend_handles_labels()[1]
+        hours, costs = [offer.hours for offer in offers], [offer.cost for offer in offers]
+        axes.plot(hours, costs, color=shade, lw=1.4, label=name if first else None)
+        faces = ["white" if offer.extrapolated else shade for offer in offers]
+        axes.scatter(hours, costs, 18, faces, edgecolors=shade, zorder=3)
+    lifted: Any = {"xytext": (4, 3), "textcoords": "offset points", "size": 8}
+    for named in advice.shortlist():
+        if named.hours and named.cost:
+            axes.annotate(str(named.nodes), (named.hours, named.cost), **lifted)
+    if deadline_s := advice.job.deadline_s:
+        axes.axvline(deadline_s / 3600, color=_INK, lw=0.8, ls=":", label="deadline")
+    axes.set(xscale="log", yscale="log", xlabel="hours to the target, predicted")
+    axes.set_ylabel("cost" if advice.job.price else "node-hours")
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     _finish(axes)
 
 

@@ -1,4 +1,4 @@
-"""Records, `comm`'s measurements and forecasts as tables for the terminal, within 100 columns."""
+"""Records and `comm`'s measurements as tables for the terminal, within 100 columns."""
 
 import textwrap
 from collections import defaultdict
@@ -15,7 +15,6 @@ from psbench.bench.evidence import LEAST_REPEATS
 from psbench.errors import counted
 from psbench.files import printable
 from psbench.metric import AUC
-from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
 from psbench.record import CommRecord, Estimate, Record, Result, SimulationError
 from psbench.report.study import Change, Study, outcome
 from psbench.report.verdict import (
@@ -26,7 +25,6 @@ from psbench.report.verdict import (
     winners,
     winning_recipe,
 )
-from psbench.traffic import Site
 
 WIDTH = 100
 PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}
@@ -36,8 +34,7 @@ _SHARES_LEGEND = (
     "waiting for others."
 )
 _COMM_TITLES = ("roles", "bytes", "ms", "±", "MB/s", "MPI ms", "of MPI", "updating ms", "wrong")
-_FORECAST_TITLES = ("workers", "servers", "predicted samples/s", "lost to network", "MB a node")
-_ruled = partial(Table, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+ruled = partial(Table, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def console(stderr: bool = False) -> Console:
@@ -113,7 +110,7 @@ def print_changes(changes: list[Change], differences: list[str]) -> None:
 
 
 def _print_table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> None:
-    table = _ruled(*(Column(title, overflow="fold") for title in titles))
+    table = ruled(*(Column(title, overflow="fold") for title in titles))
     for line in lines:
         table.add_row(*map(printable, line))
     console().print(table, "")
@@ -217,7 +214,7 @@ def footnotes(record: Record) -> Iterator[str]:
 
 
 def _table(record: Record) -> Table:
-    table = _ruled(Column("strategy", overflow="fold"), padding=0)  # names give way to figures
+    table = ruled(Column("strategy", overflow="fold"), padding=0)  # names give way to figures
     times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in PHASES.values())
     heads = ["roles", "samples/s", "±", "vs\nsingle", titles(record)[4], "time to\ntarget"]
     heads += ["core\neach"] * _has_core_each(record)
@@ -287,7 +284,7 @@ def _short(count: float) -> str:
 def print_comm(record: CommRecord) -> None:
     cluster = record.cluster
     columns = [Column(f" {title}", justify="right", no_wrap=True) for title in _COMM_TITLES]
-    table = _ruled("operation", *columns, padding=0)
+    table = ruled("operation", *columns, padding=0)
     for result in record.results:
         trials, both_ways = result.trials_s["psbench"], result.operation == "push+pull"
         table.add_row(
@@ -317,82 +314,3 @@ def print_comm(record: CommRecord) -> None:
     )
     if wrong := sum(result.wrong_values for result in record.results):
         say(f"psbench: {wrong:,} values arrived wrong. Run psbench doctor.", stderr=True)
-
-
-def print_forecasts(
-    calibration: Calibration, strategies: Sequence[str], forecasts: Sequence[Forecast]
-) -> None:
-    record, turns = calibration.record, list(crossovers(forecasts))
-    say(
-        f"Predicted, not measured: {record.config.get('model')} on {record.data.name}, "
-        f"{calibration.batch:,.0f} samples per worker and step, with cores like the record's "
-        f"({record.cluster.processor})."
-    )
-    for forecast in forecasts:
-        say("", ", ".join(_site_words(forecast.site).values()))
-        console().print(_forecast_table(forecast))
-        predicted = {prediction.strategy for prediction in forecast.predictions}
-        if missing := [name for name in strategies if name not in predicted]:
-            say(f"Too few ranks for the servers of {', '.join(missing)}.")
-    if len(forecasts) > 1:
-        say("", "Crossovers:" if turns else "No crossover: the lead never changes.")
-    for crossover in turns:
-        say(f"  {_crossover(crossover, [forecast.site for forecast in forecasts])}")
-    say("", *_forecast_notes(calibration, strategies))
-
-
-def _forecast_table(forecast: Forecast) -> Table:
-    table = _ruled("strategy", *(Column(title, justify="right") for title in _FORECAST_TITLES))
-    for entry in sorted(forecast.predictions, key=lambda entry: -entry.samples_per_s):
-        table.add_row(
-            entry.strategy + ("" if entry.own_costs else "*"),
-            f"{entry.workers:,}",
-            f"{entry.servers:,}" if entry.servers else "-",
-            f"{float(f'{entry.samples_per_s:.3g}'):,.0f}",
-            f"{entry.network_share:.0%}",
-            f"{entry.node_bytes / 1e6:,.1f}",
-        )
-    return table
-
-
-def _site_words(site: Site) -> dict[str, str]:
-    return {
-        "nodes": counted(site.nodes, "node"),
-        "ranks_per_node": f"{counted(site.ranks_per_node, 'rank')} a node",
-        "cores_per_node": f"{counted(site.cores_per_node, 'core')} a node",
-        "server_nodes": counted(site.server_nodes, "spare node"),
-        "bits_per_s": f"{site.bits_per_s / 1e9:g} Gbit/s",
-        "latency_s": f"{site.latency_s * 1e6:g} µs",
-    }
-
-
-def _crossover(crossover: Crossover, sites: Sequence[Site]) -> str:
-    before, after = _site_words(crossover.before), _site_words(crossover.after)
-    varied = [axis for axis in before if len({getattr(site, axis) for site in sites}) > 1]
-    where = ", ".join(before[axis] for axis in varied if before[axis] == after[axis])
-    return (
-        f"{crossover.winner} overtakes {crossover.loser} as the fastest"
-        f"{' synchronous one' if crossover.synchronous else ''} between {before[crossover.axis]} "
-        f"and {after[crossover.axis]}{f' ({where})' if where else ''}."
-    )
-
-
-def _forecast_notes(calibration: Calibration, strategies: Sequence[str]) -> Iterator[str]:
-    options, cluster = calibration.sizes.options, calibration.record.cluster
-    if set(strategies) - calibration.measured.keys():
-        yield "*: not in the record, so priced with the other strategies' costs."
-    if {"downpour", "geo"} & set(strategies):
-        yield (
-            f"As in the record, downpour pushes dense gradients every {options['merge_steps']} "
-            f"steps, and geo exchanges every {options['geo_steps']}."
-        )
-    yield (
-        "MB a node: tables and message buffers. Speed is not time to accuracy: stale gradients "
-        "and large global batches need more samples."
-    )
-    yield f"{in_words(measured_error())} Other strategies and larger clusters were not checked."
-    if cluster.nodes > 1 and not cluster.oversubscribed:
-        yield (
-            "The record's ranks spun while they waited for its network, so messages are priced too "
-            "high. A record from one node is better."
-        )

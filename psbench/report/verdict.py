@@ -3,9 +3,9 @@
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-from psbench.bench import hardware_of
 from psbench.bench.budget import seconds_of
 from psbench.bench.evidence import EQUAL_WITHIN, LEAST_REPEATS, Judge, Margin, in_order
+from psbench.cluster.hardware import hardware_of
 from psbench.errors import counted
 from psbench.record import Record, Result, crossing
 

@@ -47,8 +47,8 @@ class Allreduce(Lockstep):
         stages = [
             computing(sizes, own.lookup_bytes),
             dense_sum(sizes, at),
-            all_to_all(at, own.keyed_bytes / workers, arrays=2, touched=own.merge_bytes),
-            all_to_all(at, union.keyed_bytes / workers, arrays=3),
+            all_to_all(sizes, at, own.keyed_bytes / workers, arrays=2, touched=own.merge_bytes),
+            all_to_all(sizes, at, union.keyed_bytes / workers, arrays=2),
             Stage(Work(touched_bytes=update)),
         ]
         return Amounts(

@@ -193,7 +193,7 @@ class Geo(AsynchronousServer):
         local = own.lookup_bytes + own.held_bytes + sizes.dense_held_bytes + 3 * trade / steps
         serve = workers * (trade + workers * sent.keys * HASH_BYTES) / steps
         up, down = (sent.keyed_bytes + dense) / steps, (changed.keyed_bytes + dense) / steps
-        stages = [computing(sizes, local), *round_trip(at, up, serve, down, 1 / steps)]
+        stages = [computing(sizes, local), *round_trip(sizes, at, up, serve, down, 1 / steps)]
         amounts, whole = (
             with_buffers(sizes, at, stages, changed.keyed_bytes, dense_copies=2),
             sizes.all_rows(),

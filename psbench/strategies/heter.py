@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from psbench.cluster.hardware import SHARED_MEMORY
 from psbench.cluster.transport import Parts
 from psbench.strategies.base import Interval, Job, Pull
 from psbench.strategies.collectives import NOTHING, Inbox, Operation, Round, counts_from
@@ -144,11 +145,18 @@ class Heter(Sharded):
         merge = node.merge_bytes * nodes / local if nodes > 1 else 0
         update = merge + (union.lookup_bytes + union.held_bytes) / local + sizes.dense_held_bytes
         stages = [
-            all_to_all(at, sizes.occurrences * KEY_BYTES / local, arrays=0, touched=pass_keys),
-            Stage(Work(touched_bytes=own.lookup_bytes + own.merge_bytes, moved_bytes=in_node)),
+            all_to_all(
+                sizes, at, sizes.occurrences * KEY_BYTES / local, arrays=0, touched=pass_keys
+            ),
+            Stage(
+                Work(
+                    touched_bytes=own.lookup_bytes + own.merge_bytes,
+                    mpi_s=SHARED_MEMORY.of(in_node),
+                )
+            ),
             computing(sizes),
             dense_sum(sizes, at),
-            all_to_all(at, node.keyed_bytes / local**2, arrays=2 + 2 / local),
+            all_to_all(sizes, at, node.keyed_bytes / local**2, arrays=2 / local),
             Stage(Work(touched_bytes=update)),
         ]
         tables = sizes.all_rows().held_bytes + node.keyed_bytes * nodes

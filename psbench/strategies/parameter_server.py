@@ -164,7 +164,7 @@ class SynchronousServer(ParameterServer):
         merge = workers * (own.merge_bytes + dense_bytes) if workers > 1 else 0
         serve = merge + sizes.rows(workers).held_bytes + held + workers * own.lookup_bytes
         stages = round_trip(
-            at, own.keyed_bytes + dense_bytes, serve, own.weight_bytes + dense_bytes
+            sizes, at, own.keyed_bytes + dense_bytes, serve, own.weight_bytes + dense_bytes
         )
         return with_buffers(
             sizes, at, [computing(sizes), *stages], own.keyed_bytes, dense_copies=int(dense)
@@ -198,7 +198,9 @@ def asynchronous_amounts(sizes: Sizes, at: Layout, pushes: float, pulls: float) 
     """The dense table is pushed and pulled in these shares of the steps."""
     own, pushed, pulled = sizes.rows(1), pushes * sizes.dense_bytes, pulls * sizes.dense_bytes
     serve = own.held_bytes + pushes * sizes.dense_held_bytes + own.lookup_bytes + pulled
-    stages = round_trip(at, own.keyed_bytes + pushed, at.workers * serve, own.weight_bytes + pulled)
+    stages = round_trip(
+        sizes, at, own.keyed_bytes + pushed, at.workers * serve, own.weight_bytes + pulled
+    )
     summing = sizes.dense_bytes if pushes < 1 else 0
     return with_buffers(
         sizes, at, [computing(sizes, summing), *stages], own.keyed_bytes, dense_copies=2

@@ -61,12 +61,12 @@ class Sharded(Lockstep):
         own, union, workers = sizes.rows(1), sizes.rows(at.workers), at.workers
         update = (union.lookup_bytes + union.held_bytes) / workers + sizes.dense_held_bytes
         stages = [
-            all_to_all(at, own.key_bytes / workers, arrays=2),
+            all_to_all(sizes, at, own.key_bytes / workers, arrays=1),
             Stage(Work(touched_bytes=own.lookup_bytes)),
-            all_to_all(at, own.weight_bytes / workers, arrays=1),
+            all_to_all(sizes, at, own.weight_bytes / workers, arrays=1),
             computing(sizes),
             dense_sum(sizes, at),
-            all_to_all(at, own.weight_bytes / workers, arrays=1, touched=own.merge_bytes),
+            all_to_all(sizes, at, own.weight_bytes / workers, arrays=1, touched=own.merge_bytes),
             Stage(Work(touched_bytes=update)),
         ]
         return Amounts(
