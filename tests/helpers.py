@@ -113,11 +113,19 @@ def step(strategy, keys, grads, samples=1):
 
 
 def launch(
-    *arguments, ranks=None, cwd=None, env=None, program=("-m", "psbench"), prefix=(), page=False
+    *arguments,
+    ranks=None,
+    cwd=None,
+    env=None,
+    program=("-m", "psbench"),
+    prefix=(),
+    page=False,
+    core_each=False,
 ):
-    """Run psbench as a user does, but without the page, which takes seconds to draw."""
-    if (not arguments or str(arguments[0]).startswith("--")) and not page:
-        arguments = ("--html", "none", *arguments)
+    """Run psbench as a user does, but without the page and a simulated round: both take seconds."""
+    if not arguments or str(arguments[0]).startswith("--"):
+        arguments = ("--html", "none") * (not page) + arguments
+        arguments = ("--simulate", "none") * (not core_each) + arguments
     mpirun = ["mpirun", "-n", str(ranks)] if ranks else []
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120
     return subprocess.run(

@@ -69,9 +69,18 @@ def evaluation_stops(plan: RunPlan, placements: list[Placement]) -> list[int]:
 
 
 def at_whole_steps(placement: Placement, stops: Sequence[int]) -> list[int]:
-    """The stops, moved to where an update ends: one within an update would cost a step more."""
-    inner = {round(stop / placement.global_batch) * placement.global_batch for stop in stops[:-1]}
-    return [*sorted(stop for stop in inner if 0 < stop < stops[-1]), stops[-1]]
+    """The stops, moved to where an update ends: one within an update would cost a step more.
+
+    Between two of them each worker has a batch, or asynchronous ones would mostly stand idle.
+    """
+    batch, kept = placement.global_batch, [0]
+    least = batch
+    if not placement.kind.synchronous:
+        least = len(placement.team.roles.workers) * placement.batch_size
+    for stop in (round(stop / batch) * batch for stop in stops[:-1]):
+        if kept[-1] + least <= stop < stops[-1]:
+            kept.append(stop)
+    return [*kept[1:], stops[-1]]
 
 
 def measure(

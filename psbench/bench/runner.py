@@ -24,6 +24,7 @@ from psbench.data.source import Progress
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.record import Estimate, Record, Sweep
+from psbench.runtime.placement import Placement
 from psbench.runtime.plan import make_plan
 from psbench.runtime.settings import default_samples, with_known_names
 from psbench.strategies import STRATEGIES
@@ -60,7 +61,7 @@ def run(
         tuning.tune(plan, entries, course, budget, told)
         for entry in entries:
             if entry.runs:
-                _enter(plan, entry, keys)  # other roles and intervals need a check of their own
+                _enter(plan, entry, keys)
 
     race = _Race(plan, entries, course, started, sweep)
     for repeat in range(settings.repeats):
@@ -277,11 +278,17 @@ def _enter(plan: RunPlan, entry: Entry, keys: dict[str, int]) -> None:
         own = entry.plan(plan)
         placement = own.place(entry.name, entry.kind)
         footprint.table_bytes(own, placement, keys)
-        entry.check = check(own, placement)
+        if not (entry.placement and _checked_for(entry.placement) == _checked_for(placement)):
+            entry.check = check(own, placement)
         entry.placement = warmed_up(own, placement)
     if plan.cluster.leads_process:
         gc.collect()
         gc.freeze()  # or each collection would walk all of Numba's objects
+
+
+def _checked_for(placement: Placement) -> object:
+    """All that tuning can change and a check depends on. Checks use their own rates."""
+    return placement.team.roles, placement.options, placement.batch_size
 
 
 def _require_outputs(settings: MeasuringOptions) -> None:

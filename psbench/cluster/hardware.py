@@ -23,9 +23,10 @@ class Handling(NamedTuple):
         return messages * self.message_s + size_bytes * self.byte_s
 
 
-# Measured with plain mpi4py by scripts/message-costs. RDMA is taken to cost what a copy does.
-SHARED_MEMORY = Handling(3.5e-6, 0.15e-9)
-PROTOCOLS = {"tcp": Handling(14.5e-6, 0.68e-9), "rdma": SHARED_MEMORY}
+# From scripts/message-costs: the geometric mean of two machines, which differed by 3 to 4 times.
+# RDMA is taken to cost what a copy does.
+SHARED_MEMORY = Handling(2e-6, 0.09e-9)
+PROTOCOLS = {"tcp": Handling(7e-6, 0.37e-9), "rdma": SHARED_MEMORY}
 
 
 def _factor(what: str, text: str) -> float:

@@ -35,17 +35,14 @@ def slow(nodes, **more):
 
 def test_a_record_counts_distinct_keys(cluster, backend):
     from psbench.bench.footprint import table_facts
-    from psbench.strategies import STRATEGIES
 
     rows = random_rows(40_000, ragged=False, ids=100_000)
     plan = small_plan(cluster, backend, rows)
-    placement = plan.place("single", STRATEGIES["single"])
-    [table] = [table for table in table_facts(plan, placement) if table.sparse]
+    [table] = [table for table in table_facts(plan) if table.sparse]
     exact = [len(np.unique(rows.keys[: 3 * samples])) for samples in table.samples]
     assert (table.samples[-1], table.keys_per_sample, table.row_bytes) == (40_000, 3, 20)
     assert table.distinct_keys[:12] == exact[:12]
     assert table.distinct_keys == pytest.approx(exact, rel=0.03)
-    assert table_facts(replace(plan, task=object()), placement) == []
 
 
 def test_overlap_is_extended_by_its_last_slope():
@@ -125,7 +122,6 @@ def test_the_command_labels_its_predictions(tmp_path, capsys):
     [
         (OLD, [], "earlier psbench"),
         (replace(OLD, complete=False), [], "unfinished"),
-        (replace(OLD, config=OLD.config | {"model": "mine:make"}), [], "own model mine:make"),
         (replace(RECORD, config=RECORD.config | {"straggler": "1:4"}), [], "--straggler"),
         (replace(RECORD, cluster=replace(OLD.cluster, device="cuda")), [], "GPU"),
         (replace(RECORD, results=OLD.results[:1]), [], "2 ranks or more"),
@@ -133,6 +129,10 @@ def test_the_command_labels_its_predictions(tmp_path, capsys):
         (RECORD, ["--bandwidth", "25"], "such as 10mbit"),
         (RECORD, ["--bandwidth", "0gbit"], "above 0"),
         (RECORD, ["--strategies", "hogwild"], "across nodes"),
+        (RECORD, ["--price", "2"], "give --samples"),
+        (RECORD, ["--samples", "nan"], "above 0"),
+        (RECORD, ["--samples", "5e9", "--deadline", "12"], "--deadline has '12'"),
+        (replace(RECORD, target=None), ["--samples", "5e9"], "no record has a target"),
     ],
 )
 def test_what_cannot_be_predicted_is_refused(tmp_path, record, flags, expected):
