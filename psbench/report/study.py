@@ -17,6 +17,7 @@ from psbench.record import INCIDENTAL, Record, Result, crossing
 from psbench.report.verdict import across_nodes, judge, ranking, standing, winners
 
 _SCORE_TOLERANCE = 0.002  # of a score above 1, that share of it
+_MOST_COLUMNS = 4
 _JOINTS = {"ahead": "", "equal": " = ", "undecided": " or "}
 
 
@@ -74,16 +75,23 @@ class Study:
         return cls([record.with_target(target) for record in records])
 
     def grid(self) -> tuple[list[str], dict[str, list[Run | None]]]:
-        """The columns' names, and the runs of each row. With several axes the first makes rows."""
+        """The columns' names, and the runs of each row.
+
+        With several axes the first makes the rows, or the columns if the map would be too wide.
+        """
         down = self.axes[:1] if len(self.axes) > 1 else []
         across = self.axes[len(down) :]
-        in_order = sorted(self.runs, key=lambda run: [_order(run.at[axis]) for axis in across])
-        columns = list(dict.fromkeys(run.label(across) for run in in_order))
-        rows: dict[str, list[Run | None]] = {}
+        if down and len(self._labels(across)) > max(_MOST_COLUMNS, len(self._labels(down))):
+            down, across = across, down
+        columns = self._labels(across)
+        rows: dict[str, list[Run | None]] = {n: [None] * len(columns) for n in self._labels(down)}
         for run in self.runs:
-            row = rows.setdefault(run.label(down), [None] * len(columns))
-            row[columns.index(run.label(across))] = run
+            rows[run.label(down)][columns.index(run.label(across))] = run
         return columns, rows
+
+    def _labels(self, axes: list[str]) -> list[str]:
+        in_order = sorted(self.runs, key=lambda run: [_order(run.at[axis]) for axis in axes])
+        return list(dict.fromkeys(run.label(axes) for run in in_order))
 
     def series(self) -> list[tuple[str, str, list[Run]]]:
         """Runs that differ on one numeric axis alone: that axis, what they share, and the runs."""
@@ -147,9 +155,8 @@ def _facts(record: Record) -> dict[str, Any]:
     cluster, config = record.cluster, record.config
     usual = "shared memory" if cluster.nodes == 1 else f"{cluster.nodes} nodes"
     facts = {"data": record.data.name} | (record.sweep.point if record.sweep else {})
-    facts |= {"data": record.data.name, "network": cluster.network or usual}
-    facts["straggler"] = config.get("straggler")
-    facts |= {"ranks": cluster.ranks, "device": cluster.device}
+    facts |= {"data": record.data.name, "ranks": cluster.ranks, "network": cluster.network or usual}
+    facts |= {"straggler": config.get("straggler"), "device": cluster.device}
     return facts | {k: v for k, v in config.items() if k not in facts and k not in INCIDENTAL}
 
 

@@ -47,12 +47,39 @@ def test_traffic_crosses_shaped_links_with_no_route_out():
     assert not Path("/run/netns/host0").exists()
 
 
+ECHO = """
+import time
+from mpi4py import MPI
+
+world, times = MPI.COMM_WORLD, []
+for _ in range(5):
+    began = time.perf_counter()
+    for call in (world.Send, world.Recv)[:: -1 if world.rank else 1]:
+        call(bytearray(1), 1 - world.rank)
+    times.append(time.perf_counter() - began)
+sent = bytes(range(250)) * 4000
+assert world.bcast(sent) == sent
+if world.rank == 0:
+    print(min(times))
+"""
+
+
+def test_no_round_trip_beats_the_latency_and_lost_packets_are_sent_again():
+    done = netlab("--latency=20ms", "--jitter=1ms", "--loss=1%", sys.executable, "-c", ECHO)
+    if done.stderr.startswith("netlab: "):
+        pytest.skip(done.stderr)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) >= 0.04
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
         (["--hosts", "1", "true"], "--hosts is '1'"),
         (["--hosts=4", "-n", "3", "true"], "--ranks is '3'"),
         (["--bandwidth", "fast", "true"], "such as 200mbit"),
+        (["--latency", "2", "true"], "such as 500us"),
+        (["--loss", "0.1", "true"], "--loss is '0.1'"),
         (["--hosts"], "needs a value"),
         ([], "no command"),
     ],
