@@ -5,7 +5,7 @@ Only amounts are here: samples, bytes and messages. docs/predicting.md has them 
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -206,6 +206,23 @@ def round_trip(
         Stage(server=Work(touched_bytes=touched / at.servers)),
         one_way(down, at.servers_on, at.workers_on, messages=2 + sizes.sparse_tables),
     ]
+
+
+def overlapped(stages: list[Stage], share: float) -> list[Stage]:
+    """With this share of the later stages' work and bytes done during the first."""
+
+    def plus(stage: Stage, other: Stage, factor: float) -> Stage:
+        links: Any = stage.links
+        return stage._replace(
+            worker=Work(*np.add(stage.worker, np.multiply(other.worker, factor))),
+            server=Work(*np.add(stage.server, np.multiply(other.server, factor))),
+            links=links if other.links is None else links + factor * other.links,
+        )
+
+    first, *later = stages
+    for stage in later:
+        first = plus(first, stage, share)
+    return [first, *(plus(stage, stage, -share) for stage in later)]
 
 
 def with_buffers(

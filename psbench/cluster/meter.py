@@ -2,6 +2,8 @@
 
 import copy
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -86,6 +88,13 @@ class Meter:
         """As `enter`, but a rank that is off the clock stays off."""
         if self.phase is not None:
             self.enter(phase)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        phase = self.phase
+        self.enter(None)
+        yield
+        self.enter(phase)
 
     def sent(self, size_bytes: int) -> None:
         if self.phase is not None and size_bytes:

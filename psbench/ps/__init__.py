@@ -1,22 +1,29 @@
 """What a worker and a server say to each other.
 
 A request is a header followed by arrays, which travel straight from where they lie: first a
-step's gradients, then a pull's keys, each in table order. The reply is a header, then the weights
-in table order. Gradients need no keys: they name their pull, whose row numbers the server has kept.
-A server answers each worker's requests in order.
+step's gradients, then a pull's keys, each in table order, which has the dense tables first. The
+reply is a header, and the weights in table order. Gradients need no keys: they name their pull,
+whose row numbers the server has kept. A server answers each worker's requests in order.
+
+A synchronous server's large dense shards travel in pieces. It updates and returns one while the
+next arrives, so both directions of a link are in use.
 
 Ranks are numbered within the team: workers first, then servers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntFlag
 from typing import NamedTuple
 
 import numpy as np
 
+from psbench.tables.keys import even_slices
+from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
 
 ABSENT = -1
+# Nothing overlaps the first piece's way up, and each piece costs Python a message.
+_MOST_PIECES, _LEAST_PIECE_BYTES = 16, 2**17
 
 
 class Flag(IntFlag):
@@ -65,3 +72,18 @@ class Request(NamedTuple):
 def blank_reply(tables: int) -> Array:
     """A reply's header: the next turn, then for each table how many changed rows follow."""
     return np.zeros(1 + tables, np.int64)
+
+
+def in_table_order(tables: Iterable[TableSpec]) -> dict[str, TableSpec]:
+    return {table.name: table for table in sorted(tables, key=lambda table: table.sparse)}
+
+
+def piece_count(shard_bytes: float) -> int:
+    return int(min(max(shard_bytes // _LEAST_PIECE_BYTES, 1), _MOST_PIECES))
+
+
+def pieces_of(spec: TableSpec, size: int, synchronous: bool) -> list[slice]:
+    """Of a shard with so many dense weights. A table of whole tensors is updated whole."""
+    if not synchronous or spec.framework_optimizer or spec.usage_flags:
+        return [slice(0, size)]
+    return even_slices(size, piece_count(size * np.dtype(spec.dtype).itemsize))

@@ -6,7 +6,7 @@ import numpy as np
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transfers, Transport
-from psbench.ps import ABSENT, Flag, Request, blank_reply
+from psbench.ps import ABSENT, Flag, Request, blank_reply, in_table_order, pieces_of
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import dense_parts, slices
 from psbench.tables.spec import NO_PULL, ByPull, Params, Push, TableSpec
@@ -15,6 +15,7 @@ from psbench_kernels import Array
 
 ByServer = dict[str, list[Array]]  # for each table, an array for each server
 
+_WHOLE = [slice(None)]
 _NO_PUSH = Push({}, samples=0, lr_scale=1.0, steps=0)
 
 
@@ -41,12 +42,18 @@ class Client:
         transport: Transport,
         codecs: Mapping[str, Codec],
         workers: int,
+        synchronous: bool,
     ) -> None:
-        self._tables = specs = {table.name: table for table in tables}
+        self._tables = specs = in_table_order(tables)
         self._transport, self._codecs = transport, codecs
         self._servers = range(workers, transport.size)
         self._dense_parts = {
             t.name: dense_parts(t, len(self._servers)) for t in tables if not t.sparse
+        }
+        self._pieces = {
+            (name, shard): pieces_of(specs[name], part.stop - part.start, synchronous)
+            for name, parts in self._dense_parts.items()
+            for shard, part in enumerate(parts)
         }
         self._pulls = ByPull(lambda name: Dealt(specs[name], backend))
         self._changed = {
@@ -162,10 +169,12 @@ class Client:
             *(push.lr_scale, push.hyperparameters),
         ).header()
         self._next.sent += header, *grads.values()
-        for answer in answers.values():
-            transport.receive(answer, server, transfers)
+        for name, answer in answers.items():
+            for piece in self._pieces.get((name, shard), _WHOLE):
+                transport.receive(answer[piece], server, transfers)
         transport.send_header(header, server, transfers)
         for name, part in grads.items():
-            transport.send(part, server, transfers, self._codecs.get(name))
+            for piece in self._pieces.get((name, shard), _WHOLE):
+                transport.send(part[piece], server, transfers, self._codecs.get(name))
         for part in keys.values():
             transport.send(part, server, transfers)

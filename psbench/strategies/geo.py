@@ -15,7 +15,8 @@ from typing import ClassVar
 
 from psbench.ps import Flag
 from psbench.ps.client import Reply
-from psbench.ps.server import Peer, Server
+from psbench.ps.peer import Peer
+from psbench.ps.server import Server
 from psbench.strategies.base import Interval, Job, Pull, Turn
 from psbench.strategies.parameter_server import AsynchronousServer
 from psbench.tables.keys import Deduplicator

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from psbench.ps import Flag
+from psbench.ps import Flag, piece_count
 from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
 from psbench.strategies.base import Job, Pull, Steps, Strategy, Turn
 from psbench.tables.spec import Params, Push, TableSpec
-from psbench.traffic import Amounts, Layout, Sizes, computing, round_trip, with_buffers
+from psbench.traffic import Amounts, Layout, Sizes, computing, overlapped, round_trip, with_buffers
 from psbench_kernels import Array
 
 
@@ -44,7 +44,9 @@ class ParameterServer(Strategy):
         super().__init__(job)
         codecs = job.codecs() if self.sends_gradients else {}
         transport = job.transport(job.team.members)
-        self.client = Client(job.tables, job.backend, transport, codecs, self.workers.size)
+        self.client = Client(
+            job.tables, job.backend, transport, codecs, self.workers.size, self.synchronous
+        )
         dense = [table for table in job.tables if not table.sparse]
         self.dense = {table.name: job.backend.xp.empty(table.width, table.dtype) for table in dense}
         if self.workers.rank == 0:
@@ -166,6 +168,8 @@ class SynchronousServer(ParameterServer):
         stages = round_trip(
             sizes, at, own.keyed_bytes + dense_bytes, serve, own.weight_bytes + dense_bytes
         )
+        early_bytes = dense_bytes * (1 - 1 / piece_count(dense_bytes / at.servers))
+        stages = overlapped(stages, early_bytes / max(own.weight_bytes + dense_bytes, 1))
         return with_buffers(
             sizes, at, [computing(sizes), *stages], own.keyed_bytes, dense_copies=int(dense)
         )

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from psbench.tables.backend import Backend, table_zeros
+from psbench.tables.backend import Backend, Buffer, table_zeros
 from psbench.tables.optimizers import Held, Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
@@ -29,23 +29,34 @@ class DenseTable:
                 spec.name, backend, 0, (1, self._optimizer.row_width(size)), spec.dtype
             )
         self._row, self._number = memory, backend.xp.zeros(1, np.int64)
+        self._piece = Buffer(backend, spec.dtype)
         self.weights: Array = self._row[0, :size]
         self.framework_optimizer = (
             spec.framework_optimizer(self.weights) if spec.framework_optimizer and size else None
         )
 
-    def update(self, grads: Array, scale: float, step: Step) -> None:
+    def update(self, grads: Array, scale: float, step: Step, start: int = 0) -> None:
+        """Fewer gradients than weights are those of a piece, from this shard's weight `start`."""
         if not step.number:
             return
         if step.held is not None:
-            step.held.append(
-                Held(partial(self.update, grads), grads[self.spec.usage_flags :], scale)
-            )
+            update = partial(self.update, grads, start=start)
+            step.held.append(Held(update, grads[self.spec.usage_flags :], scale))
         elif self.framework_optimizer:
             self.framework_optimizer.update(grads, scale, step)
-        elif len(grads):
+        elif len(grads) == len(self.weights):
+            self._apply(self._row, grads, scale, step)
+        else:  # a kernel wants the state right behind the weights
+            scattered = self.planes[:, start : start + len(grads)]
+            piece = self._piece.empty(*scattered.shape)
+            piece[:] = scattered
+            self._apply(piece.reshape(1, piece.size), grads, scale, step)
+            scattered[:] = piece
+
+    def _apply(self, row: Array, grads: Array, scale: float, step: Step) -> None:
+        if len(grads):
             kernels, grads = self._backend.kernels, grads.reshape(1, len(grads))
-            self._optimizer.apply(kernels, self._row, self._number, grads, scale, step)
+            self._optimizer.apply(kernels, row, self._number, grads, scale, step)
 
     @property
     def planes(self) -> Array:

@@ -1,4 +1,6 @@
-"""Downpour, GEO and trainer groups: what sets each apart."""
+"""Downpour, GEO, trainer groups and synchronous servers: what sets each apart."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,8 +9,10 @@ from helpers import assert_passes, bare_job, measured, sent_bytes, small_plan, s
 from psbench.bench.checks.tables import assemble
 from psbench.runtime.placement import run_job
 from psbench.strategies import STRATEGIES
-from psbench.tables.optimizers import Optimizer
+from psbench.tables.backend import reference_backend
+from psbench.tables.optimizers import Optimizer, clip_factor, squares
 from psbench.tables.spec import TableSpec
+from psbench.tables.store import Store
 
 pytestmark = pytest.mark.mpi
 KEY = np.array([7], np.uint64)
@@ -138,3 +142,35 @@ def test_compression_saves_bytes_and_still_learns(cluster, backend, name):
     for measurement in compressed:
         assert sent_bytes(measurement) < 0.95 * sent_bytes(plain)
         assert measurement.curve[-1].score > plain.curve[-1].score - 0.05
+
+
+@pytest.mark.parametrize("name", [n for n in WITH_SERVERS if STRATEGIES[n].synchronous])
+@pytest.mark.parametrize("rule", ["sgd", "adam"])
+@pytest.mark.parametrize("clip_norm", [None, 0.5])
+def test_tables_that_travel_in_pieces_equal_one_process(cluster, backend, name, rule, clip_norm):
+    """Large tables beside small ones, of which a step pushes only some."""
+    optimizer, widths = Optimizer(name=rule, lr=0.1), {"a": 150_001, "b": 3, "c": 200_000}
+    tables = [
+        TableSpec(name=table, sparse=False, width=width, optimizer=optimizer, dtype="float64")
+        for table, width in widths.items()
+    ]
+    initial = {table: np.linspace(-1, 1, width) for table, width in widths.items()}
+    job = replace(bare_job(cluster, backend, name, tables, initial), clip_norm=clip_norm)
+    workers, serial = len(job.team.roles.workers), Store.private(tables, reference_backend())
+    serial.set_dense(initial)
+
+    def work(strategy):
+        for number, pushed in enumerate(["abc", "c", "ab", "abc"]):
+            rng = np.random.default_rng(number)
+            grads = {table: rng.normal(size=(workers, widths[table])) for table in pushed}
+            own = {table: grad[strategy.workers.rank].copy() for table, grad in grads.items()}
+            pull = strategy.pull({})
+            for table, weights in pull.wait().dense.items():
+                np.testing.assert_allclose(weights, serial.dense[table].weights, atol=1e-8)
+            strategy.push(own, pull, samples=1)
+            strategy.end_step()
+            means = {table: grad.mean(axis=0) for table, grad in grads.items()}
+            factor = clip_factor(sum(map(squares, means.values())), clip_norm or np.inf)
+            serial.update({t: factor * mean for t, mean in means.items()}, serial.next_step(1, 1.0))
+
+    run_job(STRATEGIES[name], job, work)

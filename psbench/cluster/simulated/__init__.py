@@ -5,6 +5,7 @@
 
 import json
 import math
+import mmap
 import random
 import sys
 from collections.abc import Callable
@@ -115,13 +116,15 @@ class _Group(Group):
         load = self._own.members.passing()
 
         def combine(_: object) -> tuple[list[Array], Load]:
-            return [np.frombuffer(machine.reserve(size_bytes), np.uint8)] * self.size, load
+            return [np.frombuffer(mmap.mmap(-1, size_bytes), np.uint8)] * self.size, load
 
         def free() -> None:
             local.actor.shares_memory -= 1
 
         local.actor.shares_memory += 1
-        return self._own.meet("Allocate_shared", None, combine).Wait(), free
+        shared = self._own.meet("Allocate_shared", None, combine).Wait()
+        # Like a real rank, each maps the pages for itself, and so pays for its own page faults.
+        return machine.aligned_alias(shared), free
 
     def helper(self) -> Executor:
         return _Helper()
