@@ -61,9 +61,11 @@ def require_real_target(plan: RunPlan) -> None:
 def set_course(plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]) -> Course:
     """Collective. From a pilot: a training of the baseline that is not timed."""
     settings = plan.settings
-    asked = Course(target=settings.asked_target, goal=settings.asked_target)
-    if asked.target is not None or not (settings.cap or settings.budget or settings.search):
-        return asked
+    if (asked := settings.asked_target) is not None:
+        goal = _goal_like(asked, plan, entries, progress) if settings.searched else asked
+        return Course(target=asked, goal=goal)
+    if not (settings.cap or settings.budget or settings.search):
+        return Course()
     for entry in _baselines(entries):
         with entry.skipping():
             progress(f"{entry.name}: finding the target")
@@ -76,7 +78,27 @@ def set_course(plan: RunPlan, entries: list[Entry], progress: Callable[[str], No
                     need=reached and reached[1],
                     lr_factor=factor,
                 )
-    return asked
+    return Course()
+
+
+def _goal_like(
+    target: float, plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]
+) -> float:
+    """Validation rows may be so much harder than the test rows that no trial reaches the target."""
+
+    def reached(point: Point) -> bool:
+        return plan.metric.reaches(point.score, target)
+
+    for entry in _baselines(entries):
+        with entry.skipping():
+            progress(f"{entry.name}: finding the target for tuning")
+            own, placement = entry.plan(plan), entry.placement
+            assert placement is not None
+            stops, model = evaluation_stops(own, [placement]), own.model(placement.backend)
+            last = measure(own, placement, model, stops, REHEARSAL, until=reached).curve[-1]
+            if last.score is not None and last.validation_score is not None:
+                return target + last.validation_score - last.score
+    return target
 
 
 def target_of(plan: RunPlan, entries: list[Entry], course: Course) -> float | None:
