@@ -66,6 +66,18 @@ def test_tuning_scores_validation_rows_only_and_goes_past_a_bad_start(cluster, f
     assert not any("search" in warning for warning in record.warnings)
 
 
+def test_tuning_reaches_a_given_target_on_validation_rows_that_are_harder(cluster, folder):
+    lines = (folder / "table.csv").read_text().splitlines()
+    for row in range(721, 801, 3):  # a third of the validation rows get the wrong label
+        lines[row] = f"{1 - int(lines[row][0])}{lines[row][1:]}"
+    (folder / "table.csv").write_text("\n".join(lines))
+    [result] = run(cluster, folder, strategies="single", tune=True, target=0.85).results
+    [best] = [trial for trial in result.tuning if trial.chosen]
+    assert result.time_to_target_s
+    assert best.samples_to_goal
+    assert best.validation_score < 0.8
+
+
 @pytest.mark.mpi(min_size=4)
 @pytest.mark.parametrize(("name", "option"), [("ps-ssp", "staleness"), ("geo", "geo_steps")])
 def test_tuning_tries_what_decides_a_strategy_and_runs_the_best(cluster, folder, name, option):
