@@ -45,10 +45,12 @@ class Run(NamedTuple):
 class Study:
     def __init__(self, records: Sequence[Record]) -> None:
         facts = [_facts(record) | {"run": n} for n, record in enumerate(records, start=1)]
-        # An axis is a fact that tells apart some records which the axes before it do not.
+        # An axis is a fact that tells apart some records which the axes before it do not. A slow
+        # rank is named in any case, or its effect would be put down to those.
         self.axes: list[str] = []
         for name in dict.fromkeys(name for own in facts for name in own):
-            if _distinct(facts, [*self.axes, name]) > _distinct(facts, self.axes):
+            before = [] if name == "straggler" else self.axes
+            if _distinct(facts, [*before, name]) > _distinct(facts, before):
                 self.axes.append(name)
         runs = [
             Run(record, {axis: own.get(axis) for axis in self.axes})
@@ -139,7 +141,8 @@ def outcome(record: Record) -> Outcome:
     if len(best) > 1:
         detail += f", {standing(record, best)}"
     elif rivals and rivals[0].time_to_target_s:
-        detail += f", {judge(record).margin(best[0], rivals[0]).ratio:.1f}× as soon as the next"
+        ratio = judge(record).margin(best[0], rivals[0]).ratio
+        detail += f", {ratio:.{1 if ratio >= 1.1 else 2}f}× as soon as the next"
     across = ""
     if (able := across_nodes(record)) and not any(result.crosses_nodes for result in best):
         across = f"across nodes: {_joined(record, able)}"
