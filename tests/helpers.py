@@ -46,6 +46,7 @@ def small_plan(cluster, backend, rows=None, devices=None, **settings):
     train = rows or random_rows(600)
     dataset = Dataset(train=train, validation=train.slice(0, 0), test=random_rows(200, seed=1))
     small = {"batch_size": 16, "samples": 600, "width": 4, "geo_steps": 2, "merge_steps": 2}
+    small["cache_steps"] = 4
     named = checked(RunSettings.of(**small | {"device": "cpu"} | settings), cluster.size)
     return Plan(
         cluster=cluster,

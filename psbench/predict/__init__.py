@@ -18,7 +18,7 @@ from psbench.cluster.hardware import Hardware, hardware_of
 from psbench.config import flag
 from psbench.errors import InputError
 from psbench.record import Record, Result
-from psbench.strategies import FLAGS, STRATEGIES
+from psbench.strategies import STRATEGIES, declared
 from psbench.strategies.base import Strategy
 from psbench.traffic import Layout, Site, Sizes, Stage, Work
 
@@ -109,7 +109,7 @@ def _require_usable(record: Record) -> None:
             "predict models equal, ungrouped workers. Run again without --straggler and "
             "--ranks-per-trainer."
         )
-    for name, option in FLAGS.items():
+    for name, option in (item for kind in PREDICTABLE.values() for item in declared(kind).items()):
         value: Any = config.get(name)
         if option.least is not None and not (type(value) is option.kind and value >= option.least):
             raise InputError(f"the record is damaged: its {name} is no count. Run again.")

@@ -37,6 +37,7 @@ _COLOURS = {
     "sharded": "#0891b2",
     "hybrid": "#92400e",
     "heter": "#1e3a8a",
+    "ps-cached": "#c026d3",
 }
 _OTHER_COLOURS = ("#0f766e", "#a21caf", "#a16207", "#4338ca", "#9f1239")
 _PHASE_COLOURS = ("#1e3a8a", "#3b82f6", "#93c5fd", "#5eead4", "#f59e0b")

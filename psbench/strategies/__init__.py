@@ -12,6 +12,7 @@ from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.strategies.allreduce import Allreduce
 from psbench.strategies.base import Interval, Strategy
+from psbench.strategies.cached import Cached
 from psbench.strategies.downpour import Downpour
 from psbench.strategies.geo import Geo
 from psbench.strategies.heter import Heter
@@ -69,6 +70,7 @@ STRATEGIES = Registry(
         "sharded": Sharded,
         "hybrid": Hybrid,
         "heter": Heter,
+        "ps-cached": Cached,
     }
 )
 

@@ -178,6 +178,11 @@ class Strategy(ABC):
         return 0 if cls.synchronous else None
 
     @classmethod
+    def row_bound(cls, options: Mapping[str, Any]) -> int | None:
+        """Within how many steps a worker exchanges a row with the servers, if it keeps any."""
+        return None
+
+    @classmethod
     def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
         """Whether it applies a job's `clip_norm` to the mean of all workers' gradients."""
         return False

@@ -135,12 +135,16 @@ class ParameterServer(Strategy):
                 self._spares[name].append(self.dense[name])
                 self.dense[name] = weights
 
+    def keys_to_fetch(self, pull: Pull) -> Mapping[str, Array]:
+        return pull.keys
+
     def _request(self, pull: Pull) -> None:
         flags = Flag.TRAIN if pull.train else Flag(0)
         if self._turn is None:
             flags |= Flag.TURN
         dense = {n: self.dense[n] for n in self.stale} if pull.alone else self.spares(self.stale)
-        self._replies[pull] = self.client.request(flags, self.unsent, pull.id, pull.keys, dense)
+        keys = self.keys_to_fetch(pull)
+        self._replies[pull] = self.client.request(flags, self.unsent, pull.id, keys, dense)
         self.unsent, self.stale = None, set()
         if self._turn is None:
             self._turn = self._replies[pull]

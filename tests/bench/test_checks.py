@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from dataclasses import replace
 
 import pytest
 
@@ -103,6 +104,19 @@ def test_passing_the_staleness_bound_fails_the_check(cluster, backend, actual_bo
 
     plan = small_plan(cluster, backend, staleness=2)
     assert "where the bound is 2" in check(plan, placed_or_skip(plan, Lax)).detail
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("extra_steps", [1, 100])
+def test_keeping_rows_too_long_fails_the_check(cluster, backend, extra_steps):
+    class Lax(STRATEGIES["ps-cached"]):
+        def __init__(self, job):
+            steps = job.options["cache_steps"]
+            longer = {**job.options, "cache_steps": steps + extra_steps * (steps == 4)}
+            super().__init__(replace(job, options=longer))
+
+    plan = small_plan(cluster, backend)
+    assert "where a bound of 4" in check(plan, placed_or_skip(plan, Lax)).detail
 
 
 @pytest.mark.mpi(min_size=2)

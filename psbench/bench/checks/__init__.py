@@ -7,7 +7,7 @@ from functools import partial
 from psbench.bench import RunPlan
 from psbench.bench.checks.ledger import check_ledger
 from psbench.bench.checks.serial import check_equals_serial
-from psbench.bench.checks.servers import check_lead, check_replay
+from psbench.bench.checks.servers import check_lead, check_replay, check_row_age
 from psbench.bench.checks.tables import Mismatch
 from psbench.bench.measure import Measurement
 from psbench.errors import CannotRunError
@@ -26,6 +26,8 @@ def check(plan: RunPlan, placement: Placement) -> Check:
             checks.append(partial(check_replay, plan.settings, plain))
         if kind.lead_bound(placement.options) is not None:
             checks.append(partial(check_lead, plain))
+        if kind.row_bound(placement.options) is not None:
+            checks.append(partial(check_row_age, plain))
     if placement.compress and kind.sends_gradients:
         checks.append(partial(check_ledger, placement))
     everyone, details = plan.cluster.everyone, []

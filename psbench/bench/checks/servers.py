@@ -6,6 +6,9 @@ its weights and optimizer state, and every pull must have read one of the states
 Lead: with one worker held back, the others reach the bound on staleness and never pass it. Each
 worker counts its steps in a row of its own, so a pull shows how far everyone has got without
 asking the server's own bookkeeping.
+
+Row age: a worker that keeps rows must read what the servers held fewer steps ago than its bound,
+and its gradients must reach them as soon. Rows count steps here too.
 """
 
 from collections import Counter
@@ -27,6 +30,7 @@ from psbench_kernels import Array
 from psbench_kernels.hashing import mix, shard_of
 
 _LARGEST_BOUND = 16  # a larger one is the same code, and only takes longer to reach
+_ROW_BOUND = 4
 _PATIENCE_S = 10.0
 _TEMPTATION_S = 0.1  # time for a worker to pass the bound, if it can
 _close = partial(np.allclose, rtol=1e-9, atol=1e-12)
@@ -143,10 +147,46 @@ def check_lead(placement: Placement) -> str:
     return f"a worker reached the bound of {bound} steps and none passed it"
 
 
-def _steps(strategy: Strategy) -> tuple[Pull, Array, Array]:
+def check_row_age(placement: Placement) -> str:
+    placement = for_checking(_as_servers_see_it(placement), interval=_ROW_BOUND)
+    bound = placement.kind.row_bound(placement.options) or 1
+    job = placement.job([TableSpec(name="steps", sparse=True, width=1)], {})
+
+    def work(strategy: Strategy) -> int:
+        rank, held, oldest = strategy.workers.rank, [], 0
+        trained = 2 * bound + 2  # its row then goes unused, with gradients still to send
+        for step in range(trained + bound + 1):
+            direct, on_servers, _ = _steps(strategy, train=False)
+            direct.close()
+            held.append(on_servers)
+            oldest = max(oldest, step - int(on_servers[rank]) if on_servers[rank] < trained else 0)
+            if step >= trained:
+                unused = np.array([strategy.workers.size], np.uint64)
+                pull = strategy.pull({"steps": strategy.backend.to_device(unused)})
+                grads = np.zeros((1, 1), np.float32)
+            else:
+                pull, read, places = _steps(strategy)
+                oldest = max(oldest, sum(bool((read < then).any()) for then in held))
+                grads = np.zeros((len(read), 1), np.float32)
+                grads[places[rank]] = -1
+            strategy.push({"steps": strategy.backend.to_device(grads)}, pull, samples=1)
+            strategy.end_step()
+        strategy.flush()
+        return max(strategy.workers.allgather(oldest))
+
+    oldest, _ = run_job(placement.kind, job, work)
+    if oldest is not None and oldest != bound - 1:
+        raise Mismatch(
+            f"a kept row or its gradient was {oldest} steps old, where a bound of {bound} should "
+            f"give {bound - 1}"
+        )
+    return f"no kept row or gradient got as old as a bound of {bound} steps"
+
+
+def _steps(strategy: Strategy, train: bool = True) -> tuple[Pull, Array, Array]:
     """A pull, each worker's applied steps, and where its row lies in the pull."""
     backend, keys = strategy.backend, np.arange(strategy.workers.size, dtype=np.uint64)
-    pull = strategy.pull({"steps": backend.to_device(keys)})
+    pull = strategy.pull({"steps": backend.to_device(keys)}, train)
     values, places = map(backend.to_host, pull.wait().rows["steps"])
     return pull, values[places, 0], places
 
