@@ -72,7 +72,7 @@ class Cached(Downpour):
         grads = dict(push.grads)
         for name in filter(self._in_use, push.grads):
             (user, lookup), fetched = self._lookups[name], self._fetched[name]
-            if user.id != push.pulls[name]:
+            if user.id != push.pulls.get(name, 0):
                 continue
             if math.isnan(push.lr_scale):  # the servers will skip this step
                 del grads[name]

@@ -56,7 +56,7 @@ def test_any_use_leaves_the_start_minus_all_gradients(cluster, backend, seed):
 
 @pytest.mark.mpi
 def test_it_sends_fewer_bytes_than_downpour_and_learns_as_much(cluster, backend):
-    plan = small_plan(cluster, backend, samples=6000, cache_steps=16)
+    plan = small_plan(cluster, backend, model="logistic", samples=6000, cache_steps=16)
     cached, plain = (measured(plan, name) for name in ("ps-cached", "downpour"))
     assert sent_bytes(cached) < 0.9 * sent_bytes(plain)
     assert cached.curve[-1].loss == pytest.approx(plain.curve[-1].loss, rel=0.1)

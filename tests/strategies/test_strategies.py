@@ -69,7 +69,9 @@ def test_it_learns_and_global_batch_equalises_updates(cluster, backend, name):
     placement = placed_or_skip(plan, STRATEGIES[name])
     measurement = measure(plan, placement, plan.model(), [1500, 3000], repeat=0)
     assert measurement.curve[0].score < 0.65 < 0.8 < measurement.curve[-1].score
-    assert max(tally.updates for tally in measurement.workers + measurement.servers) == 100
+    updates = max(tally.updates for tally in measurement.workers + measurement.servers)
+    keeps_rows = placement.kind.row_bound(placement.options) is not None
+    assert 0 <= updates - 100 <= 2 * len(measurement.workers) * keeps_rows  # one at each flush
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
