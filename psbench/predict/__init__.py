@@ -60,6 +60,11 @@ class Calibration:
                 "the record has no built-in strategy that crosses nodes, measured on 2 ranks or "
                 "more. Make one with: mpirun -n 4 python -m psbench"
             )
+        if rows and not any(table.sparse and table.samples for table in record.tables):
+            raise InputError(
+                "--rows sizes the sparse tables, and this run had none: its weights all travelled "
+                "whole, as small embeddings do. Drop --rows, or run again with sparse=True."
+            )
         self.measured = {result.strategy: _measured(record, result) for result in results}
         self.batch = record.config.get("batch_size") or min(map(batch_of, results))
         self.sizes = Sizes(record, self.batch, rows)

@@ -79,6 +79,12 @@ def test_records_of_two_jobs_are_refused():
         Calibration(RECORD, replace(RECORD, config=RECORD.config | {"width": 8}))
 
 
+def test_rows_are_refused_for_a_model_without_sparse_tables():
+    dense = replace(RECORD, tables=[table for table in RECORD.tables if not table.sparse])
+    with pytest.raises(InputError, match="this run had none"):
+        Calibration(dense, rows=2e9)
+
+
 def test_the_command_names_both_and_draws_a_page(tmp_path, capsys):
     for number, record in enumerate(RECORDS):
         replace(record, data=replace(record.data, name="<b>x")).write(tmp_path / f"{number}.json")
