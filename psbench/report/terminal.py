@@ -27,6 +27,7 @@ from psbench.report.verdict import (
 )
 
 WIDTH = 100
+_NAME_WIDTH = len("allreduce")
 PHASES = {"compute": "model", "pull": "pull", "push": "push", "update": "apply", "wait": "wait"}
 _LONGEST_TITLE = 8  # of a metric, in the table
 _SHARES_LEGEND = (
@@ -52,7 +53,7 @@ def say(*lines: str, stderr: bool = False) -> None:
 def print_record(record: Record) -> None:
     out = console()
     say(*setup(record), "")
-    out.print(_table(record))
+    _print_results(record)
     say("", *footnotes(record), legend(record) + _SHARES_LEGEND, "", f"Verdict: {verdict(record)}")
     for found in bottlenecks(record):
         line = printable(f"{found.strategy}, {found.cause}: {found.evidence}.")
@@ -213,8 +214,17 @@ def footnotes(record: Record) -> Iterator[str]:
             yield f"{packed.compress} on {plain.strategy}: bytes {change:+.0%}{cost}"
 
 
+def _print_results(record: Record) -> None:
+    """Long names give way to the figures. The table passes its width before a short one does."""
+    out, table = console(), _table(record)
+    unfolded = out.measure(table, options=out.options.update_width(100 * WIDTH)).maximum
+    longest = max((len(str(name)) for name in table.columns[0].cells), default=0)
+    out.width = max(WIDTH, unfolded - max(longest - _NAME_WIDTH, 0))
+    out.print(table)
+
+
 def _table(record: Record) -> Table:
-    table = ruled(Column("strategy", overflow="fold"), padding=0)  # names give way to figures
+    table = ruled(Column("strategy", overflow="fold"), padding=0)
     times = "% of a worker's time".center(26) + "\n" + " ".join(f"{n:>4}" for n in PHASES.values())
     heads = ["roles", "samples/s", "±", "vs\nsingle", titles(record)[4], "time to\ntarget"]
     heads += ["core\neach"] * _has_core_each(record)

@@ -80,18 +80,18 @@ def _race(record: Record) -> str:
         others = [result for result in ranked if result is not first]
         sentence = (
             f"{first.strategy} is ahead: it reaches {goal} first, in "
-            f"{first.time_to_target_s:.2f} s, {where}{_why(record, first, others)}."
+            f"{_seconds(first.time_to_target_s)}, {where}{_why(record, first, others)}."
         )
     elif outcome == "equal":
         sentence = (
             f"{_listed(best)} are equal within {EQUAL_WITHIN:.0%}: they reach {goal} in about "
-            f"{first.time_to_target_s:.2f} s, {where}; {_longer(record, first, best[1])}."
+            f"{_seconds(first.time_to_target_s)}, {where}; {_longer(record, first, best[1])}."
         )
     else:
         pair = next(judge(record).open_pairs(best))
         sentence = (
             f"Undecided between {_listed(best)}: {first.strategy} reaches {goal} soonest, in "
-            f"{first.time_to_target_s:.2f} s, {where}, but within the noise: beside "
+            f"{_seconds(first.time_to_target_s)}, {where}, but within the noise: beside "
             f"{pair[0].strategy}, {_longer(record, *pair)}."
         )
     return " ".join(
@@ -117,7 +117,9 @@ def _of_a_core_each(record: Record) -> list[str]:
     if not (arrivals := [(seconds, name) for name, seconds in times.items() if seconds]):
         return []
     seconds, name = min(arrivals)
-    return [f"With a core each, {name} arrives first in one simulated round, in {seconds:.2f} s."]
+    return [
+        f"With a core each, {name} arrives first in one simulated round, in {_seconds(seconds)}."
+    ]
 
 
 def _of_the_effort(record: Record) -> str:
@@ -177,6 +179,10 @@ def _longer(record: Record, first: Result, rival: Result) -> str:
         f"{rival.strategy} takes {found.ratio:.2f} times as long ({_interval(found)} after "
         f"{counted(found.rounds, 'round')}{note})"
     )
+
+
+def _seconds(seconds: float | None) -> str:
+    return f"{seconds:.{2 if (seconds or 0) >= 0.1 else 3}f} s"
 
 
 def _interval(found: Margin) -> str:

@@ -105,6 +105,12 @@ def test_records_are_mapped_by_what_tells_them_apart():
     assert "| **ps-sync** 0.83 s" in documents.markdown(study)
 
 
+def test_a_straggler_is_named_where_the_network_would_tell_runs_apart():
+    cluster, config = replace(RECORD.cluster, network="1gbit"), RECORD.config | {"straggler": "1:4"}
+    study = Study([RECORD, replace(RECORD, cluster=cluster, config=config)])
+    assert [run.label() for run in study.runs] == ["shared memory", "1gbit, straggler 1:4"]
+
+
 def test_users_text_stays_text_and_a_miss_is_shown(tmp_path):
     text = "=<script>$\\x$|[a](b)\x1b"
     results = [replace(HOGWILD, strategy=text), missing(PS_SYNC), replace(PS_SYNC, repeats=[])]
