@@ -111,6 +111,17 @@ def test_a_straggler_is_named_where_the_network_would_tell_runs_apart():
     assert [run.label() for run in study.runs] == ["shared memory", "1gbit, straggler 1:4"]
 
 
+def test_a_long_name_folds_and_a_short_one_stays_whole_beside_wide_figures(tmp_path, capsys):
+    def printed(**changes):
+        replace(RECORD, results=[replace(PS_SYNC, **changes)]).write(tmp_path / "r.json")
+        invoke("report", tmp_path / "r.json")
+        [table] = [part for part in capsys.readouterr().out.split("\n\n") if "─" in part]
+        return table
+
+    assert max(map(len, printed(strategy="mine:" + "Long" * 9).splitlines())) <= 100
+    assert "\nallreduce " in printed(strategy="allreduce", samples_per_s=1e15)
+
+
 def test_users_text_stays_text_and_a_miss_is_shown(tmp_path):
     text = "=<script>$\\x$|[a](b)\x1b"
     results = [replace(HOGWILD, strategy=text), missing(PS_SYNC), replace(PS_SYNC, repeats=[])]
