@@ -246,9 +246,7 @@ class Forecast:
     predictions: list[Prediction]
 
     def leader(self, synchronous: bool = False) -> str | None:
-        able = [p for p in self.predictions if p.own_costs] or self.predictions
-        if synchronous:
-            able = [p for p in able if PREDICTABLE[p.strategy].synchronous]
+        able = [p for p in self.predictions if PREDICTABLE[p.strategy].synchronous >= synchronous]
         best = max((p.samples_per_s for p in able), default=0)
         return next((p.strategy for p in able if p.samples_per_s >= _TIE * best), None)
 

@@ -33,7 +33,7 @@ def print_forecasts(
     if len(forecasts) > 1:
         say("", "Crossovers:" if turns else "No crossover: the lead never changes.")
     for crossover in turns:
-        say(f"  {_crossover(crossover, [forecast.site for forecast in forecasts])}")
+        say(f"  {_crossover(calibration, crossover, [forecast.site for forecast in forecasts])}")
     say("", *_forecast_notes(calibration, strategies))
 
 
@@ -62,12 +62,16 @@ def _site_words(site: Site) -> dict[str, str]:
     }
 
 
-def _crossover(crossover: Crossover, sites: Sequence[Site]) -> str:
+def _crossover(calibration: Calibration, crossover: Crossover, sites: Sequence[Site]) -> str:
+    winner, loser = (
+        name + "*" * (name not in calibration.measured)
+        for name in (crossover.winner, crossover.loser)
+    )
     before, after = _site_words(crossover.before), _site_words(crossover.after)
     varied = [axis for axis in before if len({getattr(site, axis) for site in sites}) > 1]
     where = ", ".join(before[axis] for axis in varied if before[axis] == after[axis])
     return (
-        f"{crossover.winner} overtakes {crossover.loser} as the fastest"
+        f"{winner} overtakes {loser} as the fastest"
         f"{' synchronous one' if crossover.synchronous else ''} between {before[crossover.axis]} "
         f"and {after[crossover.axis]}{f' ({where})' if where else ''}."
     )

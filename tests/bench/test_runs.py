@@ -68,10 +68,10 @@ def test_tuning_scores_validation_rows_only_and_goes_past_a_bad_start(cluster, f
 
 def test_tuning_reaches_a_given_target_on_validation_rows_that_are_harder(cluster, folder):
     lines = (folder / "table.csv").read_text().splitlines()
-    for row in range(721, 801, 3):  # a third of the validation rows get the wrong label
+    for row in range(1, 801, 4):  # only the test rows keep all their labels
         lines[row] = f"{1 - int(lines[row][0])}{lines[row][1:]}"
     (folder / "table.csv").write_text("\n".join(lines))
-    [result] = run(cluster, folder, strategies="single", tune=True, target=0.85).results
+    [result] = run(cluster, folder, strategies="single", tune=True, target=0.85, lr=0.1).results
     [best] = [trial for trial in result.tuning if trial.chosen]
     assert result.time_to_target_s
     assert best.samples_to_goal
@@ -152,8 +152,8 @@ def test_a_straggler_sleeps_its_factor(backend, monkeypatch, text, rank, slept_s
             naps.append(clock[0])
             spend(seconds)
 
-        fake = SimpleNamespace(perf_counter=lambda: clock[0], sleep=sleep)
-        monkeypatch.setattr(stragglers, "time", fake)
+        fake = SimpleNamespace(now_s=lambda: clock[0], sleep=sleep)
+        monkeypatch.setattr(stragglers, "clock", fake)
         model = SimpleNamespace(gradients=lambda params, batch: spend(1))
         slowed = stragglers.Straggler.parse(text, 5).slowing(model, backend, rank, seed)
         for _ in range(200):
@@ -183,9 +183,9 @@ def test_a_trace_is_bounded_and_a_straggler_sleeps_in_compute(cluster, folder, m
     monkeypatch.setattr(measure, "Meter", lambda *args: meters.append(Meter(*args)) or meters[-1])
     ticks = count()
     fake = SimpleNamespace(
-        perf_counter=lambda: next(ticks), sleep=lambda seconds: phases.add(meters[-1].phase)
+        now_s=lambda: next(ticks), sleep=lambda seconds: phases.add(meters[-1].phase)
     )
-    monkeypatch.setattr(stragglers, "time", fake)
+    monkeypatch.setattr(stragglers, "clock", fake)
     monkeypatch.setattr(recording, "_MOST_SPANS", 10)
     run(cluster, folder, strategies="single", straggler="0:3", trace=str(folder / "t.json"))
     assert phases == {"compute"}

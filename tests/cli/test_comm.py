@@ -17,6 +17,11 @@ if start_mpi().rank == 0:
             return method(self, array, *more)
         return spoiled
 
+    def spoiled_exchange(self, lane, exchange=Transport.exchange):
+        lane.outgoing.array[:1] = -1
+        exchange(self, lane)
+
+    Transport.exchange = spoiled_exchange
     Transport._send = spoiling(Transport._send)
     Transport.start_allreduce = spoiling(Transport.start_allreduce)
 main()

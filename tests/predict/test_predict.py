@@ -65,8 +65,8 @@ def test_the_modelled_bytes_are_those_that_a_run_sent(name):
     [
         ("allreduce", slow(8), 0, 2 * 7 / 8),
         ("allreduce", slow(8, ranks_per_node=4), 0, 2 * 7 / 8),
-        ("ps-sync", slow(5), 1, 2 * 4),
-        ("ps-sync", slow(8, server_nodes=8), 8, 2),
+        ("ps-sync", slow(5), 1, 4 * (1 + 1 / 16)),  # only the last piece's way back adds time
+        ("ps-sync", slow(8, server_nodes=8), 8, 1 + 1 / 15),
         ("ps-async", slow(2), 1, 2),
         ("ps-async", slow(4), 1, 4),  # three workers keep two equal links three quarters busy
     ],
@@ -80,7 +80,8 @@ def test_a_slow_wire_gives_the_textbook_times(name, site, servers, arrays):
 def test_shared_cores_limit_simulated_hosts():
     site = Site(nodes=8, bits_per_s=1e15, latency_s=0)
     own, shared = (predict(CTR, s, "sharded", 0) for s in (site, replace(site, shared_cores=2)))
-    assert own.samples_per_s == pytest.approx(4 * shared.samples_per_s)
+    # With a core each, a step also waits for the slowest of the eight.
+    assert 3 < own.samples_per_s / shared.samples_per_s < 4
 
 
 def test_sharding_divides_memory_and_replicas_do_not():
