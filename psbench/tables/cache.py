@@ -38,15 +38,14 @@ class RowCache:
     """Only `commit` and `drain` change it, so a pull that gets no gradient loses nothing."""
 
     def __init__(self, spec: TableSpec, backend: Backend, size_bytes: int, bound: int) -> None:
-        self._xp, self._kernels = backend.xp, backend.kernels
-        self._width, self._bound = spec.width, bound
+        self._kernels, self._width, self._bound = backend.kernels, spec.width, bound
         self._per_step = max(1, size_bytes // self.row_bytes(spec) // bound)
-        xp, capacity = backend.xp, self._per_step * bound
-        self._weights, self._sums = (xp.zeros((capacity, spec.width), spec.dtype) for _ in range(2))
-        self._keys = xp.zeros(capacity, np.uint64)
-        self._uses = xp.zeros(capacity, np.int32)  # since the row was fetched
-        self._filled = xp.zeros(capacity, bool)
-        self._hints = xp.zeros(_HINTS_A_ROW * capacity, np.int32)  # by a key's hash, its slot
+        capacity = self._per_step * bound
+        self._weights, self._sums = (np.zeros((capacity, spec.width), spec.dtype) for _ in range(2))
+        self._keys = np.zeros(capacity, np.uint64)
+        self._uses = np.zeros(capacity, np.int32)  # since the row was fetched
+        self._filled = np.zeros(capacity, bool)
+        self._hints = np.zeros(_HINTS_A_ROW * capacity, np.int32)  # by a key's hash, its slot
         self._steps = 0
         self._deduplicator = Deduplicator(backend)
         self._values, self._outgoing = Buffer(backend, spec.dtype), Buffer(backend, spec.dtype)
@@ -57,18 +56,18 @@ class RowCache:
 
     def look_up(self, occurrences: Array) -> Lookup:
         """The result lasts until the next call."""
-        xp, oldest = self._xp, self._oldest()
+        oldest = self._oldest()
         keys, inverse = self._deduplicator.distinct(occurrences)
-        uses = self._summed(inverse, None, len(keys))
+        uses = np.bincount(inverse, minlength=len(keys))
         slots = self._hints[self._hash(keys)].astype(np.int64)
         known = self._filled[slots] & (self._keys[slots] == keys)
         known &= (slots < oldest.start) | (slots >= oldest.stop)
         hit = known & (self._uses[slots] + uses <= _MOST_USES)
-        overused, missed = slots[known & ~hit], xp.flatnonzero(~hit)
-        due = xp.concatenate([overused, oldest.start + xp.flatnonzero(self._uses[oldest])])
-        wanted = xp.concatenate([keys[missed], self._keys[due]])
+        overused, missed = slots[known & ~hit], np.flatnonzero(~hit)
+        due = np.concatenate([overused, oldest.start + np.flatnonzero(self._uses[oldest])])
+        wanted = np.concatenate([keys[missed], self._keys[due]])
         return Lookup(
-            keys, inverse, uses, xp.where(hit, slots, -1), missed, due, len(overused), wanted
+            keys, inverse, uses, np.where(hit, slots, -1), missed, due, len(overused), wanted
         )
 
     def rows(self, lookup: Lookup, fetched: Rows) -> Rows:
@@ -79,21 +78,21 @@ class RowCache:
 
     def commit(self, lookup: Lookup, fetched: Rows, fetched_keys: Array, grads: Array) -> Array:
         """Ends a step. Returns the gradients of the fetched rows, which last until the next."""
-        xp, due, missed = self._xp, lookup.due, lookup.missed
-        leaving = xp.concatenate([grads[missed], self._sums[due]])
+        due, missed = lookup.due, lookup.missed
+        leaving = np.concatenate([grads[missed], self._sums[due]])
         outgoing = self.merged(leaving, fetched)
-        heat = xp.concatenate([lookup.uses[missed], self._uses[due]])
-        heat = self._summed(fetched.inverse, heat, len(fetched_keys))
+        heat = np.concatenate([lookup.uses[missed], self._uses[due]])
+        heat = np.bincount(fetched.inverse, heat, len(fetched_keys))
         self._sums[due], self._uses[due] = 0, 0
 
-        hits = xp.flatnonzero(lookup.slots >= 0)
+        hits = np.flatnonzero(lookup.slots >= 0)
         slots = lookup.slots[hits]
         self._add(grads[hits], slots.astype(np.int32), self._sums)
         self._uses[slots] += lookup.uses[hits].astype(np.int32)
 
         staying = fetched.inverse[len(missed) : len(missed) + lookup.overused]
         self._weights[due[: lookup.overused]], heat[staying] = fetched.values[staying], 0
-        hottest = xp.argsort(-heat)[: self._per_step]
+        hottest = np.argsort(-heat)[: self._per_step]
         hottest = hottest[heat[hottest] > 0]
         self._admit(fetched_keys[hottest], fetched.values[hottest])
         self._steps += 1
@@ -101,7 +100,7 @@ class RowCache:
 
     def drain(self) -> tuple[Array, Array]:
         """Forgets all rows. Returns the keys that have sums, which may repeat, and those sums."""
-        due = self._xp.flatnonzero(self._uses)
+        due = np.flatnonzero(self._uses)
         keys, sums = self._keys[due], self._sums[due]
         self._sums[due], self._uses[due], self._filled[:] = 0, 0, False
         return keys, sums
@@ -117,7 +116,7 @@ class RowCache:
         taken = slice(oldest.start, oldest.start + len(keys))
         self._filled[oldest], self._filled[taken] = False, True
         self._keys[taken], self._weights[taken] = keys, weights
-        self._hints[self._hash(keys)] = self._xp.arange(taken.start, taken.stop)
+        self._hints[self._hash(keys)] = np.arange(taken.start, taken.stop)
 
     def _oldest(self) -> slice:
         start = self._steps % self._bound * self._per_step
@@ -129,8 +128,3 @@ class RowCache:
 
     def _add(self, grads: Array, places: Array, out: Array) -> None:
         self._kernels.merge(grads.reshape(len(grads), 1, self._width), places, None, None, 1.0, out)
-
-    def _summed(self, places: Array, weights: Array | None, size: int) -> Array:
-        if not size:  # CuPy refuses to count nothing
-            return self._xp.zeros(0, np.int64)
-        return self._xp.bincount(places, weights, minlength=size)

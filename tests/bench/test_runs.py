@@ -126,7 +126,7 @@ def test_a_budget_repeats_the_leaders_until_it_ends(cluster, folder, monkeypatch
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
     flags = {"strategies": "single,single,allreduce", "budget": f"{budget_s}s", "search": "none"}
     settings = RunSettings.of(
-        **given(folder, **flags, lr=0.1, cap=99_999, out=str(folder / "r.json"))
+        **given(folder, **flags, simulate="none", lr=0.1, cap=99_999, out=str(folder / "r.json"))
     )
     record = runner.run(cluster, settings, lambda doing, done: said.append(doing))
     assert said[1].startswith(f"the plan for the {budget_s} s left")
