@@ -47,6 +47,10 @@ def placed(
     cluster.everyone.require_same({"the strategy": name, **facts})
     devices = Devices()
     if any(cluster.everyone.allgather(gpu is not None)):
+        if not kind.runs_on_gpus:
+            raise InputError(
+                f"the strategy {name} has no GPU path. Choose another, or train on the CPU."
+            )
         devices = choose_devices(cluster, DeviceOptions(device="cuda", share_gpus="on"), gpu)
     backend = devices.backend(cluster.rank)
     with required(name):

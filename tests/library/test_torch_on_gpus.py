@@ -4,6 +4,7 @@ import pytest
 
 from backends.cuda_twins import usable_device
 from library.workers import on_workers
+from psbench.errors import InputError
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.mpi, pytest.mark.cuda]
@@ -39,3 +40,16 @@ def test_parameters_on_a_gpu_equal_one_process(cluster, strategy):
     )
     if ours:
         torch.testing.assert_close(ours, trained(lambda plain, _: plain))
+
+
+def test_a_strategy_without_a_gpu_path_is_refused_by_name(cluster):
+    from numba import config
+
+    from psbench.torch import DistributedOptimizer
+
+    if not config.ENABLE_CUDASIM:
+        pytest.skip("the simulator covers this")
+    model = torch.nn.Linear(2, 1)
+    plain = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(InputError, match="ps-cached has no GPU path"):
+        DistributedOptimizer(plain, model, strategy="ps-cached", device="cuda-sim")
