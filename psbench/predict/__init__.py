@@ -60,14 +60,14 @@ class Calibration:
                 "the record has no built-in strategy that crosses nodes, measured on 2 ranks or "
                 "more. Make one with: mpirun -n 4 python -m psbench"
             )
-        if rows and not any(table.sparse and table.samples for table in record.tables):
+        self.measured = {result.strategy: _measured(record, result) for result in results}
+        self.batch = record.config.get("batch_size") or min(map(batch_of, results))
+        self.sizes = Sizes(record, self.batch, rows)
+        if rows and not self.sizes.sparse_tables:
             raise InputError(
                 "--rows sizes the sparse tables, and this run had none: its weights all travelled "
                 "whole, as small embeddings do. Drop --rows, or run again with sparse=True."
             )
-        self.measured = {result.strategy: _measured(record, result) for result in results}
-        self.batch = record.config.get("batch_size") or min(map(batch_of, results))
-        self.sizes = Sizes(record, self.batch, rows)
         own = self.measured.values()
         # BLAS threads spin, which looks like compute.
         plain = [self.measured[r.strategy] for r in results if r.threads == 1] or own
@@ -246,7 +246,9 @@ class Forecast:
     predictions: list[Prediction]
 
     def leader(self, synchronous: bool = False) -> str | None:
-        able = [p for p in self.predictions if PREDICTABLE[p.strategy].synchronous >= synchronous]
+        able = self.predictions
+        if synchronous:
+            able = [p for p in able if PREDICTABLE[p.strategy].synchronous]
         best = max((p.samples_per_s for p in able), default=0)
         return next((p.strategy for p in able if p.samples_per_s >= _TIE * best), None)
 

@@ -13,12 +13,12 @@ from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import Deduplicator
 from psbench.tables.spec import Rows, TableSpec
 from psbench_kernels import Array
+from psbench_kernels.hashing import GOLDEN, shard_of
 
 # A row is exchanged early once so many samples have used it. The hottest rows all move the
 # prediction one way, and would overshoot together if each step did not see them move.
 _MOST_USES = 32
 _HINTS_A_ROW = 4  # a key whose hint another has taken is only fetched again
-_SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Lookup(NamedTuple):
@@ -123,8 +123,7 @@ class RowCache:
         return slice(start, start + self._per_step)
 
     def _hash(self, keys: Array) -> Array:
-        scattered = keys * _SCATTER >> np.uint64(32)
-        return (scattered * np.uint64(len(self._hints)) >> np.uint64(32)).astype(np.int64)
+        return shard_of(keys * GOLDEN, np.uint64(len(self._hints))).astype(np.int64)
 
     def _add(self, grads: Array, places: Array, out: Array) -> None:
         self._kernels.merge(grads.reshape(len(grads), 1, self._width), places, None, None, 1.0, out)

@@ -49,8 +49,9 @@ def test_a_whole_comparison(table):
     assert (record["schema"], record["complete"], record["cluster"]["ranks"]) == (2, True, 4)
     assert done.stdout.count("Verdict:") == 1
     assert "[red]clicks.csv" in done.stdout
-    prose = "\n".join(part for part in done.stdout.split("\n\n") if "─" not in part)
-    assert max(len(line) for line in prose.splitlines() if str(table.parent) not in line) <= 100
+    assert (
+        max(len(line) for line in done.stdout.splitlines() if str(table.parent) not in line) <= 100
+    )
     rounds = re.findall(r"(\S+): round (\d)", done.stderr)
     assert rounds == [(name, repeat) for repeat in "123" for name in STRATEGIES]
 

@@ -42,7 +42,7 @@ def tiny_plan(cluster, devices, **settings):
     return replace(plan, dataset=replace(plan.dataset, test=random_rows(12), resident=resident))
 
 
-@pytest.mark.parametrize("name", [n for n, kind in STRATEGIES.items() if kind.runs_on_gpus])
+@pytest.mark.parametrize("name", STRATEGIES)
 def test_every_strategy_passes_its_check_and_trains(cluster, backend, devices, name):
     plan = tiny_plan(cluster, devices)
     assert_passes(plan, name)

@@ -132,10 +132,7 @@ def check_lead(placement: Placement) -> str:
         for step in range(bound + 3):
             pull, steps, places = _steps(strategy)
             lead = max(lead, step - int(steps.min()))
-            grads = np.zeros((len(steps), 1), np.float32)
-            grads[places[rank]] = -1
-            strategy.push({"steps": strategy.backend.to_device(grads)}, pull, samples=1)
-            strategy.end_step()
+            _count_step(strategy, pull, places[rank])
         strategy.flush()
         return max(strategy.workers.allgather(lead))
 
@@ -163,14 +160,11 @@ def check_row_age(placement: Placement) -> str:
             if step >= trained:
                 unused = np.array([strategy.workers.size], np.uint64)
                 pull = strategy.pull({"steps": strategy.backend.to_device(unused)})
-                grads = np.zeros((1, 1), np.float32)
+                _count_step(strategy, pull, None)
             else:
                 pull, read, places = _steps(strategy)
                 oldest = max(oldest, sum(bool((read < then).any()) for then in held))
-                grads = np.zeros((len(read), 1), np.float32)
-                grads[places[rank]] = -1
-            strategy.push({"steps": strategy.backend.to_device(grads)}, pull, samples=1)
-            strategy.end_step()
+                _count_step(strategy, pull, places[rank])
         strategy.flush()
         return max(strategy.workers.allgather(oldest))
 
@@ -189,6 +183,15 @@ def _steps(strategy: Strategy, train: bool = True) -> tuple[Pull, Array, Array]:
     pull = strategy.pull({"steps": backend.to_device(keys)}, train)
     values, places = map(backend.to_host, pull.wait().rows["steps"])
     return pull, values[places, 0], places
+
+
+def _count_step(strategy: Strategy, pull: Pull, place: int | None) -> None:
+    """End a step that adds one to this row of the pull, if any."""
+    grads = np.zeros(pull.wait().rows["steps"].values.shape, np.float32)
+    if place is not None:
+        grads[place] = -1
+    strategy.push({"steps": strategy.backend.to_device(grads)}, pull, samples=1)
+    strategy.end_step()
 
 
 def _as_servers_see_it(placement: Placement) -> Placement:
