@@ -124,8 +124,8 @@ def launch(
     core_each=False,
 ):
     """Run psbench as a user does, but without the page and a simulated round: both take seconds."""
-    if not page and (not arguments or str(arguments[0]).startswith("--")):
-        arguments = ("--html", "none", *arguments)
+    if not arguments or str(arguments[0]).startswith("--"):
+        arguments = ("--html", "none") * (not page) + arguments
         arguments = ("--simulate", "none") * (not core_each) + arguments
     mpirun = ["mpirun", "-n", str(ranks)] if ranks else []
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])  # noqa: PTH120

@@ -84,7 +84,7 @@ def test_gpu_check_uses_the_wheels_and_fails_where_nothing_was_tested(tmp_path):
         wheel.writestr("pytest.py", "print('7 skipped by the wheel')")
     script = Path(__file__).parents[2] / "scripts" / "gpu-check"
     flags = "--wheels", tmp_path, "--only", "kernels", tmp_path / "out"
-    done = launch(*flags, program=(script,), page=True)
+    done = launch(*flags, program=(script,), page=True, core_each=True)
     assert done.returncode == 1
     assert "by the wheel" in (tmp_path / "out" / "kernels.log").read_text()
     summary = (tmp_path / "out" / "summary.txt").read_text()

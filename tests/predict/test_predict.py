@@ -81,7 +81,7 @@ def test_shared_cores_limit_simulated_hosts():
     site = Site(nodes=8, bits_per_s=1e15, latency_s=0)
     own, shared = (predict(CTR, s, "sharded", 0) for s in (site, replace(site, shared_cores=2)))
     # With a core each, a step also waits for the slowest of the eight.
-    assert 3 < own.samples_per_s / shared.samples_per_s < 4
+    assert own.samples_per_s / shared.samples_per_s == pytest.approx(3.1616, rel=1e-4)
 
 
 def test_sharding_divides_memory_and_replicas_do_not():
