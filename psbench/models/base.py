@@ -105,7 +105,7 @@ class Perceptron:
 
     def __init__(self, name: str, sizes: Sequence[int], backend: Backend, dtype: str) -> None:
         """`sizes` starts with the input's."""
-        self._xp, self._kernels = backend.xp, backend.kernels
+        self._xp, self._kernels, self._matmul = backend.xp, backend.kernels, backend.matmul
         self._names = [(f"{name}{i}.weight", f"{name}{i}.bias") for i in range(len(sizes) - 1)]
         self.shapes: dict[str, tuple[int, ...]] = {}
         for (weight, bias), shape in zip(self._names, pairwise(sizes), strict=True):
@@ -132,7 +132,7 @@ class Perceptron:
         self._activations = [inputs]
         for (weight, bias), buffer in zip(self._names, self._outputs, strict=True):
             outputs = buffer.empty(len(inputs), len(weights[bias]))
-            self._xp.matmul(self._activations[-1], weights[weight], out=outputs)
+            self._matmul(self._activations[-1], weights[weight], out=outputs)
             self._kernels.bias_relu(outputs, weights[bias])
             self._activations.append(outputs)
         return self._activations[-1]
@@ -148,9 +148,9 @@ class Perceptron:
         for layer, (weight, bias) in reversed(list(enumerate(self._names))):
             below, outputs = self._activations[layer : layer + 2]
             self._kernels.relu_backward(outputs, upstream)
-            xp.matmul(below.T, upstream, out=grads[weight])
+            self._matmul(below.T, upstream, out=grads[weight])
             xp.matmul(ones, upstream, out=grads[bias])  # a column sum, at BLAS's speed
             wanted = weights[weight] if layer else weights[weight][:inputs]
             out = self._input_grads[layer].empty(len(upstream), len(wanted))
-            upstream = xp.matmul(upstream, wanted.T, out=out)
+            upstream = self._matmul(upstream, wanted.T, out=out)
         return upstream

@@ -90,7 +90,7 @@ class Dlrm:
         transposed = self._transposed.empty(samples, width, count)
         transposed[:] = vectors.transpose(0, 2, 1)
         products = self._products.empty(samples, count, count)
-        self._xp.matmul(vectors, transposed, out=products)
+        self._backend.matmul(vectors, transposed, out=products)
         return self._xp.take(products.reshape(samples, count * count), self._cell_of_pair, axis=1)
 
     def _dot_products_backward(self, input_grads: Array) -> Array:
@@ -100,4 +100,4 @@ class Dlrm:
         cells[:, :: count + 1] = 0  # no vector meets itself
         vectors = self._stacked.empty(samples, count, self._width)
         out = self._stacked_grads.empty(*vectors.shape)
-        return self._xp.matmul(cells.reshape(samples, count, count), vectors, out=out)
+        return self._backend.matmul(cells.reshape(samples, count, count), vectors, out=out)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -149,6 +149,16 @@ def from_keywords(
     return name, kind, Settings.of(strategy_options=text, device="cpu", **ours)
 
 
+@contextmanager
+def threads_of(job: Job) -> Iterator[None]:
+    """Give the kernels this rank's threads, and BLAS too if the model needs that."""
+    from psbench_kernels.cpu.threads import limited_to  # Numba takes a while to import
+
+    threads = job.team.threads
+    with threadpool_limits(threads if job.uses_blas_threads else 1), limited_to(threads):
+        yield
+
+
 class Session:
     """One rank's role in a job. All is collective over the team's members.
 
@@ -156,7 +166,8 @@ class Session:
     """
 
     def __init__(self, kind: type[Strategy], job: Job) -> None:
-        self.job, team, self._limits = job, job.team, threadpool_limits(job.team.threads)
+        self.job, team, self._limits = job, job.team, ExitStack()
+        self._limits.enter_context(threads_of(job))
         self.strategy = _worker(kind, job) if team.workers else None
         self.server = kind.server(leaders_job(job)) if team.servers else None
         holder = self.strategy or self.server
@@ -183,7 +194,7 @@ class Session:
             return outcome
 
     def close(self) -> None:
-        self._limits.restore_original_limits()
+        self._limits.close()
         if self.strategy:
             self.strategy.close()
 

@@ -106,7 +106,7 @@ class Plan(Generic[AnySettings]):
             for table in model.tables
         ]
         initial = model.initial_weights(seed) if placement.is_first_worker else {}
-        return placement.job(tables, initial, **more)
+        return placement.job(tables, initial, uses_blas_threads=bool(self.task), **more)
 
 
 def make_plan(

@@ -36,6 +36,7 @@ class Job:
     clip_norm: float | None = None  # the limit on the norm of an update's gradient
     overlap: bool = False  # whether dense gradients may leave before their step has ended
     partial_steps: bool = False  # whether a step needs afresh only the dense tables that it pushed
+    uses_blas_threads: bool = True  # a built-in model's products run on the kernels' threads
     # Every rank's copy of some rows to start from: for each chunk, a name, ids and their weights.
     initial_rows: Callable[[], Iterable[tuple[str, Array, Array]]] | None = None
 

@@ -4,6 +4,7 @@ A table that would pass the memory limit is refused, before the system kills its
 """
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,8 @@ from psbench import machine
 from psbench.errors import PsbenchError
 from psbench_kernels import Array, reference
 from psbench_kernels.buffers import Buffer as Buffer
+
+Task = Callable[[], object]
 
 STEP_BYTES = 16 * 2**20  # what a table may take between two looks at the free memory
 _SPARE_BYTES = 8 * STEP_BYTES  # for batches, and for the steps of the node's other ranks
@@ -30,6 +33,7 @@ class Backend:
     def __init__(self, kernels: ModuleType, fuses: bool = False) -> None:
         """If it `fuses`, DeepFM runs on `kernels.deepfm`, and otherwise on the general kernels."""
         self.kernels, self.fuses = kernels, fuses
+        self.matmul = self.xp.matmul
 
     def to_device(self, array: Array) -> Array:
         return array
@@ -47,6 +51,10 @@ class Backend:
 
     def synchronize(self) -> None:
         """Return once all work issued so far is done."""
+
+    def aside(self, task: Task) -> Task:
+        """It may start on another thread. Once the result has been called, it is done."""
+        return task
 
     def clock(self) -> Any:
         """For a meter, if work is queued and done later."""
@@ -69,10 +77,21 @@ class Backend:
         return longer
 
 
+class ThreadedBackend(Backend):
+    """The CPU's kernels, on as many threads as the session allows."""
+
+    def __init__(self, kernels: ModuleType) -> None:
+        super().__init__(kernels, fuses=True)
+        self.matmul = kernels.threads.matmul
+
+    def aside(self, task: Task) -> Task:
+        return self.kernels.threads.aside(task)
+
+
 def cpu_backend() -> Backend:
     from psbench_kernels import cpu  # Numba takes a while to import
 
-    return Backend(cpu, fuses=True)
+    return ThreadedBackend(cpu)
 
 
 def reference_backend() -> Backend:

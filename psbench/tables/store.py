@@ -1,7 +1,7 @@
 """The tables that one process holds, read and updated in place."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -31,9 +31,13 @@ class Reader:
         else:
             self.table.find(keys, self.numbers)
 
-    def read(self, keys: Array, create: bool, count: Array | None = None) -> Array:
-        self.locate(keys, create, count)
-        values = self._values.empty(len(keys), self.table.spec.width)
+    def read(self, keys: Array, create: bool) -> Array:
+        self.locate(keys, create)
+        return self.located()
+
+    def located(self) -> Array:
+        """The present weights of the rows that it last located."""
+        values = self._values.empty(len(self.numbers), self.table.spec.width)
         self.table.read(self.numbers, values)
         return values
 
@@ -105,17 +109,26 @@ class Store:
 
         Unless `exact`, a GPU pads the distinct keys and their rows, and so need not stop.
         """
-        params = Params(self.dense_weights(), {}, {})
+        return self.locate(keys, create, pull, exact)()
+
+    def locate(
+        self, keys: Mapping[str, Array], create: bool, pull: int, exact: bool = False
+    ) -> Callable[[], Params]:
+        """The half of a pull that reads no weights. Calling the result does the other half."""
+        distinct, inverses = {}, {}
         for name, wanted in keys.items():
             deduplicator, count = self._deduplicators[name, pull], None
             if create and not exact:
-                params.keys[name], inverse, count = deduplicator.padded(wanted)
+                distinct[name], inverses[name], count = deduplicator.padded(wanted)
             else:
-                params.keys[name], inverse = deduplicator.distinct(wanted)
-            params.rows[name] = Rows(
-                self.readers[name, pull].read(params.keys[name], create, count), inverse
-            )
-        return params
+                distinct[name], inverses[name] = deduplicator.distinct(wanted)
+            self.readers[name, pull].locate(distinct[name], create, count)
+
+        def read() -> Params:
+            rows = {n: Rows(self.readers[n, pull].located(), own) for n, own in inverses.items()}
+            return Params(self.dense_weights(), rows, distinct)
+
+        return read
 
     def next_step(
         self, samples: int, lr_scale: float, hyperparameters: tuple[float, ...] = ()

@@ -1,6 +1,7 @@
 """The kernels for CPUs, in Numba. `reference` says what each one computes."""
 
 from psbench_kernels.cpu import deepfm as deepfm
+from psbench_kernels.cpu import threads as threads
 from psbench_kernels.cpu.bags import interact, interact_backward, merge, pool
 from psbench_kernels.cpu.ctr import ctr_push
 from psbench_kernels.cpu.index import find, find_or_insert, gather, reindex

@@ -1,5 +1,6 @@
 """From rows to samples, and gradients back again."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.memory import AHEAD, address, advance, prefetch_row
 from psbench_kernels.cpu.rowops import add_row, clear_row, copy_row
 from psbench_kernels.cpu.simd import across_row, total
+from psbench_kernels.cpu.threads import by_rows, cuts, parts_for, together
 
 
 @inlined
@@ -30,8 +32,31 @@ def _value(values: Array | None, i: int) -> Any:
     return address(values, i)[0]
 
 
-@kernel
+def of_samples(
+    inverse: Array, offsets: Array | None, values: Array | None, samples: int, cut: slice
+) -> tuple[Array, Array | None, Array | None]:
+    """The bags of some of the samples."""
+    if offsets is None:
+        each = len(inverse) // max(samples, 1)
+        keys = slice(cut.start * each, cut.stop * each)
+    else:
+        slots, first = (len(offsets) - 1) // max(samples, 1), offsets[0]
+        offsets = offsets[cut.start * slots : cut.stop * slots + 1]
+        keys = slice(offsets[0] - first, offsets[-1] - first)
+    return inverse[keys], offsets, None if values is None else values[keys]
+
+
 def pool(
+    rows: Array, inverse: Array, offsets: Array | None, values: Array | None, out: Array
+) -> None:
+    if (parts := min(parts_for(len(inverse) * out.shape[2]), len(out) // 2)) < 2:
+        return _pool(rows, inverse, offsets, values, out)
+    bags = partial(of_samples, inverse, offsets, values, len(out))
+    return together([partial(_pool, rows, *bags(cut), out[cut]) for cut in cuts(len(out), parts)])
+
+
+@kernel
+def _pool(
     rows: Array, inverse: Array, offsets: Array | None, values: Array | None, out: Array
 ) -> None:
     samples, slots, width = out.shape
@@ -114,6 +139,7 @@ def _interact(at: Any, pooled: Any, slots: int, stride: int, sums: Any, logit: A
     logit[0] += total(pairs)
 
 
+@by_rows("sums", "logits", "pooled")
 @kernel
 def interact(pooled: Array, sums: Array, logits: Array) -> None:
     samples, slots, width = pooled.shape
@@ -127,6 +153,7 @@ def _add_others(at: Any, out: Any, own: Any, sums: Any, weight: float) -> None:
     out[at] += (sums[at] - own[at]) * weight
 
 
+@by_rows("pooled", "sums", "logit_grads", "out")
 @kernel
 def interact_backward(pooled: Array, sums: Array, logit_grads: Array, out: Array) -> None:
     samples, slots, width = pooled.shape

@@ -10,6 +10,7 @@ from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.keys import mix
 from psbench_kernels.cpu.memory import AHEAD, address, advance, prefetch_row
 from psbench_kernels.cpu.simd import across_row, total
+from psbench_kernels.cpu.threads import by_rows
 from psbench_kernels.ctr_row import (
     CLICK,
     HAS_X,
@@ -50,6 +51,7 @@ def _draw(width: int, x: Any, state: Any, unit: float) -> None:
         x[column] += np.float32(np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE) * unit
 
 
+@by_rows("numbers", "grads")
 @kernel
 def ctr_push(
     rows: Array,

@@ -3,9 +3,13 @@
 A key's product with the first layer is the same in each sample that has it. So it is computed
 once, and added to those samples from registers; backwards, their gradients are summed first. With
 skewed keys that halves the model's arithmetic, and pooled rows are never written out.
+
+Threads share the forward pass by samples, and the backward pass by slots.
 """
 
 import math
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,25 +17,39 @@ from numpy.typing import DTypeLike
 
 from psbench_kernels import Array
 from psbench_kernels.buffers import Buffer, HasArrays
+from psbench_kernels.cpu.bags import of_samples
 from psbench_kernels.cpu.jit import inlined, kernel
-from psbench_kernels.cpu.layers import bias_relu
 from psbench_kernels.cpu.memory import address, advance, prefetch, prefetch_row
 from psbench_kernels.cpu.simd import multiply_add, span, span_like, total, zeros
+from psbench_kernels.cpu.threads import cuts, parts_for, together
 from psbench_kernels.reference.deepfm import HIDDEN, TOP, Bags
 
 TILE = 1024  # samples whose sums stay in the second-level cache
 BLOCK = 32  # keys whose gradients stay in the first
 MOST_WIDTH = 32  # past it, a row does not fit in registers either
 _AHEAD = 8
+_SAMPLES_A_ROW = 6  # backwards, so many samples cost as much as one distinct row
+
+
+class _Scratch:
+    """One thread's."""
+
+    def __init__(self, backend: HasArrays, dtype: DTypeLike, width: int) -> None:
+        self._latest, self._links = Buffer(backend, np.int32), np.empty((3, TILE + 1), np.int32)
+        self.blocks = [
+            Buffer(backend, dtype).zeros(*shape) for shape in ((BLOCK, HIDDEN), (2 * BLOCK, width))
+        ]
+
+    def chains(self, rows: int) -> tuple[Array, Array]:
+        return self._latest.empty(rows), self._links
 
 
 class FirstLayer:
     def __init__(self, backend: HasArrays, dtype: DTypeLike, slots: int, width: int) -> None:
         self._slots, self._width, self._lanes = slots, width, (0,) * width
-        self._latest, self._links = Buffer(backend, np.int32), np.empty((3, TILE + 1), np.int32)
         self._layer, self._sums = Buffer(backend, dtype), Buffer(backend, dtype)
-        self._block = Buffer(backend, dtype).zeros(BLOCK, HIDDEN)
-        self._block_rows = Buffer(backend, dtype).zeros(2 * BLOCK, width)
+        self._scratch: dict[int, _Scratch] = defaultdict(partial(_Scratch, backend, dtype, width))
+        self._owners = Buffer(backend, np.int32)
 
     def suits(self, offsets: Array | None, values: Array | None) -> bool:
         if values is not None or self._width > MOST_WIDTH:
@@ -55,10 +73,13 @@ class FirstLayer:
         self._weights = weights.reshape(self._slots, self._width, HIDDEN)
         layer = self._layer.empty(*self._weights.shape)
         layer[:] = self._weights  # now on whole cache lines
-        (latest := self._latest.empty(len(rows))).fill(-1)
-        outputs = hidden, self._sums.zeros(len(logits), self._width), logits
-        _forward(self._lanes, rows, linear, inverse, offsets, layer, latest, self._links, *outputs)
-        bias_relu(hidden, bias)
+        sums, tasks = self._sums.empty(len(logits), self._width), []
+        for thread, cut in enumerate(cuts(len(logits), self._threads(inverse))):
+            own = of_samples(inverse, offsets, None, len(logits), cut)[:2]
+            inputs = self._lanes, rows, linear, *own, layer, bias
+            scratch = self._scratch[thread].chains(len(rows))
+            tasks.append(partial(_forward, *inputs, *scratch, hidden[cut], sums[cut], logits[cut]))
+        together(tasks)
 
     def backward(
         self,
@@ -68,13 +89,39 @@ class FirstLayer:
         row_grads: Array,
         linear_grads: Array,
     ) -> None:
-        transposed = self._layer.empty(self._slots, HIDDEN, self._width)
-        transposed[:] = self._weights.mT
+        inputs = (
+            self._lanes,
+            *self._inputs,
+            self._weights,
+            self._layer.empty(*self._weights.mT.shape),
+        )
         above = hidden_grads, self._sums.empty(len(logit_grads), self._width), logit_grads
-        scratch = self._latest.empty(len(row_grads)), self._links, self._block, self._block_rows
-        weight_grads.fill(0)
         outputs = weight_grads.reshape(self._weights.shape), row_grads, linear_grads
-        _backward(self._lanes, *self._inputs, transposed, *above, *scratch, *outputs)
+        tasks = []
+        for thread, slots in enumerate(self._shares(len(logit_grads))):
+            scratch = *self._scratch[thread].chains(len(row_grads)), *self._scratch[thread].blocks
+            tasks.append(partial(_backward, slots, *inputs, *above, *scratch, *outputs))
+        together(tasks)
+
+    def _threads(self, inverse: Array) -> int:
+        return parts_for(len(inverse) * self._width)
+
+    def _shares(self, samples: int) -> list[Array]:
+        """Each thread's slots. Slots that have a row in common must not run side by side."""
+        rows, inverse, offsets = self._inputs
+        if (threads := min(self._threads(inverse), self._slots)) == 1:
+            return [np.arange(self._slots)]
+        counts = np.zeros(self._slots, np.int64)
+        if not _count_rows(inverse, offsets, samples, self._owners.empty(len(rows)), counts):
+            return [np.arange(self._slots)]
+        costs = (counts + samples // _SAMPLES_A_ROW).tolist()
+        shares: list[list[int]] = [[] for _ in range(threads)]
+        loads = [0] * threads
+        for slot in sorted(range(self._slots), key=costs.__getitem__, reverse=True):
+            idlest = loads.index(min(loads))
+            shares[idlest].append(slot)
+            loads[idlest] += costs[slot]
+        return [np.array(share, np.int64) for share in shares]
 
 
 def head(
@@ -90,6 +137,12 @@ def head(
 ) -> None:
     _head(tops, bias, weights, logits, labels, logit_grads, bias_grads, weight_grads)
     logit_grads.sum(keepdims=True, out=logit_bias_grad)
+
+
+@inlined
+def _forget(latest: Array) -> None:
+    for row in range(len(latest)):
+        address(latest, row)[0] = -1
 
 
 @inlined
@@ -129,6 +182,24 @@ def _occurrence(offsets: Array | None, bag: int) -> int:
     return bounds[0] - offsets[0] if bounds[1] > bounds[0] else -1
 
 
+@kernel
+def _count_rows(
+    inverse: Array, offsets: Array | None, samples: int, owners: Array, counts: Array
+) -> bool:
+    """Count each slot's distinct rows. Returns whether no row is in two slots."""
+    owner, slots, shared = address(owners, 0), len(counts), False
+    _forget(owners)
+    for sample in range(samples):
+        for slot in range(slots):
+            place = _occurrence(offsets, sample * slots + slot)
+            if place >= 0:
+                row = address(inverse, place)[0]
+                shared |= (owner[row] >= 0) & (owner[row] != slot)
+                address(counts, slot)[0] += owner[row] < 0
+                owner[row] = slot
+    return not shared
+
+
 @inlined
 def _prefetch_sample(outputs: Any, totals: Any, sample: int, width: int) -> None:
     for line in range(0, HIDDEN, 16):
@@ -152,20 +223,24 @@ def _forward(
     inverse: Array,
     offsets: Array | None,
     weights: Array,
+    bias: Array,
     latest: Array,
     links: Array,
     hidden: Array,
     sums: Array,
     logits: Array,
 ) -> None:
-    """Add the rows' part of the first layer to `hidden`, and of `logits`.
+    """Add the rows' part to `logits` and to `hidden`, and apply the bias and ReLU to that.
 
     `lanes` is as long as a row, which is thus compiled as one vector. `weights` is `[slots, width,
-    HIDDEN]`. `sums` is zeroed, `[samples, width]`, and gets each sample's sum of rows. `latest`
-    holds -1 for each row, and `links` is `[3, TILE + 1]`.
+    HIDDEN]`. `sums` is `[samples, width]`, and gets each sample's sum of rows. Scratch: `latest`
+    has a place for each row, and `links` is `[3, TILE + 1]`.
     """
     slots, width, wide, narrow = len(weights), len(lanes), span(0, HIDDEN), span_like(lanes)
     members, lasts, before = address(links, 0), address(links, 1), address(links, 2)
+    _forget(latest)
+    for sample in range(len(logits)):
+        address(sums, sample)[narrow] = 0
     for start in range(0, len(logits), TILE):
         stop = min(start + TILE, len(logits))
         outputs, totals, terms = (
@@ -191,6 +266,8 @@ def _forward(
     for sample in range(len(logits)):
         vector = address(sums, sample)[narrow]
         logits[sample] += total(vector * vector * 0.5)
+        outputs = address(hidden, sample)
+        outputs[wide] = max(outputs[wide] + address(bias, 0)[wide], 0)
 
 
 @inlined
@@ -208,10 +285,12 @@ def _add_four_products(out: Any, block: Any, transposed: Any, narrow: Any, width
 
 @kernel
 def _backward(
+    own_slots: Array,
     lanes: tuple[int, ...],
     rows: Array,
     inverse: Array,
     offsets: Array | None,
+    weights: Array,
     transposed: Array,
     hidden_grads: Array,
     sums: Array,
@@ -224,9 +303,9 @@ def _backward(
     row_grads: Array,
     linear_grads: Array,
 ) -> None:
-    """Add the gradients of `_forward` to the last three.
+    """For these slots, fill `weight_grads` and add to the rows' gradients.
 
-    `transposed` is `[slots, HIDDEN, width]`. Scratch: `block` is `[BLOCK, HIDDEN]`, and
+    Scratch: `transposed` is `[slots, HIDDEN, width]`, `block` is `[BLOCK, HIDDEN]`, and
     `block_rows` `[2 * BLOCK, width]`, for a block's rows and then their gradients.
     """
     slots, width, wide, narrow = len(transposed), len(lanes), span(0, HIDDEN), span_like(lanes)
@@ -236,11 +315,17 @@ def _backward(
         address(block_rows, 0),
         address(block_rows, BLOCK),
     )
+    _forget(latest)
+    for slot in own_slots:
+        for column in range(width):
+            address(weight_grads, slot)[wide + column * HIDDEN] = 0
+            for unit in range(HIDDEN):
+                address(transposed, slot)[unit * width + column] = weights[slot, column, unit]
     for start in range(0, len(logit_grads), TILE):
         stop = min(start + TILE, len(logit_grads))
         outputs, totals = address(hidden_grads, start), address(sums, start)
         terms = address(logit_grads, start)
-        for slot in range(slots):
+        for slot in own_slots:
             count = _chain(inverse, offsets, slots, slot, start, stop, address(latest, 0), links)
             layer, layer_grads = address(transposed, slot), address(weight_grads, slot)
             for first in range(0, count, BLOCK):

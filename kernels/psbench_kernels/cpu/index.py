@@ -23,9 +23,11 @@ from psbench_kernels.cpu.memory import (
     swap_if,
 )
 from psbench_kernels.cpu.rowops import clear_row, copy_row
+from psbench_kernels.cpu.threads import by_rows
 from psbench_kernels.hashing import CLAIMED, DRAW_RANGE, EMPTY, FIRST_ROW, GOLDEN
 
 _ROWS_AHEAD = 4
+_LEAST_KEYS = 2**11  # for a thread
 
 
 @inlined
@@ -52,6 +54,7 @@ def _prefetch_entry(index: Array, keys: Array, i: int) -> None:
     prefetch(address(index, _home(index, address(keys, min(i + AHEAD, len(keys) - 1))[0])))
 
 
+@by_rows("numbers", "keys", least=_LEAST_KEYS)
 @kernel
 def find(index: Array, keys: Array, numbers: Array) -> None:
     for i in range(len(keys)):
@@ -60,7 +63,6 @@ def find(index: Array, keys: Array, numbers: Array) -> None:
         numbers[i] = -1 if state == EMPTY else np.int64(state - FIRST_ROW)
 
 
-@kernel
 def find_or_insert(
     index: Array,
     size: Array,
@@ -72,11 +74,26 @@ def find_or_insert(
     seed: np.uint64,
     scale: float,
 ) -> None:
+    if count is not None:
+        numbers[count[0] :] = -1
+        keys, numbers = keys[: count[0]], numbers[: count[0]]
+    _find_or_insert(index, size, rows, keys, numbers, width, seed, scale)
+
+
+@by_rows("numbers", "keys", least=_LEAST_KEYS)
+@kernel
+def _find_or_insert(
+    index: Array,
+    size: Array,
+    rows: Array,
+    keys: Array,
+    numbers: Array,
+    width: int,
+    seed: np.uint64,
+    scale: float,
+) -> None:
     unit = rows.dtype.type(scale / DRAW_RANGE)
-    real = len(keys) if count is None else count[0]
-    for i in range(real, len(keys)):
-        numbers[i] = -1
-    for i in range(real):
+    for i in range(len(keys)):
         _prefetch_entry(index, keys, i)
         key = keys[i]
         entry, state = _probe(index, key)
@@ -106,6 +123,7 @@ def reindex(old: Array, new: Array) -> None:
             entry[0], entry[1] = old[slot, 0], old[slot, 1]
 
 
+@by_rows("numbers", "out")
 @kernel
 def gather(rows: Array, numbers: Array, out: Array) -> None:
     count, width = out.shape

@@ -6,6 +6,7 @@ from psbench_kernels import Array
 from psbench_kernels.cpu.jit import kernel
 from psbench_kernels.cpu.memory import address
 from psbench_kernels.cpu.simd import across_row
+from psbench_kernels.cpu.threads import by_rows
 
 
 @across_row
@@ -13,6 +14,7 @@ def _bias_relu(at: Any, outputs: Any, bias: Any) -> None:
     outputs[at] = max(outputs[at] + bias[at], 0)
 
 
+@by_rows("outputs")
 @kernel
 def bias_relu(outputs: Array, bias: Array) -> None:
     for i in range(len(outputs)):
@@ -24,6 +26,7 @@ def _relu_backward(at: Any, outputs: Any, grads: Any) -> None:
     grads[at] -= grads[at] * (outputs[at] == 0)
 
 
+@by_rows("outputs", "grads")
 @kernel
 def relu_backward(outputs: Array, grads: Array) -> None:
     for i in range(len(outputs)):

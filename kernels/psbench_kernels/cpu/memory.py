@@ -91,3 +91,14 @@ def swap_if(typing: Any, pointer: Any, expected: Any, new: Any) -> Any:
         return builder.extract_value(builder.cmpxchg(*args, "seq_cst", "seq_cst"), 1)
 
     return types.boolean(pointer, pointer.dtype, pointer.dtype), generate
+
+
+@intrinsic
+def yield_core(typing: Any) -> Any:
+    """Let another thread run, if one is waiting for this core."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(cgutils.int32_t, [])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
+
+    return types.void(), generate

@@ -9,6 +9,7 @@ from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.memory import AHEAD, address, advance, prefetch_row
 from psbench_kernels.cpu.rowops import add_row
 from psbench_kernels.cpu.simd import across_row, total
+from psbench_kernels.cpu.threads import by_rows
 
 
 @inlined
@@ -37,11 +38,13 @@ _adam = _over_rows(rules.adam)
 _ftrl = _over_rows(rules.ftrl)
 
 
+@by_rows("numbers", "grads")
 @kernel
 def sgd(rows: Array, numbers: Array, grads: Array, scale: float, lr: float) -> None:
     _sgd(rows, numbers, grads, scale, lr)
 
 
+@by_rows("numbers", "grads")
 @kernel
 def momentum(
     rows: Array, numbers: Array, grads: Array, scale: float, lr: float, decay: float
@@ -49,11 +52,13 @@ def momentum(
     _momentum(rows, numbers, grads, scale, lr, decay)
 
 
+@by_rows("numbers", "grads")
 @kernel
 def adagrad(rows: Array, numbers: Array, grads: Array, scale: float, lr: float, eps: float) -> None:
     _adagrad(rows, numbers, grads, scale, lr, eps)
 
 
+@by_rows("numbers", "grads")
 @kernel
 def adam(
     rows: Array,
@@ -68,6 +73,7 @@ def adam(
     _adam(rows, numbers, grads, scale, lr, eps, mean_rate, square_rate)
 
 
+@by_rows("numbers", "grads")
 @kernel
 def ftrl(
     rows: Array,
@@ -87,6 +93,7 @@ def _add_squares(at: Any, squares: Any, grad: Any, weight: float) -> None:
     squares[0] += total(grad[at] * grad[at] * weight)
 
 
+@by_rows("numbers", "grads")
 @kernel
 def rowwise_adagrad(
     rows: Array, numbers: Array, grads: Array, scale: float, lr: float, eps: float

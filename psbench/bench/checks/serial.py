@@ -23,7 +23,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from psbench.bench import RunPlan
 from psbench.bench.checks.tables import (
@@ -36,7 +35,7 @@ from psbench.bench.checks.tables import (
 from psbench.cluster.meter import Meter
 from psbench.data.batch import Batch
 from psbench.runtime.loop import train
-from psbench.runtime.placement import Placement, run_job
+from psbench.runtime.placement import Placement, run_job, threads_of
 from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.backend import Backend, reference_backend
 from psbench.tables.keys import slices
@@ -85,7 +84,7 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
                 batches = [[slice(step[0].start, step[-1].stop)] for step in batches]
             model = own.model(reference_backend(), dtype)
             judge = _Judge(own.job(placement, model, own.settings.seed))
-            with threadpool_limits(placement.team.threads):
+            with threads_of(job):
                 for step in batches:
                     train(judge, model, _rows(plan, step, judge.backend))
             start, serial = judge.before_and_after()

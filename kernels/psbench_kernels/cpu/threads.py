@@ -1,0 +1,185 @@
+"""Running the parts of a kernel's work side by side, on a rank's cores.
+
+Each result has one thread that computes it, in the order that a lone thread would. So the number
+of threads changes no bit of a kernel's output.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from psbench_kernels import Array
+from psbench_kernels.cpu.jit import kernel
+from psbench_kernels.cpu.memory import address, load_acquire, yield_core
+
+Function = TypeVar("Function", bound=Callable[..., None])
+Task = Callable[[], object]
+
+LEAST_VALUES = 2**16  # in a part: fewer take less time than handing them over
+_LEAST_PRODUCTS = 2**21  # the same, for the multiplications of a matrix product
+# Waking a thread takes as long as a small kernel, so one that waits polls first, for about 1 ms.
+_POLLS = 2000
+_LINGERING_POLLS = 8  # meanwhile the sender lets go of the interpreter, which the reader needs
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Any] = SimpleQueue()
+        self.sent, self.taken = np.zeros(16, np.int64)[8:9], 0  # on a cache line of its own
+
+    def put(self, item: Any) -> None:
+        self._queue.put(item)
+        self.sent[0] += 1
+
+    def take(self, lingering: int) -> Any:
+        if self._queue.empty():
+            _poll(self.sent, self.taken, _POLLS, lingering)
+        item = self._queue.get()
+        self.taken += 1
+        return item
+
+
+class _Helper:
+    def __init__(self, place: int) -> None:
+        self._tasks, self._outcomes = _Mailbox(), _Mailbox()
+        self._given = 0
+        threading.Thread(target=self._serve, args=(place,), daemon=True).start()
+
+    @property
+    def idle(self) -> bool:
+        return self._outcomes.sent[0] == self._given
+
+    def start(self, task: Task) -> Callable[[], None]:
+        """Calling the result waits for the task, and raises what it raised."""
+        failures: list[Exception] = []
+        self._given = number = self._given + 1
+        self._tasks.put((task, failures))
+
+        def finish() -> None:
+            while self._outcomes.taken < number:
+                self._outcomes.take(_LINGERING_POLLS)
+            for failure in failures:
+                raise failure
+
+        return finish
+
+    def _serve(self, place: int) -> None:
+        np.seterr(all="ignore")  # as in a session: overflow is reported once, as divergence
+        while True:
+            task, failures = self._tasks.take(place * _LINGERING_POLLS)
+            try:
+                task()
+            except Exception as error:
+                failures.append(error)
+            del task  # and with it, the tables of a training that has ended
+            self._outcomes.put(None)
+
+
+class _Crew(threading.local):
+    """Of the thread that calls kernels. Any other runs them alone."""
+
+    def __init__(self) -> None:
+        self.size = 1
+        self.helpers: list[_Helper] = []
+
+    def idle(self) -> list[_Helper]:
+        while len(self.helpers) < self.size - 1:
+            self.helpers.append(_Helper(len(self.helpers) + 1))
+        return [helper for helper in self.helpers[: self.size - 1] if helper.idle]
+
+
+_crew = _Crew()
+
+
+@contextmanager
+def limited_to(threads: int) -> Iterator[None]:
+    """Kernels that this thread calls may use so many threads, itself included."""
+    before, _crew.size = _crew.size, threads
+    if threads > 1:
+        _poll(np.ones(1, np.int64), 0, 0, 0)  # compiled before any clock runs
+    try:
+        yield
+    finally:
+        _crew.size = before
+
+
+def parts_for(work: int, least: int = LEAST_VALUES) -> int:
+    if work < 2 * least or _crew.size == 1:
+        return 1
+    return min(1 + len(_crew.idle()), work // least)
+
+
+def cuts(size: int, parts: int) -> list[slice]:
+    return [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+
+
+def together(tasks: Sequence[Task]) -> None:
+    """Returns once all are done. This thread does those that find no idle helper."""
+    helpers = _crew.idle()[: len(tasks) - 1] if len(tasks) > 1 else []
+    own = len(tasks) - len(helpers)
+    started = [helper.start(task) for helper, task in zip(helpers, tasks[own:], strict=True)]
+    for task in (*tasks[:own], *started):
+        task()
+
+
+def aside(task: Task) -> Task:
+    """Start it, if a helper is idle. Once the result has been called, it is done."""
+    idle = _crew.idle()
+    return idle[-1].start(task) if idle else task
+
+
+def by_rows(*names: str, least: int = LEAST_VALUES) -> Callable[[Function], Function]:
+    """For a kernel that treats each line of these arrays by itself. The last is the widest."""
+
+    def decorate(whole: Function) -> Function:
+        plain = getattr(whole, "py_func", whole)
+        places = [list(inspect.signature(plain).parameters).index(name) for name in names]
+
+        @functools.wraps(plain)
+        def split(*args: Any) -> None:
+            widest = args[places[-1]]
+            if (parts := min(parts_for(widest.size, least), len(widest) // 2)) < 2:
+                return whole(*args)
+            pieces = (
+                [arg[cut] if place in places else arg for place, arg in enumerate(args)]
+                for cut in cuts(len(widest), parts)
+            )
+            return together([functools.partial(whole, *piece) for piece in pieces])
+
+        return cast(Function, split)
+
+    return decorate
+
+
+def matmul(first: Array, second: Array, out: Array) -> Array:
+    """NumPy's, by lines of the result. BLAS's own threads would spin on the cores of ours.
+
+    BLAS may round by a part's shape, so the parts depend on the limit alone, not on who is idle.
+    """
+    parts = min(_crew.size, first.size * second.shape[-1] // _LEAST_PRODUCTS, len(out))
+    if parts < 2 or second.ndim < 2 or first.ndim < 2:
+        return np.matmul(first, second, out=out)
+    stacked = second.ndim > 2
+    together(
+        [
+            functools.partial(np.matmul, first[cut], second[cut] if stacked else second, out[cut])
+            for cut in cuts(len(out), parts)
+        ]
+    )
+    return out
+
+
+@kernel
+def _poll(sent: Array, taken: int, polls: int, lingering: int) -> None:
+    for _ in range(polls):
+        if load_acquire(address(sent, 0)) > taken:
+            for _ in range(lingering):
+                yield_core()
+            return
+        yield_core()
