@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import socket
 from collections.abc import Sequence
@@ -13,11 +14,14 @@ from itertools import zip_longest
 import numpy as np
 
 from psbench import machine
+from psbench.cluster.clock import clock
 from psbench.cluster.group import Group, RollCall, Waiter
 from psbench.cluster.hardware import Hardware
 from psbench.cluster.launch import MPI, end_all_ranks_when_uncaught, start_mpi
 from psbench.config import Options, option
 from psbench.errors import CannotRunError, InputError, counted
+
+_PROBES, _PROBE_BYTES, _PROBE_TAG = 3, 2**19, 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +30,7 @@ class RoleOptions(Options):
     servers: int | None = option(None, "Server ranks. Default: a quarter of the ranks.", least=1)
     server_nodes: int | None = option(None, "Give servers the last N nodes.", least=1)
     ranks_per_trainer: int = option(1, "Workers of a node that servers see as one.", least=1)
-    threads: int | None = option(
-        None, "A worker's BLAS threads. Default: what is fastest.", least=1
-    )
+    threads: int | None = option(None, "A rank's threads. Default: what is fastest.", least=1)
     timeout: float = option(300.0, "Seconds to wait for a rank before giving up.", least=1)
 
 
@@ -86,6 +88,7 @@ class Team:
     servers: Group | None
     threads: int
     worker_nodes: list[list[int]]  # workers by node, numbered as in `workers`
+    link_bytes_per_s: float = math.inf  # between a worker and a server on another node, roughly
     # With several ranks a trainer: this worker's trainer, and the team of trainers' first workers.
     trainer: Group | None = None
     leaders: Team | None = None
@@ -158,9 +161,9 @@ class Cluster:
             # All or none spin: blocking and non-blocking collectives do not match each other.
             spin = all(self.everyone.allgather(len(busy) <= cores))
             waiter = replace(self.everyone.waiter, spin=spin, idle=False)
-            # Servers run no BLAS, so workers share the cores that they leave.
-            servers = sum(rank in roles.servers for rank in busy)
-            share = (cores - servers) // max(1, len(busy) - servers)
+            servers, share = sum(rank in roles.servers for rank in busy), cores // len(busy)
+            if self.rank not in roles.servers:  # workers also get the cores that are left over
+                share = (cores - servers * max(share, 1)) // max(1, len(busy) - servers)
             team = self._team(roles, waiter, threads=max(1, min(share, self.cores_of([self.rank]))))
             if (size := roles.ranks_per_trainer) > 1:
                 nodes = [[roles.workers[place] for place in node] for node in team.worker_nodes]
@@ -215,7 +218,23 @@ class Cluster:
             servers=self.everyone.subgroup(roles.servers, waiter),
             threads=threads,
             worker_nodes=[node for node in nodes if node],
+            link_bytes_per_s=self._link_speed(roles, waiter),
         )
+
+    def _link_speed(self, roles: Roles, waiter: Waiter) -> float:
+        """Collective. It only decides how finely arrays are cut, and changes no result."""
+        places, comm, times_s = self.places, self.everyone.comm, [math.inf]
+        pairs = ((w, s) for w in roles.workers for s in roles.servers)
+        pair = next((p for p in pairs if places[p[0]].node != places[p[1]].node), None)
+        if pair is None:
+            return math.inf
+        probe = np.zeros(_PROBE_BYTES, np.uint8)
+        for _ in range(_PROBES if self.rank in pair else 0):
+            started_s, other = clock.now_s(), sum(pair) - self.rank
+            for post in (comm.Isend, comm.Irecv)[:: 1 if self.rank == pair[0] else -1]:
+                waiter.until(post(probe, other, _PROBE_TAG).Test, "a probe of the link")
+            times_s.append(clock.now_s() - started_s)
+        return 2 * _PROBE_BYTES / self.everyone.allgather(min(times_s))[pair[0]]
 
 
 def cluster_of(comm: object, timeout_s: float) -> Cluster:

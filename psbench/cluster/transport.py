@@ -14,6 +14,7 @@ from psbench.cluster.codecs import Codec
 from psbench.cluster.group import PIECE_BYTES, Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
+from psbench.cluster.progress import Progress
 from psbench.tables.keys import even_slices, slices
 from psbench_kernels import Array
 
@@ -164,6 +165,7 @@ class Transport:
         self.one_rank_a_node = False
         self._queued: list[Callable[[], object]] = []
         self._awaits_device = False
+        self.progress: Progress | None = None
 
     def send(
         self, array: Array, peer: int, transfers: Transfers, codec: Codec | None = None
@@ -200,6 +202,8 @@ class Transport:
             action()
 
     def done(self, transfers: Transfers) -> bool:
+        if self.progress:
+            self.progress.rest()
         if self._queued:
             self.post()
         if not self._test_all(transfers.requests):
@@ -213,6 +217,11 @@ class Transport:
 
     def wait(self, transfers: Transfers, what: str) -> None:
         self._waiter.until(partial(self.done, transfers), what)
+
+    def keep_moving(self, transfers: Transfers) -> None:
+        """While the caller computes, until its next `done` or `wait`."""
+        if self.progress:
+            self.progress.watch(partial(self._test_all, transfers.requests))
 
     def exchange(self, *lanes: Lane) -> None:
         """Every rank sends to every rank, all at once.

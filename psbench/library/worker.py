@@ -181,7 +181,7 @@ class Worker:
         return {n: w for b in self._bundles for n, w in b.views(dense[b.name]).items()}
 
     def _pull_dense(self, train: bool) -> dict[str, Array]:
-        with closing(self._running.pull({}, train)) as pull:
+        with closing(self._running.pull_dense(train)) as pull:
             return pull.wait().dense
 
     def _step(

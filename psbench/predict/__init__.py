@@ -115,7 +115,7 @@ def _require_usable(record: Record) -> None:
             "--ranks-per-trainer."
         )
     for name, option in (item for kind in PREDICTABLE.values() for item in declared(kind).items()):
-        value: Any = config.get(name)
+        value: Any = config.get(name, option.default)  # an older record may lack it
         if option.least is not None and not (type(value) is option.kind and value >= option.least):
             raise InputError(f"the record is damaged: its {name} is no count. Run again.")
 

@@ -1,16 +1,17 @@
 """What a worker and a server say to each other.
 
-A request is a header followed by arrays, which travel straight from where they lie: first a
-step's gradients, then a pull's keys, each in table order, which has the dense tables first. The
-reply is a header, and the weights in table order. Gradients need no keys: they name their pull,
-whose row numbers the server has kept. A server answers each worker's requests in order.
+A request is a header followed by arrays, which travel straight from where they lie: first keys,
+then a step's gradients, each in table order, which has the dense tables first. The reply is a
+header, and the weights in table order. Gradients need no keys if they name their pull, whose row
+numbers the server has kept. A server answers each worker's requests in order.
 
-A synchronous server's large dense shards travel in pieces. It updates and returns one while the
-next arrives, so both directions of a link are in use.
+A synchronous server's large shards travel in pieces. It updates and returns one while the next
+arrives, so both directions of a link are in use. A piece of a sparse table is a range of hashes.
 
 Ranks are numbered within the team: workers first, then servers.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from enum import IntFlag
 from typing import NamedTuple
@@ -23,7 +24,9 @@ from psbench_kernels import Array
 
 ABSENT = -1
 # Nothing overlaps the first piece's way up, and each piece costs Python a message.
-_MOST_PIECES, _LEAST_PIECE_BYTES = 16, 2**17
+MOST_PIECES, _LEAST_PIECE_BYTES = 16, 2**17
+_PIECE_S = 1e-4  # what a piece of rows costs a server and a worker together
+_COUNTS = 6  # whole numbers that start a header
 
 
 class Flag(IntFlag):
@@ -32,7 +35,7 @@ class Flag(IntFlag):
     TURN = 4  # hand out the next batch number
     FLUSH = 8  # reply once every worker has flushed
     STOP = 16  # the worker asks nothing more until the server serves again
-    TRADE = 32  # the keys are the push's own; reply with the rows that changed, and their keys
+    TRADE = 32  # reply with the rows that changed, and their keys
     EARLY = 64  # dense gradients of a step that has not ended; there is no reply
     REPLACE = 128  # the early gradients of this step are void
 
@@ -44,29 +47,38 @@ class Request(NamedTuple):
     samples: int
     steps: int
     pull: int  # the id of the pull that it asks for
+    ahead: int  # how many steps the worker will compute before the one that needs this pull
+    pieces: int  # of each sparse table that it pulls: a power of two, so that workers' pieces nest
     # By table: the rows (or weights, if dense) that are pushed, or ABSENT; the id of the pull that
-    # they belong to; and the rows that are pulled, or ABSENT.
+    # they belong to, or NO_PULL if their keys come along; and the rows that are pulled, or ABSENT.
     pushed: list[int]
     pushed_pulls: list[int]
     pulled: list[int]
     lr_scale: float
     hyperparameters: Sequence[float]
+    piece_sizes: list[int]  # end to end
 
     @staticmethod
     def size(tables: int, hyperparameters: int) -> int:
-        return 5 + 3 * tables + hyperparameters
+        """At most."""
+        return _COUNTS + 1 + (3 + MOST_PIECES) * tables + hyperparameters
 
-    def header(self) -> Array:
+    def header(self, hyperparameters: int) -> Array:
         by_table = *self.pushed, *self.pushed_pulls, *self.pulled
-        return np.array([*self[:4], *by_table, self.lr_scale, *self.hyperparameters], np.float64)
+        reals = self.lr_scale, *(self.hyperparameters or [0] * hyperparameters)
+        return np.array([*self[:_COUNTS], *by_table, *reals, *self.piece_sizes], np.float64)
 
     @classmethod
-    def read(cls, header: Array, tables: int) -> "Request":
-        values = header.tolist()
-        flags, samples, steps, pull, *counts = map(int, values[: 4 + 3 * tables])
-        lr_scale, *hyperparameters = values[4 + 3 * tables :]
+    def read(cls, header: Array, tables: int, hyperparameters: int) -> "Request":
+        reals = _COUNTS + 3 * tables
+        sizes = reals + 1 + hyperparameters
+        flags, samples, steps, pull, ahead, pieces, *counts = header[:reals].astype(int).tolist()
         by_table = counts[:tables], counts[tables : 2 * tables], counts[2 * tables :]
-        return cls(Flag(flags), samples, steps, pull, *by_table, lr_scale, hyperparameters)
+        lr_scale, *own = header[reals:sizes].tolist()
+        piece_sizes = header[sizes : sizes + pieces * tables].astype(int).tolist()
+        return cls(
+            Flag(flags), samples, steps, pull, ahead, pieces, *by_table, lr_scale, own, piece_sizes
+        )
 
 
 def blank_reply(tables: int) -> Array:
@@ -79,7 +91,16 @@ def in_table_order(tables: Iterable[TableSpec]) -> dict[str, TableSpec]:
 
 
 def piece_count(shard_bytes: float) -> int:
-    return int(min(max(shard_bytes // _LEAST_PIECE_BYTES, 1), _MOST_PIECES))
+    return int(min(max(shard_bytes // _LEAST_PIECE_BYTES, 1), MOST_PIECES))
+
+
+def row_piece_count(wire_s: float, tables: int) -> int:
+    """For rows that take so long between one worker and one server, each way.
+
+    With P pieces, a step waits for 1/P of that, and pays for each table P times.
+    """
+    best = math.sqrt(wire_s / (max(tables, 1) * _PIECE_S))
+    return 1 << (int(min(max(best, 1), MOST_PIECES)).bit_length() - 1)
 
 
 def pieces_of(spec: TableSpec, size: int, synchronous: bool) -> list[slice]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
+from psbench.ps import in_table_order
 from psbench.ps.peer import Peer
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import Merger, slices
@@ -24,6 +25,7 @@ class Averager:
         self._clip_norm, self._servers = clip_norm, servers
         self._store, self._kernels = store, backend.kernels
         self._mergers = {name: Merger(table.spec, backend) for name, table in store.sparse.items()}
+        self._tables = in_table_order(table.spec for table in store.tables.values())
         self._numbers = Buffer(backend, np.int64)
         self._first_row = backend.xp.zeros(1, np.int32)
 
@@ -34,28 +36,30 @@ class Averager:
         lr_scale = agreed_scale(first.lr_scale, (peer.request.lr_scale for peer in peers))
         step = self._store.next_step(samples, lr_scale, tuple(first.hyperparameters))
         with clipping(step, self._clip_norm, self._total_squares) as step:
-            for name, pieces in peers[0].pieces.items():
-                for piece in pieces:
-                    self._take_piece(name, piece, peers, step)
-            if self._streams:
-                with self._meter.paused():
-                    for peer in peers:
-                        peer.await_request()
-            for name in self._mergers:
-                if pushers := _pushers(name, peers):
-                    self._apply_sparse(name, pushers, step)
+            for name in self._tables:
+                counts = [count for peer in peers for count in peer.piece_counts(name)]
+                # An update that waits to be clipped gains nothing from pieces.
+                parts = min(counts, default=0) if step.held is None else 1
+                for part in range(parts):
+                    self._take_part(name, part, parts, peers, step)
 
-    def _take_piece(self, name: str, piece: slice, peers: Sequence[Peer], step: Step) -> None:
+    def _take_part(
+        self, name: str, part: int, parts: int, peers: Sequence[Peer], step: Step
+    ) -> None:
         if self._streams:
             with self._meter.paused():
                 for peer in peers:
-                    peer.await_piece(name, piece.start)
+                    peer.await_part(name, part, parts)
         if pushers := _pushers(name, peers):
-            self._apply_dense(name, piece, pushers, step)
-        if self._streams and step.held is None:  # or else the update waits to be clipped
+            places = [peer.pushed_part(name, part, parts) for peer in pushers]
+            if name in self._mergers:
+                self._apply_sparse(name, places, pushers, step, continues=part > 0)
+            else:
+                self._apply_dense(name, places[0], pushers, step)
+        if self._streams and step.held is None:
             self._meter.enter("pull")
             for peer in peers:
-                peer.return_piece(name, piece)
+                peer.return_part(name, parts - part)
             self._meter.enter("update")
 
     def _total_squares(self, dense: float, sparse: float) -> float:
@@ -79,21 +83,24 @@ class Averager:
         scale = first.request.samples / step.samples
         self._store.dense[name].update(total, scale, step, piece.start)
 
-    def _apply_sparse(self, name: str, pushers: list[Peer], step: Step) -> None:
-        grads = [peer.grads[name] for peer in pushers]
+    def _apply_sparse(
+        self, name: str, places: list[slice], pushers: list[Peer], step: Step, continues: bool
+    ) -> None:
+        table, own = self._store.sparse[name], list(zip(pushers, places, strict=True))
+        grads = [peer.grads[name][place] for peer, place in own]
+        rows = [peer.pushed_rows(name)[place] for peer, place in own]
         weights = [peer.request.samples / step.samples for peer in pushers]
         if len(pushers) == 1:
-            pushers[0].pushed_rows(name).update(grads[0], weights[0], step)
+            table.update(rows[0], grads[0], weights[0], step, continues)
             return
         # Row numbers identify rows as well as keys do, and spare a second lookup.
-        places = slices([len(part) for part in grads])
-        numbers = self._numbers.empty(places[-1].stop)
-        for peer, place in zip(pushers, places, strict=True):
-            numbers[place] = peer.pushed_rows(name).numbers
+        numbers = self._numbers.empty(sum(map(len, rows)))
+        for part, place in zip(rows, slices(list(map(len, rows))), strict=True):
+            numbers[place] = part
         distinct, sums = self._mergers[name].merge(
             numbers.view(np.uint64), grads, weights, padded=True
         )
-        self._store.sparse[name].update(distinct.view(np.int64), sums, 1.0, step)
+        table.update(distinct.view(np.int64), sums, 1.0, step, continues)
 
 
 def _pushers(name: str, peers: Sequence[Peer]) -> list[Peer]:

@@ -1,6 +1,8 @@
 """A server's side of the conversation with one worker."""
 
+from collections import deque
 from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -8,9 +10,19 @@ from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transfers, Transport
 from psbench.ps import ABSENT, Flag, Request, blank_reply, in_table_order, pieces_of
 from psbench.tables.backend import Buffer
-from psbench.tables.spec import NO_PULL
-from psbench.tables.store import Reader, Store, readers_of
+from psbench.tables.keys import joined, slices
+from psbench.tables.spec import NO_PULL, ByPull
+from psbench.tables.store import Store, readers_of
 from psbench_kernels import Array
+
+Item = TypeVar("Item")
+
+
+class Located(NamedTuple):
+    """A pull's row numbers, and the pieces in which its rows and their gradients travel."""
+
+    numbers: Array
+    pieces: list[slice]
 
 
 class Peer:
@@ -26,105 +38,160 @@ class Peer:
         self.rank, self._store, self._transport, self._codecs = rank, store, transport, codecs
         self._synchronous, backend = synchronous, store.backend
         self._tables = in_table_order(table.spec for table in store.tables.values())
-        self.pieces = {
+        self._dense_pieces = {
             name: pieces_of(table.spec, len(table.weights), synchronous)
             for name, table in store.dense.items()
         }
-        self.readers = readers_of(store.sparse, backend)
-        self._grads = {name: Buffer(backend, t.spec.dtype) for name, t in store.tables.items()}
-        self._keys = {name: Buffer(backend, np.uint64) for name in store.sparse}
-        self._copies = {name: Buffer(backend, t.spec.dtype) for name, t in store.dense.items()}
+        self._readers = readers_of(store.sparse, backend)
+        # A pull may take the id of the one whose gradients it comes with, so each id has two.
+        self._numbers = ByPull(lambda _: deque(Buffer(backend, np.int64) for _ in range(2)))
+        self._located: dict[tuple[str, int], Located] = {}
+        self._grads, self._weights = (
+            {name: Buffer(backend, t.spec.dtype) for name, t in store.tables.items()}
+            for _ in range(2)
+        )
+        self._pulled_keys, self._pushed_keys = (
+            {name: Buffer(backend, np.uint64) for name in store.sparse} for _ in range(2)
+        )
         self.header = np.zeros(Request.size(len(store.tables), hyperparameters))
-        self._reply = blank_reply(len(store.tables))
+        self._hyperparameters, self._reply = hyperparameters, blank_reply(len(store.tables))
         self.transfers = Transfers()  # what must end before its request is handled
-        # The arrays of a synchronous step are awaited only when they are needed: each dense piece
-        # by its table and its start, and the others together.
-        self._pieces_due: dict[tuple[str, int], Transfers] = {}
-        self._rest_due: Transfers | None = None
+        # The arrays of a synchronous step are awaited only when they are needed: the keys together,
+        # and each table's gradients piece by piece.
+        self._keys_due: Transfers | None = None
+        self._pieces_due: dict[str, list[Transfers]] = {}
 
         self.clock = 0  # steps since the last flush
         self.versions = {0: 0}  # by pull id, the server's updates that its weights include
-        self.request = Request.read(self.header, len(store.tables))
+        self.request = Request.read(self.header, len(store.tables), hyperparameters)
         self.grads: dict[str, Array] = {}
-        self.keys: dict[str, Array] = {}
+        self.pushed_keys: dict[str, Array] = {}  # of gradients that belong to no pull
         self.pushed_pulls: dict[str, int] = {}
-        self._owed: list[str] = []  # the tables that it pulls, and has not got
+        self._pushed: dict[str, Located] = {}
+        self._keys: dict[str, Array] = {}
+        self._owed: dict[str, list[slice]] = {}  # the pieces that it pulls, and has not got
 
     def begin(self) -> None:
         """Start receiving the arrays that the header announces."""
         ended = Flag.STEP in self.request.flags  # otherwise some may have come ahead of their step
-        self.request = request = Request.read(self.header, len(self._tables))
+        self.request = request = Request.read(self.header, len(self._tables), self._hyperparameters)
         if ended or Flag.REPLACE in request.flags:
             self.grads = {}
         self.pushed_pulls = dict(zip(self._tables, request.pushed_pulls, strict=True))
-        self.keys, self._owed = {}, []
+        pushed, pulled = (
+            {name: n for name, n in zip(self._tables, counts, strict=True) if n != ABSENT}
+            for counts in (request.pushed, request.pulled)
+        )
+        self.pushed_keys, self._pushed, self._keys, self._owed = {}, {}, {}, {}
         lazily = self._synchronous and Flag.STEP in request.flags
-        self._rest_due = Transfers() if lazily else None
-        due, receive = self._rest_due or self.transfers, self._transport.receive
-        for (name, spec), count in zip(self._tables.items(), request.pushed, strict=True):
-            if count == ABSENT:
+        self._keys_due = Transfers() if lazily else None
+        for name in filter(self._pushed_keys.__contains__, pushed):
+            if (pull := self.pushed_pulls[name]) == NO_PULL:
+                self.pushed_keys[name] = self._receive_keys(self._pushed_keys[name], pushed[name])
+            else:
+                self._pushed[name] = self._located[name, pull]
+        piece_sizes = iter(request.piece_sizes)
+        for name, count in pulled.items():
+            if name in self._dense_pieces:
+                self._owed[name] = list(self._dense_pieces[name])
                 continue
-            if spec.sparse:
-                self.grads[name] = self._grads[name].empty(count, spec.width)
-                receive(self.grads[name], self.rank, due, self._codecs.get(name))
-                continue
-            self.grads[name] = self._grads[name].empty(count)
-            for piece in self.pieces[name]:
-                own = due
-                if lazily:
-                    own = self._pieces_due[name, piece.start] = Transfers()
-                receive(self.grads[name][piece], self.rank, own, self._codecs.get(name))
-        for name, count in zip(self._tables, request.pulled, strict=True):
-            if count != ABSENT:
-                self._owed.append(name)
-                if name in self._keys:
-                    self.keys[name] = self._keys[name].empty(count)
-                    receive(self.keys[name], self.rank, due)
+            self._keys[name] = self._receive_keys(self._pulled_keys[name], count)
+            pieces = slices([next(piece_sizes) for _ in range(request.pieces)])
+            (buffers := self._numbers[name, request.pull]).rotate()
+            self._located[name, request.pull] = Located(buffers[0].empty(count), pieces)
+            self._owed[name] = list(pieces)
+        for name, count in pushed.items():
+            self._receive_grads(name, count, lazily)
 
-    def await_piece(self, name: str, start: int) -> None:
-        if due := self._pieces_due.pop((name, start), None):
+    def piece_counts(self, name: str) -> list[int]:
+        """In how many pieces this table's gradient comes, and its weights go back, if they do."""
+        both = self._pushed_pieces(name) if name in self.grads else None, self._owed.get(name)
+        return [len(pieces) for pieces in both if pieces]
+
+    def await_part(self, name: str, part: int, parts: int) -> None:
+        """For one of so many equal shares of the gradient's pieces."""
+        if self._keys_due and name in self._pulled_keys:
+            self._transport.wait(self._keys_due, "a worker's keys")
+            self._keys_due = None
+        for due in _share(self._pieces_due.get(name, []), part, parts):
             self._transport.wait(due, "a worker's gradients")
 
     def await_request(self) -> None:
-        while self._pieces_due:
-            self.await_piece(*next(iter(self._pieces_due)))
-        if self._rest_due:
-            self._transport.wait(self._rest_due, "a worker's gradients and keys")
-            self._rest_due = None
+        for due in (self._keys_due, *(due for own in self._pieces_due.values() for due in own)):
+            if due:
+                self._transport.wait(due, "a worker's gradients and keys")
+        self._keys_due, self._pieces_due = None, {}
 
-    def pushed_rows(self, name: str) -> Reader:
-        """Those that its gradient of a sparse table belongs to."""
-        return self.readers[name, self.pushed_pulls[name]]
+    def pushed_part(self, name: str, part: int, parts: int) -> slice:
+        return joined(_share(self._pushed_pieces(name), part, parts))
 
-    def return_piece(self, name: str, piece: slice) -> None:
-        """Send dense weights ahead of the reply, if it pulls them. They must come in order."""
-        if name in self._owed:
-            self._send(self._store.dense[name].weights[piece])
+    def pushed_rows(self, name: str) -> Array:
+        """The numbers of the rows that its gradient of a sparse table belongs to."""
+        if name in self._pushed:
+            return self._pushed[name].numbers
+        self._readers[name, NO_PULL].locate(self.pushed_keys[name])
+        return self._readers[name, NO_PULL].numbers
+
+    def return_part(self, name: str, parts_left: int) -> None:
+        """Send the next share of a table's weights ahead of the reply, if it pulls them."""
+        if owed := self._owed.get(name):
+            due = len(owed) // parts_left
+            self._send_weights(name, owed[:due])
+            del owed[:due]
             self._transport.post()
-            if piece == self.pieces[name][-1]:
-                self._owed.remove(name)
 
     def reply(self, turn: int, changed: Mapping[str, Array]) -> None:
         """`changed` holds the keys that a trade sends back, in table order."""
-        flags = self.request.flags
         self._reply[:] = [turn, *(len(changed.get(name, ())) for name in self._tables)]
         self._transport.send_header(self._reply, self.rank, self.transfers)
-        for name in self._owed:
-            if name in self._store.dense:
-                weights = self._store.dense[name].weights
-                # A synchronous update needs this worker's next push, so it cannot overtake these.
-                if not self._synchronous:
-                    weights, live = self._copies[name].empty(len(weights)), weights
-                    weights[:] = live
-                for piece in self.pieces[name]:
-                    self._send(weights[piece])
-            elif Flag.TRADE not in flags:
-                reader = self.readers[name, self.request.pull]
-                self._send(reader.read(self.keys[name], create=Flag.TRAIN in flags))
+        for name, pieces in self._owed.items():
+            if pieces:
+                self._send_weights(name, pieces)
         for name, keys in changed.items():
             self._send(keys)
-            self._send(self.readers[name, NO_PULL].read(keys, create=False))
+            self._send(self._readers[name, NO_PULL].read(keys, create=False))
         self._transport.post()
+
+    def _pushed_pieces(self, name: str) -> list[slice]:
+        if name in self._pushed:
+            return self._pushed[name].pieces
+        return self._dense_pieces.get(name) or [slice(0, len(self.grads[name]))]
+
+    def _receive_keys(self, buffer: Buffer, count: int) -> Array:
+        keys = buffer.empty(count)
+        self._transport.receive(keys, self.rank, self._keys_due or self.transfers)
+        return keys
+
+    def _receive_grads(self, name: str, count: int, lazily: bool) -> None:
+        shape = (count, self._tables[name].width) if self._tables[name].sparse else (count,)
+        self.grads[name] = grads = self._grads[name].empty(*shape)
+        pieces = self._pushed_pieces(name)
+        dues = [Transfers() if lazily else self.transfers for _ in pieces]
+        if lazily:
+            self._pieces_due[name] = dues
+        for piece, due in zip(pieces, dues, strict=True):
+            self._transport.receive(grads[piece], self.rank, due, self._codecs.get(name))
+
+    def _send_weights(self, name: str, pieces: list[slice]) -> None:
+        if name in self._store.dense:
+            weights = self._store.dense[name].weights
+            # A synchronous update needs this worker's next push, so it cannot overtake these.
+            if not self._synchronous:
+                weights, live = self._weights[name].empty(len(weights)), weights
+                weights[:] = live
+        else:
+            table, keys, own = self._store.sparse[name], self._keys[name], joined(pieces)
+            numbers = self._located[name, self.request.pull].numbers[own]
+            locate = table.find_or_insert if Flag.TRAIN in self.request.flags else table.find
+            locate(keys[own], numbers)
+            weights = self._weights[name].empty(len(keys), table.spec.width)
+            table.read(numbers, weights[own])
+        for piece in pieces:
+            self._send(weights[piece])
 
     def _send(self, array: Array) -> None:
         self._transport.send(array, self.rank, self.transfers)
+
+
+def _share(pieces: list[Item], part: int, parts: int) -> list[Item]:
+    return pieces[len(pieces) * part // parts : len(pieces) * (part + 1) // parts]

@@ -1,6 +1,6 @@
 """The server's loop. Its three kinds differ in when a push is applied and a reply released."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 from psbench.cluster.codecs import Codec
@@ -64,7 +64,8 @@ class Server:
         self._arriving: list[Peer] = []  # their arrays are on the way
         self._unapplied: list[Peer] = []
         self._unanswered: list[Peer] = []
-        self._training = list(self.peers)  # those that have not flushed
+        self._clocks = Counter({0: workers})  # of the workers that have not flushed
+        self._pushed = 0  # how many of those have a push that is not applied
         self._updates = 0
         self.order = deque[int](maxlen=_ORDER_KEPT)  # whose pushes it applied last, for the checks
         self._next_turn = workers  # each worker's first turn is its own rank
@@ -109,25 +110,28 @@ class Server:
             self._listener.listen(peer.header, peer.rank)
             return
         self._unanswered.append(peer)
-        if Flag.STEP in peer.request.flags:
+        slowest, flags = min(self._clocks), peer.request.flags
+        self._clocks -= Counter([peer.clock])
+        if Flag.STEP in flags:
             peer.clock += 1
             self._unapplied.append(peer)
-        if Flag.FLUSH in peer.request.flags:
-            self._training.remove(peer)
-        if self._unapplied and (
-            not self._synchronous or set(self._training) <= set(self._unapplied)
-        ):
+        if Flag.FLUSH not in flags:
+            self._clocks[peer.clock] += 1
+        self._pushed += Flag.STEP in flags and Flag.FLUSH not in flags
+        if self._unapplied and (not self._synchronous or self._pushed == self._clocks.total()):
             self._apply()
-        if self._training:
-            limit = min(other.clock for other in self._training) + self._bound
+        if self._clocks:
+            limit = min(self._clocks) + self._bound
+            # Others can have become ready only if the slowest has moved.
+            waiting = [peer] if min(self._clocks) == slowest else self._unanswered
             ready = [
                 p
-                for p in self._unanswered
-                if p.clock <= limit and Flag.FLUSH not in p.request.flags
+                for p in waiting
+                if p.clock + p.request.ahead <= limit and Flag.FLUSH not in p.request.flags
             ]
         else:
             ready = list(self._unanswered)
-            self._training, self._next_turn = list(self.peers), len(self.peers)
+            self._clocks, self._next_turn = Counter({0: len(self.peers)}), len(self.peers)
             for other in self.peers:
                 other.clock = 0
         for other in ready:
@@ -137,8 +141,8 @@ class Server:
         self.meter.enter("update")
         # In rank order, so that rounding does not depend on who came first.
         peers, self._unapplied = sorted(self._unapplied, key=lambda peer: peer.rank), []
-        first = peers[0]
-        version = first.versions.get(max(first.pushed_pulls.values(), default=0), 0)
+        first, self._pushed = peers[0], 0
+        version = first.versions.get(max([*first.pushed_pulls.values(), 0]), 0)
         self.meter.applied(sum(peer.request.steps for peer in peers), self._updates - version)
         self.order.extend(peer.rank for peer in peers)
         self._updates += 1

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from psbench.data.batch import Batch
 from psbench.models.base import Model
 from psbench.strategies.base import Pull, Strategy
 from psbench_kernels import Array
+
+Step = TypeVar("Step")
 
 _EVALUATION_BATCH = 1024
 
@@ -45,10 +47,14 @@ def train(
 def _pulled(
     strategy: Strategy, model: Model, batches: Iterable[Batch]
 ) -> Iterator[tuple[Batch, Pull]]:
-    """Each batch with its pull, of which the strategy has as many open as it wants."""
-    opened: deque[tuple[Batch, Pull]] = deque()
-    for batch in batches:
-        opened.append((batch, strategy.pull(model.keys(batch))))
+    return held_back(((batch, strategy.pull(model.keys(batch))) for batch in batches), strategy)
+
+
+def held_back(opening: Iterable[Step], strategy: Strategy) -> Iterator[Step]:
+    """Steps that each open a pull, so late that the strategy has as many open as it wants."""
+    opened: deque[Step] = deque()
+    for step in opening:
+        opened.append(step)
         if len(opened) == strategy.lookahead:
             yield opened.popleft()
     yield from opened

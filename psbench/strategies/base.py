@@ -90,8 +90,10 @@ class Pull:
     keys must not change.
     """
 
-    def __init__(self, strategy: "Strategy", keys: Mapping[str, Array], train: bool) -> None:
-        self.keys, self.train, self.open = keys, train, True
+    def __init__(
+        self, strategy: "Strategy", keys: Mapping[str, Array], train: bool, joins: bool = False
+    ) -> None:
+        self.keys, self.train, self.joins, self.open = keys, train, joins, True
         self._strategy = strategy
         self._id: int | None = None
         self._params: Params | None = None
@@ -103,7 +105,8 @@ class Pull:
         It is the lowest that no other pull of its tables holds, so that buffers are reused.
         """
         if self._id is None:
-            taken = {other._id for other in self._others() if other.keys.keys() & self.keys.keys()}
+            tables = self.keys.keys() or {""}
+            taken = {other._id for other in self._others() if tables & (other.keys.keys() or {""})}
             self._id = min(set(range(len(taken) + 1)) - taken)
         return self._id
 
@@ -210,6 +213,12 @@ class Strategy(ABC):
     def pull(self, keys: Mapping[str, Array], train: bool = True) -> Pull:
         """Ask for the dense weights and these rows. Unless `train`, a missing row reads as 0."""
         self.open_pulls.append(pull := Pull(self, keys, train))
+        self.start_pull(pull)
+        return pull
+
+    def pull_dense(self, train: bool = True) -> Pull:
+        """The dense weights for the next step, whose rows may have been asked for already."""
+        self.open_pulls.append(pull := Pull(self, {}, train, joins=train))
         self.start_pull(pull)
         return pull
 

@@ -1,18 +1,22 @@
 """As downpour, but each worker keeps copies of hot rows, and sums their gradients.
 
 A cached row is fetched, and its sum pushed, at least once in every `cache_steps` steps. The
-servers know nothing of the cache. A flush pushes all sums and empties it.
+sums travel with their keys, so the servers know nothing of the cache. A flush pushes all sums and
+empties it.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
+
+import numpy as np
 
 from psbench.config import Option
 from psbench.ps import Flag
-from psbench.strategies.base import Interval, Job, Pull, Strategy, Turn
+from psbench.strategies.base import Interval, Job, Pull, Strategy
 from psbench.strategies.downpour import Downpour
 from psbench.tables.cache import Lookup, RowCache
+from psbench.tables.keys import slices
 from psbench.tables.spec import NO_PULL, Params, Push
 from psbench_kernels import Array
 
@@ -36,63 +40,61 @@ class Cached(Downpour):
         size_bytes = self.options["cache_mb"] * 10**6 // max(len(tables), 1)
         bound = self.options["cache_steps"]
         self._caches = {t.name: RowCache(t, job.backend, size_bytes, bound) for t in tables}
-        # By table, the last pull that went through its cache, and what that pull fetched.
-        self._lookups: dict[str, tuple[Pull, Lookup]] = {}
-        self._fetched: dict[str, Params] = {}
+        self._lookups: dict[tuple[str, int], Lookup] = {}  # by table and pull id
         self._last_step = Push({}, samples=0, lr_scale=1.0)  # that was not skipped
 
-    def next_turn(self) -> Turn:
-        if self._turn is None and self.open_pulls:  # the turn comes with a pull's reply
-            self.open_pulls[-1].wait()
-        return super().next_turn()
-
-    def start_pull(self, pull: Pull) -> None:
-        if not pull.train:  # otherwise the steps before its wait still change the cache
-            super().start_pull(pull)
-
-    def keys_to_fetch(self, pull: Pull) -> Mapping[str, Array]:
+    def keys_to_fetch(self, pull: Pull, ahead: int) -> Mapping[str, Array]:
         keys = dict(pull.keys)
-        for name in self._caches.keys() & keys.keys() if pull.train else ():
-            if not self._in_use(name):
-                self._lookups[name] = pull, self._caches[name].look_up(keys[name])
-                keys[name] = self._lookups[name][1].wanted
+        for name in self._cached(pull):
+            lookup = self._caches[name].look_up(keys[name], pull.id, ahead)
+            self._lookups[name, pull.id], keys[name] = lookup, lookup.keys[lookup.missed]
         return keys
 
     def finish_pull(self, pull: Pull) -> Params:
-        fetched = super().finish_pull(pull)
+        params = super().finish_pull(pull)
         self.meter.switch("pull")
-        rows, keys = dict(fetched.rows), dict(fetched.keys)
-        for name, (user, lookup) in self._lookups.items():
-            if user is pull:
-                rows[name], keys[name] = self._caches[name].rows(lookup, rows[name]), lookup.keys
-                self._fetched[name] = fetched
-        return Params(fetched.dense, rows, keys)
+        rows, keys = dict(params.rows), dict(params.keys)
+        for name in self._cached(pull):
+            (lookup := self._lookups[name, pull.id]).fill(rows[name])
+            rows[name], keys[name] = lookup.rows, lookup.keys
+        return Params(params.dense, rows, keys)
 
     def commit(self, push: Push) -> None:
         self.send_unsent()  # it may hold the caches' last gradients
-        grads = dict(push.grads)
-        for name in filter(self._in_use, push.grads):
-            (user, lookup), fetched = self._lookups[name], self._fetched[name]
-            if user.id != push.pulls.get(name, 0):
-                continue
-            if math.isnan(push.lr_scale):  # the servers will skip this step
-                del grads[name]
-            else:
-                rows, keys = fetched.rows[name], fetched.keys[name]
-                grads[name] = self._caches[name].commit(lookup, rows, keys, grads[name])
-        if not math.isnan(push.lr_scale) and push.samples:
-            self._last_step = push._replace(grads={}, steps=0)
-        super().commit(push._replace(grads=grads))
+        if math.isnan(push.lr_scale) or not push.samples:  # the servers will skip this step
+            rest = {name: grad for name, grad in push.grads.items() if name not in self._caches}
+            super().commit(push._replace(grads=rest))
+            return
+        self._last_step = push._replace(grads={}, steps=0)
+        leaving = {
+            name: cache.commit(
+                self._lookups.get((name, push.pulls.get(name, 0))), push.grads.get(name)
+            )
+            for name, cache in self._caches.items()
+        }
+        super().commit(self._with(push, leaving))
 
     def finish(self, flags: Flag) -> None:
-        drained = {name: cache.drain() for name, cache in self._caches.items()}
-        if keys := {name: own for name, (own, _) in drained.items() if len(own)}:
-            reply = self.client.request(Flag.TRAIN, self.unsent, NO_PULL, keys)
-            rows = self.client.wait(reply).params.rows
-            sums = {name: self._caches[name].merged(drained[name][1], rows[name]) for name in keys}
-            self.unsent = self._last_step._replace(grads=sums, pulls=dict.fromkeys(sums, NO_PULL))
+        drained = {name: [cache.drain()] for name, cache in self._caches.items()}
+        if any(len(keys) for [(keys, _)] in drained.values()):
+            self.send_unsent()
+            self.unsent = self._with(self._last_step, drained)
         super().finish(flags)
 
-    def _in_use(self, name: str) -> bool:
-        """A cache serves one pull at a time. Another that overlaps it fetches all its rows."""
-        return name in self._lookups and self._lookups[name][0].open
+    def _cached(self, pull: Pull) -> Iterable[str]:
+        return self._caches.keys() & pull.keys.keys() if pull.train else ()
+
+    def _with(self, push: Push, leaving: Mapping[str, list[tuple[Array, Array]]]) -> Push:
+        """With these keys' gradients in place of the cached tables'."""
+        grads = {name: grad for name, grad in push.grads.items() if name not in leaving}
+        for name, parts in leaving.items():
+            keys = np.concatenate([own for own, _ in parts])
+            if len(keys):
+                values, inverse = self.client.deal(name, keys).rows
+                grads[name] = total = np.zeros_like(values)  # the last may be in flight
+                places = slices([len(own) for own, _ in parts])
+                for (_, sums), place in zip(parts, places, strict=True):
+                    self.backend.kernels.merge(
+                        sums[:, None], inverse[place], None, None, 1.0, total
+                    )
+        return push._replace(grads=grads, pulls={**push.pulls, **dict.fromkeys(leaving, NO_PULL)})

@@ -18,7 +18,7 @@ from psbench.ps.client import Reply
 from psbench.ps.peer import Peer
 from psbench.ps.server import Server
 from psbench.strategies.base import Interval, Job, Pull, Turn
-from psbench.strategies.parameter_server import AsynchronousServer
+from psbench.strategies.parameter_server import ParameterServer
 from psbench.tables.keys import Deduplicator
 from psbench.tables.spec import NO_PULL, Contents, Params, Push
 from psbench.tables.store import Store
@@ -46,9 +46,8 @@ class ChangesServer(Server):
             if name in self.store.dense:
                 self.store.dense[name].weights += delta
                 continue
-            peer.readers[name, NO_PULL].locate(peer.keys[name])
-            peer.readers[name, NO_PULL].add(delta)
-            keys = peer.keys[name].copy()
+            self.store.sparse[name].add(peer.pushed_rows(name), delta)
+            keys = peer.pushed_keys[name].copy()
             for unseen in self._unseen:
                 unseen[name].append(keys)
 
@@ -74,7 +73,8 @@ class ChangesServer(Server):
         return Deduplicator(self.backend)
 
 
-class Geo(AsynchronousServer):
+class Geo(ParameterServer):
+    synchronous = False
     server_class = ChangesServer
     sends_gradients, delays_dense = False, True
     defaults: ClassVar = {
@@ -142,11 +142,11 @@ class Geo(AsynchronousServer):
 
     def _exchange(self, flags: Flag) -> Reply:
         self.meter.switch("push")
-        keys, deltas = self._deltas() if self._steps_since else ({}, {})
-        push = (
-            Push(deltas, samples=1, lr_scale=1.0, steps=self._steps) if self._steps_since else None
-        )
-        reply, changed = self.client.trade(flags, push, keys, self.dense)
+        push = None
+        if self._steps_since:
+            pulls = dict.fromkeys(self._own.sparse, NO_PULL)
+            push = Push(self._deltas(), samples=1, lr_scale=1.0, steps=self._steps, pulls=pulls)
+        reply, changed = self.client.trade(flags, push, self.dense)
         self._noted.clear()
         self._steps, self._steps_since, self._in_touch = 0, 0, True
         self.meter.switch("update")
@@ -165,25 +165,21 @@ class Geo(AsynchronousServer):
             base_rows.add(weights)
         return reply
 
-    def _deltas(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The touched keys, and d for every table. It moves the base."""
-        keys, deltas, workers = {}, {}, self.workers.size
+    def _deltas(self) -> dict[str, Array]:
+        """d for every table. It moves the base."""
+        deltas, workers = {}, self.workers.size
         for name, table in self._own.dense.items():
             deltas[name] = (table.weights - self._base.dense[name].weights) / workers
             self._base.dense[name].weights += deltas[name]
         for name, touched in self._touched.items():
             if touched:
-                keys[name] = self.client.deal(
-                    name, NO_PULL, self.backend.xp.concatenate(touched)
-                ).keys
-                deltas[name] = delta = self._own.readers[name, NO_PULL].read(
-                    keys[name], create=True
-                )
-                delta -= self._base.readers[name, NO_PULL].read(keys[name], create=True)
+                keys = self.client.deal(name, self.backend.xp.concatenate(touched)).keys
+                deltas[name] = delta = self._own.readers[name, NO_PULL].read(keys, create=True)
+                delta -= self._base.readers[name, NO_PULL].read(keys, create=True)
                 delta[:, self._own.sparse[name].spec.counts :] /= workers  # counts go whole
                 self._base.readers[name, NO_PULL].add(delta)
                 touched.clear()
-        return keys, deltas
+        return deltas
 
     @staticmethod
     def amounts(sizes: Sizes, at: Layout) -> Amounts:

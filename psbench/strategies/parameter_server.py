@@ -2,9 +2,11 @@
 its gradients and next keys go out, and the weights come back."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from psbench.config import Option
 from psbench.ps import Flag, piece_count
 from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
@@ -40,13 +42,23 @@ class ParameterServer(Strategy):
     def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
         return cls.synchronous
 
+    @classmethod
+    def steps_ahead(cls, options: Mapping[str, Any]) -> int:
+        """How many steps compute between the start of a pull and its use."""
+        return 0
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         codecs = job.codecs() if self.sends_gradients else {}
-        transport = job.transport(job.team.members)
+        self._transport = transport = job.transport(job.team.members)
         self.client = Client(
-            job.tables, job.backend, transport, codecs, self.workers.size, self.synchronous
+            *(job.tables, job.backend, transport, codecs, job.team),
+            *(job.hyperparameters, self.synchronous),
         )
+        self._ahead = self.steps_ahead(self.options)
+        self.lookahead = 1 + self._ahead
+        if self._ahead and job.team.link_bytes_per_s < math.inf and job.backend.on_host:
+            transport.progress = self.workers.progress()
         dense = [table for table in job.tables if not table.sparse]
         self.dense = {table.name: job.backend.xp.empty(table.width, table.dtype) for table in dense}
         if self.workers.rank == 0:
@@ -60,26 +72,36 @@ class ParameterServer(Strategy):
         self._arrived: dict[Pull, Params] = {}
         self._partial_steps, self._pushed_early = job.partial_steps, set[str]()
         self._cancelled = False
-        self._turn: int | Reply | None = self.workers.rank
+        self._coming_turns = self._first_turns()
+        self._dense_pull = 0  # the id of the pull that brought the dense weights
 
     def next_turn(self) -> Turn:
         if self.synchronous:
             return super().next_turn()
         # The first server deals out batches, so a slow worker simply gets fewer. Each pull
-        # fetches the turn after its own, which therefore costs no message.
-        turn, self._turn = self._turn, None
-        assert turn is not None, "each turn needs a pull"
-        return Turn(self.client.wait(turn).turn if isinstance(turn, Reply) else turn)
+        # fetches a later turn, which therefore costs no message.
+        assert self._coming_turns, "each turn needs a pull"
+        turn = self._coming_turns.popleft()
+        if isinstance(turn, Reply):
+            turn = self.client.wait(turn).turn + self._ahead * self.workers.size
+        return Turn(turn)
 
     def start_pull(self, pull: Pull) -> None:
-        if not self.synchronous:  # otherwise a step might end before the wait, and outdate the rows
+        # Under a synchronous strategy, a step might end before the wait, and outdate the rows.
+        if not (self.synchronous or self._joins(pull)):
             self._request(pull)
 
     def finish_pull(self, pull: Pull) -> Params:
         if pull not in self._replies and pull not in self._arrived:
-            self._request(pull)
+            if not self._joins(pull):
+                self._request(pull)
+            else:
+                if not self._arrived:
+                    self._receive_oldest()
+                self._arrived[pull] = Params({}, {}, {})
         while pull not in self._arrived:
             self._receive_oldest()
+        self._keep_moving()
         return self._arrived.pop(pull)._replace(dense=self.dense)
 
     def start_push(self, name: str, grads: Array, samples: int) -> None:
@@ -96,7 +118,8 @@ class ParameterServer(Strategy):
         self.stale |= self.dense.keys() & (push.grads if self._partial_steps else self.dense)
         rest = {name: grad for name, grad in push.grads.items() if name not in self._pushed_early}
         self._pushed_early.clear()
-        self.send_later(push._replace(grads=rest, replaces_early=self._cancelled))
+        pulls = push.pulls or dict.fromkeys(self.dense, self._dense_pull)  # for their staleness
+        self.send_later(push._replace(grads=rest, pulls=pulls, replaces_early=self._cancelled))
         self._cancelled = False
 
     def flush(self) -> None:
@@ -111,7 +134,7 @@ class ParameterServer(Strategy):
         self.client.wait(self.client.request(flags, self.unsent))
         while self._replies:
             self._receive_oldest()
-        self.unsent, self.stale, self._turn = None, set(self.dense), self.workers.rank
+        self.unsent, self.stale, self._coming_turns = None, set(self.dense), self._first_turns()
 
     def send_later(self, push: Push) -> None:
         self.send_unsent()  # after a step without a pull
@@ -135,27 +158,45 @@ class ParameterServer(Strategy):
                 self._spares[name].append(self.dense[name])
                 self.dense[name] = weights
 
-    def keys_to_fetch(self, pull: Pull) -> Mapping[str, Array]:
+    def keys_to_fetch(self, pull: Pull, ahead: int) -> Mapping[str, Array]:
         return pull.keys
+
+    def close(self) -> None:
+        if self._transport.progress:
+            self._transport.progress.close()
+
+    def _first_turns(self) -> deque[int | Reply]:
+        return deque(self.workers.rank + n * self.workers.size for n in range(1 + self._ahead))
+
+    def _joins(self, pull: Pull) -> bool:
+        """Whether it takes the dense weights of a pull that was opened ahead, and asks nothing."""
+        return pull.joins and bool(self._ahead and self._replies)
+
+    def _keep_moving(self) -> None:
+        if self._replies:
+            self._transport.keep_moving(next(reversed(self._replies.values())).transfers)
 
     def _request(self, pull: Pull) -> None:
         flags = Flag.TRAIN if pull.train else Flag(0)
-        if self._turn is None:
+        if len(self._coming_turns) <= self._ahead:
             flags |= Flag.TURN
         dense = {n: self.dense[n] for n in self.stale} if pull.alone else self.spares(self.stale)
-        keys = self.keys_to_fetch(pull)
-        self._replies[pull] = self.client.request(flags, self.unsent, pull.id, keys, dense)
+        ahead = min(self._ahead, len(self._replies) + len(self._arrived))
+        keys = self.keys_to_fetch(pull, ahead)
+        self._replies[pull] = self.client.request(flags, self.unsent, pull.id, keys, dense, ahead)
         self.unsent, self.stale = None, set()
-        if self._turn is None:
-            self._turn = self._replies[pull]
+        if Flag.TURN in flags:
+            self._coming_turns.append(self._replies[pull])
+        if ahead:
+            self._keep_moving()
 
     def _receive_oldest(self) -> None:
         pull = next(iter(self._replies))
         reply = self.client.wait(self._replies.pop(pull))
         self.take_up(reply)
         self._arrived[pull] = reply.params
-        if self._turn is reply:
-            self._turn = reply.turn
+        if reply.params.dense:
+            self._dense_pull = pull.id
 
 
 class SynchronousServer(ParameterServer):
@@ -183,6 +224,16 @@ class AsynchronousServer(ParameterServer):
     """A server applies each push as it arrives, and replies at once."""
 
     synchronous = False
+    defaults: ClassVar = {
+        "pull_ahead": Option(
+            1, "Steps that an asynchronous worker computes while a pull travels.", least=0, most=16
+        )
+    }
+
+    @classmethod
+    def steps_ahead(cls, options: Mapping[str, Any]) -> int:
+        bound = cls.lead_bound(options)  # which a pull from further ahead could never meet
+        return options["pull_ahead"] if bound is None else min(options["pull_ahead"], bound)
 
     @staticmethod
     def amounts(sizes: Sizes, at: Layout) -> Amounts:

@@ -1,10 +1,11 @@
 """A worker's copies of hot rows, and the gradients that it has summed for them.
 
-The cache is a ring with one segment for each step of its bound. A step fills one segment with the
-most used of the rows that it fetched. When the ring comes round, that segment's rows are too old:
-those with gradients are fetched again, so that their sums can leave with that pull's push.
+Rows enter a ring in the order in which they were fetched, and leave at its other end when they get
+too old or the ring is full. A row's sum leaves with it. So within the bound a row travels once each
+way, however often it is used.
 """
 
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -15,23 +16,22 @@ from psbench.tables.spec import Rows, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.hashing import GOLDEN, shard_of
 
-# A row is exchanged early once so many samples have used it. The hottest rows all move the
-# prediction one way, and would overshoot together if each step did not see them move.
+# A row leaves early once so many samples have used it. The hottest rows all move the prediction
+# one way, and would overshoot together if each step did not see them move.
 _MOST_USES = 32
-_HINTS_A_ROW = 4  # a key whose hint another has taken is only fetched again
+_HINTS_A_ROW = 16  # a key whose hint another has taken is only fetched again
 
 
 class Lookup(NamedTuple):
-    """One pull, split into what the cache has and what must be fetched."""
+    """One pull, split into what the cache had and what must be fetched."""
 
     keys: Array  # distinct
-    inverse: Array
-    uses: Array  # of each key
-    slots: Array  # of each key, or -1 if it is fetched
+    rows: Rows
     missed: Array  # the places of the keys that are fetched
-    due: Array  # the slots whose sums leave with this step. The first `overused` stay cached.
-    overused: int
-    wanted: Array  # the keys of `missed`, and then those of `due`
+    step: int  # how many steps had ended when they were asked for
+
+    def fill(self, fetched: Rows) -> None:
+        self.rows.values[self.missed] = fetched.values.take(fetched.inverse, axis=0)
 
 
 class RowCache:
@@ -39,91 +39,87 @@ class RowCache:
 
     def __init__(self, spec: TableSpec, backend: Backend, size_bytes: int, bound: int) -> None:
         self._kernels, self._width, self._bound = backend.kernels, spec.width, bound
-        self._per_step = max(1, size_bytes // self.row_bytes(spec) // bound)
-        capacity = self._per_step * bound
+        capacity = max(1, size_bytes // self.row_bytes(spec))
         self._weights, self._sums = (np.zeros((capacity, spec.width), spec.dtype) for _ in range(2))
         self._keys = np.zeros(capacity, np.uint64)
-        self._uses = np.zeros(capacity, np.int32)  # since the row was fetched
-        self._filled = np.zeros(capacity, bool)
+        self._uses = np.zeros(capacity, np.uint8)  # since the row was fetched; 0 once it has left
         self._hints = np.zeros(_HINTS_A_ROW * capacity, np.int32)  # by a key's hash, its slot
-        self._steps = 0
-        self._deduplicator = Deduplicator(backend)
-        self._values, self._outgoing = Buffer(backend, spec.dtype), Buffer(backend, spec.dtype)
+        # How many rows have ever entered and left; and of those that are inside, each group's
+        # step and end.
+        self._entered = self._left = self._steps = 0
+        self._groups: deque[tuple[int, int]] = deque()
+        self._scratch: dict[int, tuple[Deduplicator, Buffer]] = defaultdict(
+            lambda: (Deduplicator(backend), Buffer(backend, spec.dtype))
+        )
 
     @staticmethod
     def row_bytes(spec: TableSpec) -> int:
-        return 2 * spec.width * np.dtype(spec.dtype).itemsize + 8 + 4 + 1 + 4 * _HINTS_A_ROW
+        return 2 * spec.width * np.dtype(spec.dtype).itemsize + 8 + 1 + 4 * _HINTS_A_ROW
 
-    def look_up(self, occurrences: Array) -> Lookup:
-        """The result lasts until the next call."""
-        oldest = self._oldest()
-        keys, inverse = self._deduplicator.distinct(occurrences)
-        uses = np.bincount(inverse, minlength=len(keys))
-        slots = self._hints[self._hash(keys)].astype(np.int64)
-        known = self._filled[slots] & (self._keys[slots] == keys)
-        known &= (slots < oldest.start) | (slots >= oldest.stop)
-        hit = known & (self._uses[slots] + uses <= _MOST_USES)
-        overused, missed = slots[known & ~hit], np.flatnonzero(~hit)
-        due = np.concatenate([overused, oldest.start + np.flatnonzero(self._uses[oldest])])
-        wanted = np.concatenate([keys[missed], self._keys[due]])
-        return Lookup(
-            keys, inverse, uses, np.where(hit, slots, -1), missed, due, len(overused), wanted
-        )
+    def look_up(self, occurrences: Array, pull: int, ahead: int) -> Lookup:
+        """For the step that comes after so many others. It lasts until the pull's id is reused."""
+        deduplicator, buffer = self._scratch[pull]
+        keys, inverse = deduplicator.distinct(occurrences)
+        slots = self._slots(keys)
+        if too_old := self._end_of_old(self._steps + ahead) - self._left:
+            slots[(slots - self._left) % len(self._keys) < too_old] = -1
+        values = buffer.empty(len(keys), self._width)
+        self._kernels.gather(self._weights, slots, values)
+        return Lookup(keys, Rows(values, inverse), np.flatnonzero(slots < 0), self._steps)
 
-    def rows(self, lookup: Lookup, fetched: Rows) -> Rows:
-        values = self._values.empty(len(lookup.keys), self._width)
-        self._kernels.gather(self._weights, lookup.slots, values)
-        values[lookup.missed] = fetched.values[fetched.inverse[: len(lookup.missed)]]
-        return Rows(values, lookup.inverse)
-
-    def commit(self, lookup: Lookup, fetched: Rows, fetched_keys: Array, grads: Array) -> Array:
-        """Ends a step. Returns the gradients of the fetched rows, which last until the next."""
-        due, missed = lookup.due, lookup.missed
-        leaving = np.concatenate([grads[missed], self._sums[due]])
-        outgoing = self.merged(leaving, fetched)
-        heat = np.concatenate([lookup.uses[missed], self._uses[due]])
-        heat = np.bincount(fetched.inverse, heat, len(fetched_keys))
-        self._sums[due], self._uses[due] = 0, 0
-
-        hits = np.flatnonzero(lookup.slots >= 0)
-        slots = lookup.slots[hits]
-        self._add(grads[hits], slots.astype(np.int32), self._sums)
-        self._uses[slots] += lookup.uses[hits].astype(np.int32)
-
-        staying = fetched.inverse[len(missed) : len(missed) + lookup.overused]
-        self._weights[due[: lookup.overused]], heat[staying] = fetched.values[staying], 0
-        hottest = np.argsort(-heat)[: self._per_step]
-        hottest = hottest[heat[hottest] > 0]
-        self._admit(fetched_keys[hottest], fetched.values[hottest])
+    def commit(self, lookup: Lookup | None, grads: Array | None) -> list[tuple[Array, Array]]:
+        """Ends a step. Returns the keys and gradients that must leave now. Keys may repeat."""
         self._steps += 1
-        return outgoing
+        leaving = [] if lookup is None or grads is None else self._take_in(lookup, grads)
+        return [*leaving, self._release_to(self._end_of_old(self._steps))]
 
     def drain(self) -> tuple[Array, Array]:
-        """Forgets all rows. Returns the keys that have sums, which may repeat, and those sums."""
-        due = np.flatnonzero(self._uses)
-        keys, sums = self._keys[due], self._sums[due]
-        self._sums[due], self._uses[due], self._filled[:] = 0, 0, False
-        return keys, sums
+        """Forgets all rows. Returns their keys, which may repeat, and their sums."""
+        return self._release_to(self._entered)
 
-    def merged(self, grads: Array, fetched: Rows) -> Array:
-        """From a gradient for each wanted key, one for each fetched row."""
-        total = self._outgoing.zeros(*fetched.values.shape)
-        self._add(grads, fetched.inverse, total)
-        return total
+    def _take_in(self, lookup: Lookup, grads: Array) -> list[tuple[Array, Array]]:
+        keys, slots = lookup.keys, self._slots(lookup.keys)
+        uses = np.bincount(lookup.rows.inverse, minlength=len(keys))
+        self._kernels.sgd(self._sums, slots, grads, 1.0, -1.0)
+        kept = np.flatnonzero(slots >= 0)
+        total = np.minimum(self._uses[slots[kept]] + uses[kept], _MOST_USES)
+        self._uses[slots[kept]] = total
+        overused = self._release(slots[kept[total == _MOST_USES]])
 
-    def _admit(self, keys: Array, weights: Array) -> None:
-        oldest = self._oldest()
-        taken = slice(oldest.start, oldest.start + len(keys))
-        self._filled[oldest], self._filled[taken] = False, True
-        self._keys[taken], self._weights[taken] = keys, weights
-        self._hints[self._hash(keys)] = np.arange(taken.start, taken.stop)
+        outside, new = slots < 0, lookup.missed
+        fresh = lookup.step + self._bound > self._steps
+        new = new[outside[new] & (uses[new] < _MOST_USES)][: len(self._keys) * fresh]
+        outside[new] = False
+        displaced = self._release_to(self._entered + len(new) - len(self._keys))
+        own = (self._entered + np.arange(len(new))) % len(self._keys)
+        self._keys[own], self._uses[own] = keys[new], uses[new]
+        self._weights[own] = lookup.rows.values.take(new, axis=0)
+        self._sums[own] = grads.take(new, axis=0)
+        self._hints[self._hash(keys[new])] = own
+        self._entered += len(new)
+        self._groups.append((lookup.step, self._entered))
+        return [overused, displaced, (keys[outside], grads[outside])]
 
-    def _oldest(self) -> slice:
-        start = self._steps % self._bound * self._per_step
-        return slice(start, start + self._per_step)
+    def _end_of_old(self, step: int) -> int:
+        """Where the rows end that are too old for this step."""
+        ends = (end for fetched, end in self._groups if fetched + self._bound <= step)
+        return max(self._left, max(ends, default=0))
+
+    def _release_to(self, end: int) -> tuple[Array, Array]:
+        slots = np.arange(self._left, end) % len(self._keys)
+        self._left = max(self._left, end)
+        while self._groups and self._groups[0][1] <= self._left:
+            self._groups.popleft()
+        return self._release(slots[self._uses[slots] > 0])
+
+    def _release(self, slots: Array) -> tuple[Array, Array]:
+        self._uses[slots] = 0
+        return self._keys[slots], self._sums.take(slots, axis=0)
+
+    def _slots(self, keys: Array) -> Array:
+        """Or -1."""
+        slots = self._hints.take(self._hash(keys)).astype(np.int64)
+        return np.where((self._keys.take(slots) == keys) & (self._uses.take(slots) > 0), slots, -1)
 
     def _hash(self, keys: Array) -> Array:
-        return shard_of(keys * GOLDEN, np.uint64(len(self._hints))).astype(np.int64)
-
-    def _add(self, grads: Array, places: Array, out: Array) -> None:
-        self._kernels.merge(grads.reshape(len(grads), 1, self._width), places, None, None, 1.0, out)
+        return shard_of(keys * GOLDEN, np.uint64(len(self._hints))).view(np.int64)

@@ -15,6 +15,11 @@ def slices(sizes: Sequence[int]) -> list[slice]:
     return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
 
 
+def joined(parts: Sequence[slice]) -> slice:
+    """Of consecutive slices."""
+    return slice(parts[0].start, parts[-1].stop)
+
+
 def even_slices(size: int, parts: int) -> list[slice]:
     return [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
 

@@ -65,13 +65,16 @@ class SparseTable:
         """Replace whole rows: weights and state."""
         self._rows[numbers] = rows
 
-    def update(self, numbers: Array, grads: Array, scale: float, step: Step) -> None:
+    def update(
+        self, numbers: Array, grads: Array, scale: float, step: Step, continues: bool = False
+    ) -> None:
+        """It `continues` if the same step has updated other rows already."""
         if not step.number:
             return
         if step.held is not None:
             step.held.append(Held(partial(self.update, numbers, grads), grads, scale))
             return
-        self.updates += 1
+        self.updates += not continues
         if self.spec.optimizer.counts_own_steps:
             step = step._replace(number=self.updates)
         rule = self.spec.ctr or self.spec.optimizer

@@ -167,7 +167,7 @@ class _Model:
         lookups = self._link.lookups
         with_arguments = ((batch, self._arguments_for(batch)) for batch in rows)
         for self._arguments in ahead(with_arguments, itemgetter(1), lambda: lookups):
-            yield self._arguments[0], lookups.strategy.pull({})
+            yield self._arguments[0], lookups.strategy.pull_dense()
 
     def keys(self, batch: data.Batch) -> dict[str, Array]:
         return {}

@@ -36,9 +36,8 @@ class _Scratch:
 
     def __init__(self, backend: HasArrays, dtype: DTypeLike, width: int) -> None:
         self._latest, self._links = Buffer(backend, np.int32), np.empty((3, TILE + 1), np.int32)
-        self.blocks = [
-            Buffer(backend, dtype).zeros(*shape) for shape in ((BLOCK, HIDDEN), (2 * BLOCK, width))
-        ]
+        block = Buffer(backend, dtype).zeros(BLOCK, HIDDEN)
+        self.blocks = block, Buffer(backend, dtype).zeros(2 * BLOCK, width)
 
     def chains(self, rows: int) -> tuple[Array, Array]:
         return self._latest.empty(rows), self._links

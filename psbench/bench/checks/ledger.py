@@ -19,6 +19,7 @@ from psbench.bench.checks.tables import (
     require_same_keys,
 )
 from psbench.cluster.codecs import CODECS, compression
+from psbench.runtime.loop import held_back
 from psbench.runtime.placement import Placement, run_job
 from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.backend import reference_backend
@@ -80,10 +81,9 @@ def check_ledger(placement: Placement) -> str:
     withheld: list[dict[str, Contents]] = []
 
     def work(strategy: Strategy) -> list[str]:
-        for step in range(STEPS):
+        for step, (pull, grads) in enumerate(scripted_pulls(strategy, script)):
             _read(strategy, script.known(step), train=True)
-            keys, grads = script.push(strategy.workers.rank, step)
-            take_step(strategy, keys, {name: sharers * grad for name, grad in grads.items()})
+            take_step(strategy, pull, {name: sharers * grad for name, grad in grads.items()})
         strategy.flush()
         withheld.extend(_gathered(strategy, 1 / sharers if method else 1))
         reading = _digest(_read(strategy, np.unique(script.keys), train=False))
@@ -116,14 +116,19 @@ def check_ledger(placement: Placement) -> str:
     return f"ledger of {pushes} {balance}, with no key lost or doubled"
 
 
-def take_step(strategy: Strategy, keys: Array, grads: Mapping[str, Array]) -> dict[str, Array]:
+def scripted_pulls(strategy: Strategy, script: Script) -> Iterator[tuple[Pull, dict[str, Array]]]:
+    """Each step's pull and gradients. Pulls are opened as far ahead as in a training."""
+    pushes = (script.push(strategy.workers.rank, step) for step in range(STEPS))
+    return held_back(((_pull(strategy, keys, True), grads) for keys, grads in pushes), strategy)
+
+
+def take_step(strategy: Strategy, pull: Pull, grads: Mapping[str, Array]) -> dict[str, Array]:
     """With a sparse gradient for each occurrence of a key. Returns the weights that it read."""
-    backend, pull = strategy.backend, _pull(strategy, keys, train=True)
-    params, read = pull.wait(), _weights(strategy, pull)
+    backend, params, read = strategy.backend, pull.wait(), _weights(strategy, pull)
     dtype = params.dense["dense"].dtype
     merged = {name: backend.to_device(grad.astype(dtype)) for name, grad in grads.items()}
     for name, (values, inverse) in params.rows.items():
-        bags = merged[name].reshape(len(keys), 1, values.shape[1])
+        bags = merged[name].reshape(len(inverse), 1, values.shape[1])
         merged[name] = backend.xp.zeros(values.shape, dtype)
         backend.kernels.merge(bags, inverse, None, None, 1.0, merged[name])
     strategy.push(merged, pull, samples=1)

@@ -61,6 +61,9 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     # The user's rates may be 0 or may diverge; neither says anything about the strategy.
     chosen = plan.but(lr=None, sparse_lr=None, l1=0.0, embedx_threshold=_EMBEDX_THRESHOLD)
     placement, in_step = for_checking(placement, interval=2), placement.kind.synchronous
+    pipelined = bool(placement.options.get("pull_ahead"))  # which makes even a lone worker stale
+    if pipelined:
+        placement = replace(placement, options={**placement.options, "pull_ahead": 0})
     workers = len(placement.team.roles.workers) if in_step else 1
     steps = _unequal_batches(workers, min(placement.batch_size, _LARGEST_BATCH))
     trials = [("a lone worker's weights", "weights", chosen, "float64", steps)]
@@ -99,6 +102,8 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     if mismatches:
         raise mismatches[0]
     who = "equals" if in_step else "a lone worker equals"
+    if pipelined:
+        who = f"without pulling ahead, {who}"
     found = f"{who} one process on the NumPy reference, to {worst:.0e} of its change"
     if plan.task and workers > 1:
         return f"{found}, replaying each worker's batch (not proved: that they equal one batch)"

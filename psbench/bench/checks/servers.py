@@ -18,7 +18,7 @@ from itertools import product
 
 import numpy as np
 
-from psbench.bench.checks.ledger import STEPS, Script, take_step, untrained
+from psbench.bench.checks.ledger import STEPS, Script, scripted_pulls, take_step, untrained
 from psbench.bench.checks.tables import Mismatch, assemble, for_checking
 from psbench.cluster.clock import clock
 from psbench.runtime.placement import Placement, Session, run_job
@@ -46,8 +46,7 @@ def check_replay(settings: OptimizerOptions, placement: Placement) -> str:
     job = placement.job(tables, script.initial)
 
     def work(strategy: Strategy) -> dict[str, list[Array]]:
-        rank = strategy.workers.rank
-        steps = [take_step(strategy, *script.push(rank, step)) for step in range(STEPS)]
+        steps = [take_step(strategy, *step) for step in scripted_pulls(strategy, script)]
         strategy.flush()
         return {n: strategy.workers.gather(np.stack([s[n] for s in steps])) for n in steps[0]}
 
@@ -60,10 +59,11 @@ def check_replay(settings: OptimizerOptions, placement: Placement) -> str:
         return ""
     if kind.fetch is not Strategy.fetch:
         reads = {}  # its own `fetch` may mix rows of many ages
+    ahead = session.strategy.lookahead - 1 if session.strategy else 0
     for shard, server in enumerate(team.roles.servers):
         if sorted(orders[server]) != sorted([*range(len(team.roles.workers))] * STEPS):
             return "it regroups its pushes, so they were not replayed"
-        _replay(job, script, shard, orders[server], actual, reads, kind.delays_dense)
+        _replay(job, script, shard, orders[server], actual, reads, kind.delays_dense, ahead)
     compared = "weights, state and every read" if reads else "weights and state"
     return f"{compared} equal a replay in each server's order"
 
@@ -76,6 +76,7 @@ def _replay(
     actual: dict[str, Contents],
     reads: dict[str, list[Array]],
     delays_dense: bool,
+    ahead: int,
 ) -> None:
     store, shards = untrained(job, script), len(job.team.roles.servers)
     history = [store.contents()]
@@ -90,13 +91,14 @@ def _replay(
         places = np.searchsorted(tables[name].keys, keys[own])
         return _close(rows[own], getattr(tables[name], part)[places])
 
-    steps, earliest = Counter[int](), Counter[int]()  # by worker; a read includes its own pushes
+    # By worker. A read includes its own pushes, but for those of the steps that it is ahead of.
+    steps, own_states = Counter[int](), {worker: [0] * (1 + ahead) for worker in order}
     for worker in order:
         keys, grads = script.push(worker, steps[worker])
         for name, by_worker in reads.items():
             wanted = history[0][name].keys if name == "dense" else keys
             read = partial(matches, name, wanted, by_worker[worker][steps[worker]], "weights")
-            first = 0 if name == "dense" and delays_dense else earliest[worker]
+            first = 0 if name == "dense" and delays_dense else own_states[worker][-1 - ahead]
             if not any(map(read, history[first:])):
                 raise Mismatch(f"replay, table {name!r}: a pull read weights that it should not")
         for name, (values, inverse) in store.pull(
@@ -105,7 +107,8 @@ def _replay(
             grads[name], by_occurrence = np.zeros_like(values), grads[name]
             np.add.at(grads[name], inverse, by_occurrence)
         store.update(grads, store.next_step(samples=1, lr_scale=1.0))
-        steps[worker], earliest[worker] = steps[worker] + 1, len(history)
+        steps[worker] += 1
+        own_states[worker].append(len(history))
         history.append(store.contents())
     for (name, table), part in product(actual.items(), ("weights", "state")):
         if not matches(name, table.keys, getattr(table, part), part, history[-1]):

@@ -11,6 +11,8 @@ from psbench.strategies import declared
 from psbench.strategies.base import Interval, Job, TableNames
 from psbench.tables.spec import Contents
 
+_SMALLER = 16
+
 
 class Mismatch(Exception):
     """A check failed. It is raised on the first worker, once the others have no more to do."""
@@ -55,12 +57,16 @@ def require_same_keys(actual: dict[str, Contents], expected: dict[str, Contents]
 
 
 def for_checking(placement: Placement, interval: int) -> Placement:
-    """With every table in use, and intervals so short that a few steps see several."""
+    """With every table in use, and intervals so short that a few steps see several.
+
+    Its batches are small, so the link passes for slower, and rows still travel in pieces.
+    """
     options = dict(placement.options)
     for name, option in declared(placement.kind).items():
         if isinstance(option, Interval | TableNames):
             options[name] = interval if isinstance(option, Interval) else None
-    return replace(placement, options=options)
+    team = replace(placement.team, link_bytes_per_s=placement.team.link_bytes_per_s / _SMALLER)
+    return replace(placement, options=options, team=team)
 
 
 def add_withheld(tables: dict[str, Contents], withheld: Mapping[str, Contents]) -> None:
