@@ -170,6 +170,19 @@ def all_to_all(
     return Stage(Work(0, touched + parts * _PEER_BYTES, mpi_s), links=links, hops=min(arrays, 2))
 
 
+def among(sizes: Sizes, at: Layout, own_bytes: float, near: int, far: int, touched: float) -> Stage:
+    """Each worker deals an array of each sparse table among itself and some in its node or not."""
+    if not own_bytes:
+        return Stage()
+    sent, parts = (
+        own_bytes * (near + far) / (near + far + 1),
+        2 * (near + far) * sizes.sparse_tables,
+    )
+    mpi_s = (PROTOCOLS[at.site.protocol] if far else SHARED_MEMORY).of(2 * sent, parts)
+    links = np.stack([at.workers_on] * 2) * sent if far else None
+    return Stage(Work(0, touched + parts * _PEER_BYTES, mpi_s), links=links, hops=bool(far))
+
+
 def dense_sum(sizes: Sizes, at: Layout) -> Stage:
     """The all-to-all of counts that opens a step, then a reduce-scatter and an allgather."""
     nodes, workers, hops = at.worker_nodes, at.workers, math.ceil(math.log2(at.workers))

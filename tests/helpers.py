@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -204,3 +205,21 @@ def the_message(done, exit_code):
     assert "Traceback" not in done.stderr
     [message] = [line for line in done.stderr.splitlines() if line.startswith("psbench: ")]
     return message
+
+
+def benchmark_plan(cluster, **settings):
+    """As a run makes it."""
+    from psbench.bench import runner
+
+    asked = RunSettings.of(**{"device": "cpu", "threads": 1} | settings)
+    return runner.planned(cluster, runner.checked(asked, cluster.size))
+
+
+def netlab_bytes_per_s():
+    """Of each link, under scripts/netlab."""
+    number, unit = re.search(r"(\d+)([mg])bit", os.environ["PSBENCH_NETWORK"]).groups()
+    return int(number) * {"m": 1e6, "g": 1e9}[unit] / 8
+
+
+def spread(ratios):
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

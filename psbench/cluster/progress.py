@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-_NAP_S = 0.0002  # in this time, a fast link fills a socket's buffer
+_NAP_S = 0.001  # each test takes the interpreter from the rank for a moment
 
 
 class Progress:

@@ -63,6 +63,11 @@ class Round(NamedTuple):
     own: Push  # this worker's gradients, if this is the step that it asked for
     early: Early  # the worst of all workers'
 
+    @property
+    def weights(self) -> list[float]:
+        """Of each worker's gradients in their mean."""
+        return np.divide(self.samples, sum(self.samples)).tolist()
+
 
 class Rounds:
     def __init__(
@@ -205,9 +210,10 @@ class Router:
 
     def reduce(self, round_: Round, asked: bool = True) -> tuple[Array, Array]:
         """The keys that this worker owns, and the mean of all workers' gradients for each."""
-        weights = np.divide(round_.samples, sum(round_.samples)).tolist()
         keys, grads = self.collect(round_, asked)
-        return self._merger.merge_joined(keys, grads, round_.traffic[self._name].counts, weights)
+        return self._merger.merge_joined(
+            keys, grads, round_.traffic[self._name].counts, round_.weights
+        )
 
     def spread(self, keys: Parts, grads: Parts) -> tuple[Array, Array, list[int]]:
         """Send each worker these keys and gradients. Returns what came, and how much from whom."""

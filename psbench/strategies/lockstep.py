@@ -32,9 +32,16 @@ class Lockstep(Strategy):
         return True
 
     def __init__(
-        self, job: Job, sparse: Sequence[SparseTable] = (), owners: Sequence[int] | None = None
+        self,
+        job: Job,
+        sparse: Sequence[SparseTable] = (),
+        owners: Sequence[int] | None = None,
+        relays: Sequence[int] | None = None,
     ) -> None:
-        """This worker holds `sparse`: whole, or its share among `owners` (worker ranks)."""
+        """This worker holds `sparse`: whole, or its share among `owners` (worker ranks).
+
+        Its keys go straight to those, or else are dealt among `relays`, which send them on.
+        """
         super().__init__(job)
         self.transport, self.codecs = job.transport(self.workers, collective=True), job.codecs()
         dense = [DenseTable(spec, job.backend) for spec in job.tables if not spec.sparse]
@@ -50,8 +57,8 @@ class Lockstep(Strategy):
                 table.spec,
                 job.backend,
                 self.transport,
-                owners or range(self.workers.size),
-                self.codecs.get(name),
+                relays or owners or range(self.workers.size),
+                None if relays else self.codecs.get(name),
             )
             for name, table in self.store.sparse.items()
         }

@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
@@ -10,7 +9,18 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from job import BATCH, EPS, LR, SLOTS, WARM_UP_STEPS, WIDTH, Job, serve, upstream_gradients
+from job import (
+    BATCH,
+    EPS,
+    LR,
+    SLOTS,
+    WARM_UP_STEPS,
+    WIDTH,
+    Job,
+    numbered_by_slot,
+    serve,
+    upstream_gradients,
+)
 
 
 def train(job: Job, threads: int, table_per_slot: bool) -> None:
@@ -37,18 +47,6 @@ def train(job: Job, threads: int, table_per_slot: bool) -> None:
     for batch in batches:
         bags(batch, offsets).backward(grads)
     job.finish(time.perf_counter() - started, bags(batches[0], offsets).detach().numpy())
-
-
-def numbered_by_slot(ids: np.ndarray, table_rows: int) -> tuple[np.ndarray, list[int]]:
-    """Each slot's ids counted from 0, and how many each has. No id is in two slots."""
-    slot_of = np.full(table_rows, -1)
-    slot_of[ids] = np.arange(SLOTS)
-    numbers, sizes = np.empty(table_rows, np.int64), []
-    for slot in range(SLOTS):
-        own = np.flatnonzero(slot_of == slot)
-        numbers[own] = np.arange(len(own))
-        sizes.append(len(own))
-    return numbers[ids], sizes
 
 
 serve(train)

@@ -14,22 +14,27 @@ from outcome import Outcome, Stopped
 from psbench.data.metrics import auc
 
 HERE = Path(__file__).resolve().parent
-_REPORTED = ("torch", "fbgemm-gpu-cpu", "ray", "paddlepaddle", "numpy")
+_REPORTED = ("torch", "fbgemm-gpu-cpu", "torchrec", "ray", "paddlepaddle", "numpy")
 versions: dict[str, dict[str, str]] = {}  # by environment, of those that were used
 
 
 @cache
 def python_of(environment: str) -> Path:
-    """Installs `requirements-ENVIRONMENT.txt` first, if that has changed."""
+    """Installs the environment's requirements first, if they have changed."""
     folder = Path(os.environ["PEERS_ENV"], environment).resolve()
     python, stamp = folder / "bin" / "python", folder / "installed.txt"
-    wanted, pip = HERE / f"requirements-{environment}.txt", [python, "-I", "-m", "pip"]
-    if not stamp.exists() or stamp.read_text() != wanted.read_text():
-        print(f"Installing {wanted.name} into {folder}", file=sys.stderr)
-        for command in ([sys.executable, "-m", "venv", folder], [*pip, "install", "-qr", wanted]):
+    pip, wanted = [python, "-I", "-m", "pip"], sorted(HERE.glob(f"requirements-{environment}*.txt"))
+    text = "".join(file.read_text() for file in wanted)
+    if not stamp.exists() or stamp.read_text() != text:
+        print(f"Installing the {environment} peers into {folder}", file=sys.stderr)
+        installs = [
+            [*pip, "install", *["--no-deps"] * file.stem.endswith("-alone"), "-qr", file]
+            for file in wanted
+        ]
+        for command in ([sys.executable, "-m", "venv", folder], *installs):
             if subprocess.run(command, stdout=sys.stderr, check=False).returncode:
-                raise Stopped(f"{wanted.name} could not be installed")
-        stamp.write_text(wanted.read_text())
+                raise Stopped(f"the {environment} peers could not be installed")
+        stamp.write_text(text)
     listing = json.loads(subprocess.check_output([*pip, "list", "--format=json"]))
     found = {package["name"].replace("_", "-"): package["version"] for package in listing}
     versions[environment] = {name: found[name] for name in _REPORTED if name in found}

@@ -54,6 +54,18 @@ def upstream_gradients() -> np.ndarray:
     return np.random.default_rng(0).standard_normal((BATCH, SLOTS, WIDTH), np.float32)
 
 
+def numbered_by_slot(ids: np.ndarray, table_rows: int) -> tuple[np.ndarray, list[int]]:
+    """Each slot's ids counted from 0, and how many each has. No id is in two slots."""
+    slot_of = np.full(table_rows, -1)
+    slot_of[ids] = np.arange(SLOTS)
+    numbers, sizes = np.empty(table_rows, np.int64), []
+    for slot in range(SLOTS):
+        own = np.flatnonzero(slot_of == slot)
+        numbers[own] = np.arange(len(own))
+        sizes.append(len(own))
+    return numbers[ids], sizes
+
+
 def serve(train: Callable[..., None]) -> None:
     """A peer's command line: FOLDER SAMPLES SEED SETTINGS. It trains once for each setting."""
     folder, samples, seed, settings = sys.argv[1:]

@@ -43,6 +43,7 @@ SIDES = {
     "single": strategy("single", [{"ranks": 1}]),
     "allreduce": strategy("allreduce", _RANKS),
     "hogwild": strategy("hogwild", _RANKS),
+    "sharded": strategy("sharded", _RANKS),
     "ps-sync": strategy("ps-sync", _SERVED),
     "downpour": strategy("downpour", _SERVED),
     "single-1": strategy("single", [{"ranks": 1, "cores": 1}], ", one core"),
@@ -57,6 +58,7 @@ SIDES = {
     ),
     "torch-ddp": peer("PyTorch DistributedDataParallel, gloo", "torch_ddp.py", _WORKERS),
     "torch-hogwild": peer("PyTorch with shared memory", "torch_hogwild.py", _WORKERS),
+    "torchrec": peer("TorchRec, gloo", "torchrec_sharded.py", _WORKERS),
     "ray": peer("a Ray actor parameter server", "ray_server.py", _WORKERS),
     "paddle": peer(
         "Paddle Fleet, asynchronous",
@@ -91,16 +93,18 @@ class Row:
 
 ROWS = {
     "single": Row("single", "torch", 4),
-    "allreduce": Row("allreduce", "torch-ddp", 6),
+    "allreduce": Row("allreduce", "torch-ddp", 5),
     "hogwild": Row("hogwild", "torch-hogwild", 4),
-    "ps-sync": Row("ps-sync", "ray", 8),
+    "sharded": Row("sharded", "torchrec", 4),
+    "ps-sync": Row("ps-sync", "ray", 6),
     "downpour": Row("downpour", "paddle", 4),
     "kernels": Row("kernels", "fbgemm", 3),
     "bandwidth": Row("kernels", "copy", quantity="bytes_per_s"),
     "transport": Row("push-pull", "mpi", 0.85, "bytes_per_s"),
     "products": Row("single-1", "products", 0.6),
+    "threads": Row("single", "single-1", 1.6),
     "two-cores": Row("hogwild-2", "single-1", 1.8),
-    "async-8": Row("ps-async-8", "hogwild-2", 0.7),
+    "async-8": Row("ps-async-8", "hogwild-2", 0.8),
     "sync-8": Row("ps-sync-8", "hogwild-2"),
     "downpour-8": Row("downpour-8", "ps-async-8"),
 }

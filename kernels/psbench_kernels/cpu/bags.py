@@ -90,8 +90,23 @@ def _pool(
                 i += 1
 
 
-@kernel
 def merge(
+    grads: Array,
+    inverse: Array,
+    offsets: Array | None,
+    values: Array | None,
+    scale: float,
+    out: Array,
+) -> None:
+    """Threads share long rows by columns. Short ones are faster on one, which has them in cache."""
+    if (parts := parts_for(out.shape[1])) == 1:
+        return _merge(grads, inverse, offsets, values, scale, out)
+    bags, columns = (inverse, offsets, values, scale), cuts(out.shape[1], parts)
+    return together([partial(_merge, grads[..., cut], *bags, out[:, cut]) for cut in columns])
+
+
+@kernel
+def _merge(
     grads: Array,
     inverse: Array,
     offsets: Array | None,
