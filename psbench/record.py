@@ -122,7 +122,7 @@ class Result:
     strategy: str
     workers: int = 0
     servers: int = 0
-    threads: int | None = None  # a worker's, for BLAS
+    threads: int | None = None  # a worker's
     device: str | None = None  # the workers'
     compress: str | None = None
     crosses_nodes: bool = False

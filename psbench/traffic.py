@@ -151,6 +151,7 @@ class Amounts(NamedTuple):
     stages: list[Stage]
     worker_bytes: float  # of memory: tables, and buffers for messages
     server_bytes: float = 0.0
+    steps_in_flight: int = 1  # of each worker
 
 
 def computing(sizes: Sizes, touched: float = 0) -> Stage:

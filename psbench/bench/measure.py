@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from statistics import median
 
 import numpy as np
 
@@ -27,7 +26,7 @@ REHEARSAL = 1_000_003  # the repeat of pilots and trials, which no measured roun
 _GOLDEN = (5**0.5 - 1) / 2
 _STEADY_SHARE = 0.25
 _WARM_UP_STEPS = 4
-_THREAD_TRIALS, _TRIAL_STEPS = 3, 24
+_THREAD_TRIALS, _TRIAL_STEPS = 4, 24
 
 
 # Where accuracy is measured, in 16ths of the run: densest early, where it changes fastest.
@@ -44,7 +43,7 @@ class Measurement:
     real_s: float  # what `seconds` took on this machine, which differs in a simulation
     diverged: bool
     steady_samples_per_s: float | None
-    threads: int  # the first worker's, for BLAS
+    threads: int  # the first worker's
     straggling_s: float  # by which the slowest worker's compute held up the mean worker
     timelines: list[Array]  # on the first rank, if traced: each rank's rows of phase, start, end
 
@@ -232,14 +231,15 @@ def _evaluate(
 
 def warmed_up(plan: RunPlan, placement: Placement) -> Placement:
     """Compiles all that will be timed. Where workers have cores to spare, it also finds out
-    whether BLAS threads help: on small batches or a busy machine, they do harm."""
+    whether threads help: on small batches or a busy machine, they do harm."""
     trial_speed(plan, placement, _WARM_UP_STEPS)
     threaded = placement.team.workers and placement.team.threads > 1 and placement.backend.on_host
     if plan.settings.threads or not any(plan.cluster.everyone.allgather(bool(threaded))):
         return placement
     plain = replace(placement, team=replace(placement.team, threads=1))
-    gains = [trial_speed(plan, placement) / trial_speed(plan, plain) for _ in range(_THREAD_TRIALS)]
-    return placement if median(gains) > 1 else plain
+    rounds = [[trial_speed(plan, own) for own in (placement, plain)] for _ in range(_THREAD_TRIALS)]
+    with_threads, without = np.max(rounds, axis=0)  # so short a run is only ever disturbed
+    return placement if with_threads > without else plain
 
 
 def trial_speed(plan: RunPlan, placement: Placement, steps: int = _TRIAL_STEPS) -> float:

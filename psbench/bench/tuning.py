@@ -19,6 +19,7 @@ from psbench.errors import CannotRunError
 from psbench.record import Point, Trial, crossing
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
+from psbench.strategies.parameter_server import MOST_AHEAD
 
 USUAL_TRIALS, MOST_TRIALS = 16, 40  # of each strategy
 _STEP, _INTERVAL_STEP = 2, 3
@@ -146,6 +147,7 @@ class _Search:
         workers, batch = len(self._entrant.team.roles.workers), best.trial.batch_size or 1
         step, least, most = {
             "batch_size": (_STEP, _SMALLEST_BATCH, samples // (workers * _FEWEST_UPDATES)),
+            "pull_ahead": (_INTERVAL_STEP, 0, MOST_AHEAD),
             "servers": (_STEP, 1, self._plan.cluster.size - 1),
         }.get(name, (_INTERVAL_STEP, 1, samples // (workers * batch)))
         moved = min(max(1, value * step), most) if up else max(value // step, least)

@@ -30,7 +30,7 @@ Found = TypeVar("Found")
 
 _TESTS_BETWEEN_NAPS = 8  # each test also moves a piece of a long message
 # A nap is this share of the time waited so far, up to so many seconds. Idle ranks back off fast:
-# each time one wakes, it stalls the BLAS threads of those that are being timed.
+# each time one wakes, it stalls the threads of those that are being timed.
 _NAP, _IDLE_NAP = (1 / 8, 0.0005), (1 / 2, 0.05)
 Value = TypeVar("Value")
 

@@ -69,7 +69,7 @@ class Calibration:
                 "whole, as small embeddings do. Drop --rows, or run again with sparse=True."
             )
         own = self.measured.values()
-        # BLAS threads spin, which looks like compute.
+        # Threads spin, which looks like compute.
         plain = [self.measured[r.strategy] for r in results if r.threads == 1] or own
         self._usual = Costs(
             median(costs.sample_s for costs in plain), median(costs.touched_byte_s for costs in own)
@@ -115,7 +115,9 @@ def _require_usable(record: Record) -> None:
             "--ranks-per-trainer."
         )
     for name, option in (item for kind in PREDICTABLE.values() for item in declared(kind).items()):
-        value: Any = config.get(name, option.default)  # an older record may lack it
+        value: Any = config.get(name)
+        if value is None and name == "pull_ahead":  # it then depends on the workers
+            continue
         if option.least is not None and not (type(value) is option.kind and value >= option.least):
             raise InputError(f"the record is damaged: its {name} is no count. Run again.")
 
@@ -180,7 +182,7 @@ def in_step_s(stages: list[Stage], at: Layout, costs: Costs) -> float:
     return sum(stages_s)
 
 
-def free_running_s(stages: list[Stage], at: Layout, costs: Costs) -> float:
+def free_running_s(stages: list[Stage], at: Layout, costs: Costs, in_flight: int = 1) -> float:
     """Workers drift apart, and queue for what they share: a closed queueing network."""
     site, workers = at.site, at.workers
     worker_s = sum(costs.of(stage.worker) for stage in stages)
@@ -202,15 +204,15 @@ def free_running_s(stages: list[Stage], at: Layout, costs: Costs) -> float:
     demands = np.array(busy_s) / workers
 
     # Schweitzer's approximation: a worker finds the others at each queue in their mean numbers.
-    low, high = max(alone_s, *busy_s), alone_s + sum(busy_s)
+    low, high = max(alone_s, in_flight * max(busy_s)), alone_s + in_flight * sum(busy_s)
     for _ in range(30):
         round_s = (low + high) / 2
-        load = (workers - 1) * demands / round_s
+        load = (in_flight * workers - 1) * demands / round_s
         too_short = alone_s + (demands * load / (1 - load)).sum() > round_s
         low, high = (round_s, high) if too_short else (low, round_s)
     # A node with both roles takes in pushes and replies through one link.
     links = np.sum([stage.links for stage in stages if stage.links is not None], axis=0)
-    return max(high, _wire_s(at, Stage(links=links)))
+    return max(high / in_flight, worker_s, _wire_s(at, Stage(links=links)))
 
 
 def _cores_s(at: Layout, worker_s: float, server_s: float) -> float:
@@ -330,8 +332,11 @@ def crossovers(forecasts: Sequence[Forecast]) -> Iterator[Crossover]:
 
 def _speed(calibration: Calibration, at: Layout, name: str) -> float:
     kind = PREDICTABLE[name]
-    timing = in_step_s if kind.synchronous else free_running_s
-    round_s = timing(kind.amounts(calibration.sizes, at).stages, at, calibration.costs(name))
+    amounts, costs = kind.amounts(calibration.sizes, at), calibration.costs(name)
+    if kind.synchronous:
+        round_s = in_step_s(amounts.stages, at, costs)
+    else:
+        round_s = free_running_s(amounts.stages, at, costs, amounts.steps_in_flight)
     return float(at.workers * calibration.batch / round_s)
 
 

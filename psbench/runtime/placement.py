@@ -112,7 +112,7 @@ def place(
     return Placement(
         name=name,
         kind=kind,
-        options=settings.options_of(kind),
+        options=kind.options_for(settings.options_of(kind), len(roles.workers)),
         compress=settings.compress,
         seed=settings.seed,
         cluster=cluster,

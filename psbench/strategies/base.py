@@ -177,6 +177,11 @@ class Strategy(ABC):
         raise NotImplementedError
 
     @classmethod
+    def options_for(cls, options: Mapping[str, Any], workers: int) -> Mapping[str, Any]:
+        """With values for those that the user left open, and that depend on the cluster."""
+        return options
+
+    @classmethod
     def lead_bound(cls, options: Mapping[str, Any]) -> int | None:
         """By how many steps a worker may lead the slowest, if that is limited."""
         return 0 if cls.synchronous else None

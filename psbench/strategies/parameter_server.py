@@ -6,14 +6,17 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from psbench.config import Option
-from psbench.ps import Flag, piece_count
+from psbench.ps import Flag, piece_count, row_piece_count
 from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
 from psbench.strategies.base import Job, Pull, Steps, Strategy, Turn
 from psbench.tables.spec import Params, Push, TableSpec
 from psbench.traffic import Amounts, Layout, Sizes, computing, overlapped, round_trip, with_buffers
 from psbench_kernels import Array
+
+# Pulling ahead doubles the staleness. With many workers, that costs more than the time it saves.
+_FEW_WORKERS = 4
+MOST_AHEAD = 3  # one hides the wait, unless a round trip takes longer than a step
 
 
 class ParameterServer(Strategy):
@@ -214,6 +217,9 @@ class SynchronousServer(ParameterServer):
             sizes, at, own.keyed_bytes + dense_bytes, serve, own.weight_bytes + dense_bytes
         )
         early_bytes = dense_bytes * (1 - 1 / piece_count(dense_bytes / at.servers))
+        if len(at.workers_on) > 1:
+            wire_s = 8 * own.weight_bytes / at.servers / at.site.bits_per_s
+            early_bytes += own.weight_bytes * (1 - 1 / row_piece_count(wire_s, sizes.sparse_tables))
         stages = overlapped(stages, early_bytes / max(own.weight_bytes + dense_bytes, 1))
         return with_buffers(
             sizes, at, [computing(sizes), *stages], own.keyed_bytes, dense_copies=int(dense)
@@ -225,10 +231,21 @@ class AsynchronousServer(ParameterServer):
 
     synchronous = False
     defaults: ClassVar = {
-        "pull_ahead": Option(
-            1, "Steps that an asynchronous worker computes while a pull travels.", least=0, most=16
+        "pull_ahead": Steps(
+            None,
+            "Steps that an asynchronous worker computes while a pull travels. Default: 1 for up "
+            f"to {_FEW_WORKERS} workers, and else 0.",
+            type=int | None,
+            least=0,
+            most=MOST_AHEAD,
         )
     }
+
+    @classmethod
+    def options_for(cls, options: Mapping[str, Any], workers: int) -> Mapping[str, Any]:
+        if options.get("pull_ahead") is not None:
+            return options
+        return {**options, "pull_ahead": int(workers <= _FEW_WORKERS)}
 
     @classmethod
     def steps_ahead(cls, options: Mapping[str, Any]) -> int:
@@ -261,6 +278,7 @@ def asynchronous_amounts(sizes: Sizes, at: Layout, pushes: float, pulls: float) 
         sizes, at, own.keyed_bytes + pushed, at.workers * serve, own.weight_bytes + pulled
     )
     summing = sizes.dense_bytes if pushes < 1 else 0
+    ahead = AsynchronousServer.options_for(sizes.options, at.workers)["pull_ahead"]
     return with_buffers(
         sizes, at, [computing(sizes, summing), *stages], own.keyed_bytes, dense_copies=2
-    )
+    )._replace(steps_in_flight=1 + ahead)

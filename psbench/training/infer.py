@@ -75,8 +75,10 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
                     f"{asked.model} gives no output for each row by itself. Export it, and call "
                     "the part that you need."
                 )
+        from psbench_kernels.cpu.threads import limited_to  # Numba takes a while to import
+
         # How BLAS rounds may depend on its threads, and so on the number of ranks.
-        with threadpool_limits(1):
+        with threadpool_limits(1), limited_to(1):
             rounds = _rounds(strategy, model, dataset.train)
             if strategy.workers.rank == 0:
                 _write(out, rounds, plan, progress)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from psbench_kernels import Array, rules
@@ -9,7 +10,7 @@ from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.memory import AHEAD, address, advance, prefetch_row
 from psbench_kernels.cpu.rowops import add_row
 from psbench_kernels.cpu.simd import across_row, total
-from psbench_kernels.cpu.threads import by_rows
+from psbench_kernels.cpu.threads import by_rows, cuts, parts_for, together
 
 
 @inlined
@@ -21,45 +22,81 @@ def _row(rows: Array, numbers: Array, i: int) -> Any:
 def _over_rows(rule: Callable[..., None]) -> Callable[..., None]:
     update = across_row(rule)
 
-    def step(rows: Array, numbers: Array, grads: Array, *terms: float) -> None:
-        width = grads.shape[1]
+    def step(
+        rows: Array, numbers: Array, grads: Array, start: int, stop: int, terms: tuple[float, ...]
+    ) -> None:
         for i in range(len(numbers)):
             if numbers[i] >= 0:
-                update(width, _row(rows, numbers, i), address(grads, i), width, *terms)
+                row, grad = (
+                    advance(_row(rows, numbers, i), start),
+                    advance(address(grads, i), start),
+                )
+                update(stop - start, row, grad, grads.shape[1], *terms)
 
     step.__qualname__ = f"over_rows.{rule.__name__}"  # a symbol of its own, as in `across_row`
     return inlined(step)
 
 
-_sgd = _over_rows(rules.sgd)
-_momentum = _over_rows(rules.momentum)
-_adagrad = _over_rows(rules.adagrad)
-_adam = _over_rows(rules.adam)
-_ftrl = _over_rows(rules.ftrl)
+def _apply(
+    run: Callable[..., None], rows: Array, numbers: Array, grads: Array, *terms: float
+) -> None:
+    """Threads share many rows by rows, and the one long row of a dense table by columns."""
+    width, parts = grads.shape[1], parts_for(grads.size)
+    if parts == 1:
+        return run(rows, numbers, grads, 0, width, terms)
+    if len(grads) < 2 * parts:
+        shares = [(numbers, grads, cut.start, cut.stop) for cut in cuts(width, parts)]
+    else:
+        shares = [(numbers[cut], grads[cut], 0, width) for cut in cuts(len(grads), parts)]
+    return together([partial(run, rows, *share, terms) for share in shares])
 
 
-@by_rows("numbers", "grads")
+_sgd_rows = _over_rows(rules.sgd)
+_momentum_rows = _over_rows(rules.momentum)
+_adagrad_rows = _over_rows(rules.adagrad)
+_adam_rows = _over_rows(rules.adam)
+_ftrl_rows = _over_rows(rules.ftrl)
+
+
 @kernel
+def _sgd(*args: Any) -> None:
+    _sgd_rows(*args)
+
+
+@kernel
+def _momentum(*args: Any) -> None:
+    _momentum_rows(*args)
+
+
+@kernel
+def _adagrad(*args: Any) -> None:
+    _adagrad_rows(*args)
+
+
+@kernel
+def _adam(*args: Any) -> None:
+    _adam_rows(*args)
+
+
+@kernel
+def _ftrl(*args: Any) -> None:
+    _ftrl_rows(*args)
+
+
 def sgd(rows: Array, numbers: Array, grads: Array, scale: float, lr: float) -> None:
-    _sgd(rows, numbers, grads, scale, lr)
+    _apply(_sgd, rows, numbers, grads, scale, lr)
 
 
-@by_rows("numbers", "grads")
-@kernel
 def momentum(
     rows: Array, numbers: Array, grads: Array, scale: float, lr: float, decay: float
 ) -> None:
-    _momentum(rows, numbers, grads, scale, lr, decay)
+    _apply(_momentum, rows, numbers, grads, scale, lr, decay)
 
 
-@by_rows("numbers", "grads")
-@kernel
 def adagrad(rows: Array, numbers: Array, grads: Array, scale: float, lr: float, eps: float) -> None:
-    _adagrad(rows, numbers, grads, scale, lr, eps)
+    _apply(_adagrad, rows, numbers, grads, scale, lr, eps)
 
 
-@by_rows("numbers", "grads")
-@kernel
 def adam(
     rows: Array,
     numbers: Array,
@@ -70,11 +107,9 @@ def adam(
     mean_rate: float,
     square_rate: float,
 ) -> None:
-    _adam(rows, numbers, grads, scale, lr, eps, mean_rate, square_rate)
+    _apply(_adam, rows, numbers, grads, scale, lr, eps, mean_rate, square_rate)
 
 
-@by_rows("numbers", "grads")
-@kernel
 def ftrl(
     rows: Array,
     numbers: Array,
@@ -85,7 +120,7 @@ def ftrl(
     l1: float,
     l2: float,
 ) -> None:
-    _ftrl(rows, numbers, grads, scale, lr, beta, l1, l2)
+    _apply(_ftrl, rows, numbers, grads, scale, lr, beta, l1, l2)
 
 
 @across_row

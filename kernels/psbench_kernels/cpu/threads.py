@@ -4,8 +4,11 @@ Each result has one thread that computes it, in the order that a lone thread wou
 of threads changes no bit of a kernel's output.
 """
 
+import ctypes
 import functools
 import inspect
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +29,8 @@ _LEAST_PRODUCTS = 2**21  # the same, for the multiplications of a matrix product
 # Waking a thread takes as long as a small kernel, so one that waits polls first, for about 1 ms.
 _POLLS = 2000
 _LINGERING_POLLS = 8  # meanwhile the sender lets go of the interpreter, which the reader needs
+_LINUX = sys.platform == "linux"
+_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu if _LINUX else int
 
 
 class _Mailbox:
@@ -59,7 +64,7 @@ class _Helper:
         """Calling the result waits for the task, and raises what it raised."""
         failures: list[Exception] = []
         self._given = number = self._given + 1
-        self._tasks.put((task, failures))
+        self._tasks.put((task, failures, _core()))
 
         def finish() -> None:
             while self._outcomes.taken < number:
@@ -71,8 +76,12 @@ class _Helper:
 
     def _serve(self, place: int) -> None:
         np.seterr(all="ignore")  # as in a session: overflow is reported once, as divergence
+        allowed = os.sched_getaffinity(0) if _LINUX else set()
         while True:
-            task, failures = self._tasks.take(place * _LINGERING_POLLS)
+            task, failures, senders_core = self._tasks.take(place * _LINGERING_POLLS)
+            # Linux often wakes a thread on its waker's core, and leaves two that poll there.
+            if _core() == senders_core and allowed - {senders_core}:
+                os.sched_setaffinity(0, allowed - {senders_core})
             try:
                 task()
             except Exception as error:
@@ -158,20 +167,20 @@ def by_rows(*names: str, least: int = LEAST_VALUES) -> Callable[[Function], Func
 
 
 def matmul(first: Array, second: Array, out: Array) -> Array:
-    """NumPy's, by lines of the result. BLAS's own threads would spin on the cores of ours.
+    """NumPy's, by parts of the result. BLAS's own threads would spin on the cores of ours.
 
     BLAS may round by a part's shape, so the parts depend on the limit alone, not on who is idle.
     """
     parts = min(_crew.size, first.size * second.shape[-1] // _LEAST_PRODUCTS, len(out))
     if parts < 2 or second.ndim < 2 or first.ndim < 2:
         return np.matmul(first, second, out=out)
-    stacked = second.ndim > 2
-    together(
-        [
-            functools.partial(np.matmul, first[cut], second[cut] if stacked else second, out[cut])
-            for cut in cuts(len(out), parts)
-        ]
-    )
+    if second.ndim > 2:
+        shares = [(first[cut], second[cut], out[cut]) for cut in cuts(len(out), parts)]
+    elif out.shape[1] > len(out):  # each thread reads the smaller factor whole
+        shares = [(first, second[:, cut], out[:, cut]) for cut in cuts(out.shape[1], parts)]
+    else:
+        shares = [(first[cut], second, out[cut]) for cut in cuts(len(out), parts)]
+    together([functools.partial(np.matmul, *share) for share in shares])
     return out
 
 
