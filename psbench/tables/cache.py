@@ -27,11 +27,15 @@ class Lookup(NamedTuple):
 
     keys: Array  # distinct
     rows: Rows
+    slots: Array  # where each was, or -1
     missed: Array  # the places of the keys that are fetched
     step: int  # how many steps had ended when they were asked for
 
     def fill(self, fetched: Rows) -> None:
-        self.rows.values[self.missed] = fetched.values.take(fetched.inverse, axis=0)
+        # As single items, rows are copied several times as fast.
+        item = np.dtype((np.void, fetched.values.shape[1] * fetched.values.itemsize))
+        rows = fetched.values.view(item).ravel().take(fetched.inverse)
+        self.rows.values.view(item).ravel()[self.missed] = rows
 
 
 class RowCache:
@@ -65,7 +69,7 @@ class RowCache:
             slots[(slots - self._left) % len(self._keys) < too_old] = -1
         values = buffer.empty(len(keys), self._width)
         self._kernels.gather(self._weights, slots, values)
-        return Lookup(keys, Rows(values, inverse), np.flatnonzero(slots < 0), self._steps)
+        return Lookup(keys, Rows(values, inverse), slots, np.flatnonzero(slots < 0), self._steps)
 
     def commit(self, lookup: Lookup | None, grads: Array | None) -> list[tuple[Array, Array]]:
         """Ends a step. Returns the keys and gradients that must leave now. Keys may repeat."""
@@ -78,7 +82,8 @@ class RowCache:
         return self._release_to(self._entered)
 
     def _take_in(self, lookup: Lookup, grads: Array) -> list[tuple[Array, Array]]:
-        keys, slots = lookup.keys, self._slots(lookup.keys)
+        keys, slots = lookup.keys, self._holding(lookup.slots, lookup.keys)
+        slots[lookup.missed] = self._slots(keys[lookup.missed])  # an earlier step may have had them
         uses = np.bincount(lookup.rows.inverse, minlength=len(keys))
         self._kernels.sgd(self._sums, slots, grads, 1.0, -1.0)
         kept = np.flatnonzero(slots >= 0)
@@ -91,12 +96,15 @@ class RowCache:
         new = new[outside[new] & (uses[new] < _MOST_USES)][: len(self._keys) * fresh]
         outside[new] = False
         displaced = self._release_to(self._entered + len(new) - len(self._keys))
-        own = (self._entered + np.arange(len(new))) % len(self._keys)
-        self._keys[own], self._uses[own] = keys[new], uses[new]
-        self._weights[own] = lookup.rows.values.take(new, axis=0)
-        self._sums[own] = grads.take(new, axis=0)
-        self._hints[self._hash(keys[new])] = own
-        self._entered += len(new)
+        until_end = len(self._keys) - self._entered % len(self._keys)
+        for places in (new[:until_end], new[until_end:]):
+            start = self._entered % len(self._keys)
+            own = slice(start, start + len(places))
+            self._keys[own], self._uses[own] = keys[places], uses[places]
+            self._kernels.gather(lookup.rows.values, places, self._weights[own])
+            self._kernels.gather(grads, places, self._sums[own])
+            self._hints[self._hash(self._keys[own])] = np.arange(own.start, own.stop)
+            self._entered += len(places)
         self._groups.append((lookup.step, self._entered))
         return [overused, displaced, (keys[outside], grads[outside])]
 
@@ -114,11 +122,16 @@ class RowCache:
 
     def _release(self, slots: Array) -> tuple[Array, Array]:
         self._uses[slots] = 0
-        return self._keys[slots], self._sums.take(slots, axis=0)
+        sums = np.empty((len(slots), self._width), self._sums.dtype)
+        self._kernels.gather(self._sums, slots, sums)
+        return self._keys[slots], sums
 
     def _slots(self, keys: Array) -> Array:
         """Or -1."""
-        slots = self._hints.take(self._hash(keys)).astype(np.int64)
+        return self._holding(self._hints.take(self._hash(keys)).astype(np.int64), keys)
+
+    def _holding(self, slots: Array, keys: Array) -> Array:
+        """Those slots that hold their keys, and -1 for the others."""
         return np.where((self._keys.take(slots) == keys) & (self._uses.take(slots) > 0), slots, -1)
 
     def _hash(self, keys: Array) -> Array:
