@@ -221,7 +221,7 @@ class Transport:
     def keep_moving(self, transfers: Transfers) -> None:
         """While the caller computes, until its next `done` or `wait`."""
         if self.progress:
-            self.progress.watch(partial(self._test_all, transfers.requests))
+            self.progress.watch(partial(self._test_all, list(transfers.requests)))
 
     def exchange(self, *lanes: Lane) -> None:
         """Every rank sends to every rank, all at once.

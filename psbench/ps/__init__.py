@@ -5,6 +5,9 @@ then a step's gradients, each in table order, which has the dense tables first. 
 header, and the weights in table order. Gradients need no keys if they name their pull, whose row
 numbers the server has kept. A server answers each worker's requests in order.
 
+A synchronous worker announces its next keys before it computes. The server finds their rows
+meanwhile, and reads them only after the update.
+
 A synchronous server's large shards travel in pieces. It updates and returns one while the next
 arrives, so both directions of a link are in use. A piece of a sparse table is a range of hashes.
 
@@ -38,6 +41,8 @@ class Flag(IntFlag):
     TRADE = 32  # reply with the rows that changed, and their keys
     EARLY = 64  # dense gradients of a step that has not ended; there is no reply
     REPLACE = 128  # the early gradients of this step are void
+    ANNOUNCE = 256  # the keys of a later pull, whose rows the server finds now; there is no reply
+    ANNOUNCED = 512  # the pull's keys do not follow, since they were announced
 
 
 class Request(NamedTuple):

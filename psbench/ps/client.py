@@ -117,18 +117,16 @@ class Client:
         """Push, and then pull these keys' rows, and dense tables into these arrays."""
         own_keys, grads = self._pushed(push or _NO_PUSH)  # before the id is dealt anew
         pieces = self._piece_count(keys)
-        dealt = {
-            name: self._pulls[name, pull].deal(keys[name], len(self._servers), pieces)
-            for name in filter(keys.__contains__, self._tables)
-        }
+        dealt = self._dealt(pull, keys, 0 if Flag.ANNOUNCED in flags else pieces)
         rows, keys = {n: d.rows for n, d in dealt.items()}, {n: d.keys for n, d in dealt.items()}
         self._next.params = Params(dict(dense), rows, keys)
         weights = {**dense, **{name: own.values for name, own in rows.items()}}
         answers = self._cut(weights, dict.fromkeys(keys, pull))
         if push:
             flags |= Flag.STEP | Flag.REPLACE if push.replaces_early else Flag.STEP
-        all_keys = own_keys + [(own.keys, own.parts) for own in dealt.values()]
-        order = _Order(flags, push or _NO_PUSH, pull, ahead, pieces, all_keys, grads, answers)
+        if Flag.ANNOUNCED not in flags:
+            own_keys += [(own.keys, own.parts) for own in dealt.values()]
+        order = _Order(flags, push or _NO_PUSH, pull, ahead, pieces, own_keys, grads, answers)
         transport, reply = self._transport, self._next
         transport.meter.switch("push")
         reply.headers = [blank_reply(len(self._tables)) for _ in self._servers]
@@ -140,6 +138,19 @@ class Client:
         transport.post()
         self._next = Reply()
         return reply
+
+    def announce(self, pull: int, keys: Mapping[str, Array]) -> None:
+        """Send a training pull's keys ahead of its request, which must then say so."""
+        pieces = self._piece_count(keys)
+        dealt = self._dealt(pull, keys, pieces)
+        own_keys = [(own.keys, own.parts) for own in dealt.values()]
+        rows = self._cut(
+            {n: own.rows.values for n, own in dealt.items()}, dict.fromkeys(keys, pull)
+        )
+        order = _Order(Flag.ANNOUNCE, _NO_PUSH, pull, 0, pieces, own_keys, {}, rows)
+        for shard in range(len(self._servers)):
+            self._send(order, shard)
+        self._transport.keep_moving(self._next.transfers)
 
     def wait(self, reply: Reply) -> Reply:
         self._transport.meter.switch("wait")
@@ -175,6 +186,13 @@ class Client:
                     self._transport.receive(weights[part], server, reply.transfers)
                 changed.append((name, changed_keys, weights))
         return self.wait(reply), changed
+
+    def _dealt(self, pull: int, keys: Mapping[str, Array], pieces: int) -> dict[str, Dealt]:
+        """In table order. Without `pieces`, they have been dealt already."""
+        dealt = {name: self._pulls[name, pull] for name in self._tables if name in keys}
+        for name, own in dealt.items() if pieces else ():
+            own.deal(keys[name], len(self._servers), pieces)
+        return dealt
 
     def _piece_count(self, keys: Mapping[str, Array]) -> int:
         if self._link_bytes_per_s == inf:
@@ -227,7 +245,7 @@ class Client:
             ],
         ).header(self._hyperparameters)
         self._next.sent += header, order
-        for pieces in answers.values():
+        for pieces in answers.values() if Flag.ANNOUNCE not in order.flags else ():
             for piece in pieces:
                 transport.receive(piece, server, transfers)
         transport.send_header(header, server, transfers)

@@ -95,13 +95,20 @@ class Peer:
             if name in self._dense_pieces:
                 self._owed[name] = list(self._dense_pieces[name])
                 continue
-            self._keys[name] = self._receive_keys(self._pulled_keys[name], count)
-            pieces = slices([next(piece_sizes) for _ in range(request.pieces)])
-            (buffers := self._numbers[name, request.pull]).rotate()
-            self._located[name, request.pull] = Located(buffers[0].empty(count), pieces)
-            self._owed[name] = list(pieces)
+            if Flag.ANNOUNCED not in request.flags:
+                self._keys[name] = self._receive_keys(self._pulled_keys[name], count)
+                pieces = slices([next(piece_sizes) for _ in range(request.pieces)])
+                (buffers := self._numbers[name, request.pull]).rotate()
+                self._located[name, request.pull] = Located(buffers[0].empty(count), pieces)
+            self._owed[name] = list(self._located[name, request.pull].pieces)
         for name, count in pushed.items():
             self._receive_grads(name, count, lazily)
+
+    def locate_announced(self) -> None:
+        for name, keys in self._keys.items():
+            self._store.sparse[name].find_or_insert(
+                keys, self._located[name, self.request.pull].numbers
+            )
 
     def piece_counts(self, name: str) -> list[int]:
         """In how many pieces this table's gradient comes, and its weights go back, if they do."""
@@ -180,12 +187,13 @@ class Peer:
                 weights, live = self._weights[name].empty(len(weights)), weights
                 weights[:] = live
         else:
-            table, keys, own = self._store.sparse[name], self._keys[name], joined(pieces)
-            numbers = self._located[name, self.request.pull].numbers[own]
-            locate = table.find_or_insert if Flag.TRAIN in self.request.flags else table.find
-            locate(keys[own], numbers)
-            weights = self._weights[name].empty(len(keys), table.spec.width)
-            table.read(numbers, weights[own])
+            table, own = self._store.sparse[name], joined(pieces)
+            numbers = self._located[name, self.request.pull].numbers
+            if name in self._keys:
+                locate = table.find_or_insert if Flag.TRAIN in self.request.flags else table.find
+                locate(self._keys[name][own], numbers[own])
+            weights = self._weights[name].empty(len(numbers), table.spec.width)
+            table.read(numbers[own], weights[own])
         for piece in pieces:
             self._send(weights[piece])
 

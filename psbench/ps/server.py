@@ -106,7 +106,10 @@ class Server:
         return None
 
     def _handle(self, peer: Peer) -> None:
-        if Flag.EARLY in peer.request.flags:
+        if Flag.ANNOUNCE in peer.request.flags:
+            self.meter.enter("pull")
+            peer.locate_announced()
+        if peer.request.flags & (Flag.EARLY | Flag.ANNOUNCE):
             self._listener.listen(peer.header, peer.rank)
             return
         self._unanswered.append(peer)

@@ -106,14 +106,9 @@ class Pull:
         """
         if self._id is None:
             tables = self.keys.keys() or {""}
-            taken = {other._id for other in self._others() if tables & (other.keys.keys() or {""})}
+            taken = {other._id for other in self.others() if tables & (other.keys.keys() or {""})}
             self._id = min(set(range(len(taken) + 1)) - taken)
         return self._id
-
-    @property
-    def alone(self) -> bool:
-        """Whether no other pull is under way or in use."""
-        return not self._others()
 
     def wait(self) -> Params:
         """The rows last while the pull is open, and the dense weights until the next wait or step.
@@ -136,7 +131,8 @@ class Pull:
             self.open, self._params = False, None
             self._strategy.open_pulls.remove(self)
 
-    def _others(self) -> list["Pull"]:
+    def others(self) -> list["Pull"]:
+        """Those that are under way or in use."""
         return [p for p in self._strategy.open_pulls if p._id is not None and p is not self]
 
 

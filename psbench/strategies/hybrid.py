@@ -35,6 +35,10 @@ class Hybrid(Lockstep):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._servers = SynchronousServer(_sparse_part(job))
+        self.lookahead = self._servers.lookahead
+
+    def start_pull(self, pull: Pull) -> None:
+        self._servers.start_pull(pull)
 
     def finish_pull(self, pull: Pull) -> Params:
         return self._servers.finish_pull(pull)._replace(dense=self.store.dense_weights())
@@ -65,6 +69,10 @@ class Hybrid(Lockstep):
     def pause(self) -> None:
         self.flush()
         self._servers.pause()
+
+    def close(self) -> None:
+        super().close()
+        self._servers.close()
 
     @staticmethod
     def amounts(sizes: Sizes, at: Layout) -> Amounts:

@@ -11,7 +11,16 @@ from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
 from psbench.strategies.base import Job, Pull, Steps, Strategy, Turn
 from psbench.tables.spec import Params, Push, TableSpec
-from psbench.traffic import Amounts, Layout, Sizes, computing, overlapped, round_trip, with_buffers
+from psbench.traffic import (
+    Amounts,
+    Layout,
+    Sizes,
+    Work,
+    computing,
+    overlapped,
+    round_trip,
+    with_buffers,
+)
 from psbench_kernels import Array
 
 # Pulling ahead doubles the staleness. With many workers, that costs more than the time it saves.
@@ -59,8 +68,9 @@ class ParameterServer(Strategy):
             *(job.hyperparameters, self.synchronous),
         )
         self._ahead = self.steps_ahead(self.options)
-        self.lookahead = 1 + self._ahead
-        if self._ahead and job.team.link_bytes_per_s < math.inf and job.backend.on_host:
+        self._announces = self.synchronous and job.backend.on_host and bool(self._sparse_tables)
+        self.lookahead = 1 + (self._ahead or self._announces)
+        if self.lookahead > 1 and job.team.link_bytes_per_s < math.inf and job.backend.on_host:
             transport.progress = self.workers.progress()
         dense = [table for table in job.tables if not table.sparse]
         self.dense = {table.name: job.backend.xp.empty(table.width, table.dtype) for table in dense}
@@ -73,6 +83,7 @@ class ParameterServer(Strategy):
         self._spares: dict[str, list[Array]] = {name: [] for name in self.dense}
         self._replies: dict[Pull, Reply] = {}  # of pulls under way, oldest first
         self._arrived: dict[Pull, Params] = {}
+        self._unasked: dict[Pull, bool] = {}  # synchronous ones, and whether they were announced
         self._partial_steps, self._pushed_early = job.partial_steps, set[str]()
         self._cancelled = False
         self._coming_turns = self._first_turns()
@@ -93,6 +104,8 @@ class ParameterServer(Strategy):
         # Under a synchronous strategy, a step might end before the wait, and outdate the rows.
         if not (self.synchronous or self._joins(pull)):
             self._request(pull)
+        elif self._announces and pull.train and pull.keys:
+            self._unasked[pull] = False
 
     def finish_pull(self, pull: Pull) -> Params:
         if pull not in self._replies and pull not in self._arrived:
@@ -104,6 +117,8 @@ class ParameterServer(Strategy):
                 self._arrived[pull] = Params({}, {}, {})
         while pull not in self._arrived:
             self._receive_oldest()
+        if pull.keys:
+            self._announce_next()
         self._keep_moving()
         return self._arrived.pop(pull)._replace(dense=self.dense)
 
@@ -137,6 +152,7 @@ class ParameterServer(Strategy):
         self.client.wait(self.client.request(flags, self.unsent))
         while self._replies:
             self._receive_oldest()
+        self._unasked.clear()  # the servers may renumber their rows now
         self.unsent, self.stale, self._coming_turns = None, set(self.dense), self._first_turns()
 
     def send_later(self, push: Push) -> None:
@@ -175,15 +191,26 @@ class ParameterServer(Strategy):
         """Whether it takes the dense weights of a pull that was opened ahead, and asks nothing."""
         return pull.joins and bool(self._ahead and self._replies)
 
+    def _announce_next(self) -> None:
+        self._unasked = {pull: told for pull, told in self._unasked.items() if pull.open}
+        if self._unasked and not any(self._unasked.values()):
+            pull = next(iter(self._unasked))
+            self.meter.switch("pull")
+            self.client.announce(pull.id, pull.keys)
+            self._unasked[pull] = True
+
     def _keep_moving(self) -> None:
         if self._replies:
             self._transport.keep_moving(next(reversed(self._replies.values())).transfers)
 
     def _request(self, pull: Pull) -> None:
         flags = Flag.TRAIN if pull.train else Flag(0)
+        if self._unasked.pop(pull, False):
+            flags |= Flag.ANNOUNCED
         if len(self._coming_turns) <= self._ahead:
             flags |= Flag.TURN
-        dense = {n: self.dense[n] for n in self.stale} if pull.alone else self.spares(self.stale)
+        alone = all(other in self._unasked for other in pull.others())
+        dense = {n: self.dense[n] for n in self.stale} if alone else self.spares(self.stale)
         ahead = min(self._ahead, len(self._replies) + len(self._arrived))
         keys = self.keys_to_fetch(pull, ahead)
         self._replies[pull] = self.client.request(flags, self.unsent, pull.id, keys, dense, ahead)
@@ -212,7 +239,8 @@ class SynchronousServer(ParameterServer):
         own, workers = sizes.rows(1), at.workers
         dense_bytes, held = (sizes.dense_bytes, sizes.dense_held_bytes) if dense else (0, 0)
         merge = workers * (own.merge_bytes + dense_bytes) if workers > 1 else 0
-        serve = merge + sizes.rows(workers).held_bytes + held + workers * own.lookup_bytes
+        serve = merge + sizes.rows(workers).held_bytes + held + workers * own.weight_bytes
+        finding = Work(touched_bytes=workers * (own.lookup_bytes - own.weight_bytes) / at.servers)
         stages = round_trip(
             sizes, at, own.keyed_bytes + dense_bytes, serve, own.weight_bytes + dense_bytes
         )
@@ -221,9 +249,8 @@ class SynchronousServer(ParameterServer):
             wire_s = 8 * own.weight_bytes / at.servers / at.site.bits_per_s
             early_bytes += own.weight_bytes * (1 - 1 / row_piece_count(wire_s, sizes.sparse_tables))
         stages = overlapped(stages, early_bytes / max(own.weight_bytes + dense_bytes, 1))
-        return with_buffers(
-            sizes, at, [computing(sizes), *stages], own.keyed_bytes, dense_copies=int(dense)
-        )
+        stages = [computing(sizes)._replace(server=finding), *stages]
+        return with_buffers(sizes, at, stages, own.keyed_bytes, dense_copies=int(dense))
 
 
 class AsynchronousServer(ParameterServer):
