@@ -204,15 +204,17 @@ def free_running_s(stages: list[Stage], at: Layout, costs: Costs, in_flight: int
     demands = np.array(busy_s) / workers
 
     # Schweitzer's approximation: a worker finds the others at each queue in their mean numbers.
-    low, high = max(alone_s, in_flight * max(busy_s)), alone_s + in_flight * sum(busy_s)
+    low, high = max(alone_s, *busy_s), alone_s + sum(busy_s)
     for _ in range(30):
         round_s = (low + high) / 2
-        load = (in_flight * workers - 1) * demands / round_s
+        load = (workers - 1) * demands / round_s
         too_short = alone_s + (demands * load / (1 - load)).sum() > round_s
         low, high = (round_s, high) if too_short else (low, round_s)
+    if in_flight > 1:  # each queue then has its next step waiting
+        high = max(alone_s / in_flight, worker_s, *busy_s)
     # A node with both roles takes in pushes and replies through one link.
     links = np.sum([stage.links for stage in stages if stage.links is not None], axis=0)
-    return max(high / in_flight, worker_s, _wire_s(at, Stage(links=links)))
+    return max(high, _wire_s(at, Stage(links=links)))
 
 
 def _cores_s(at: Layout, worker_s: float, server_s: float) -> float:

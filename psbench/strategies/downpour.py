@@ -48,9 +48,12 @@ class Downpour(AsynchronousServer):
                 params.rows[name].values.fill(0)
         if self._between_steps:  # so that weights never change under a running one
             self._between_steps = False
-            if self._dense_is_due and not (self._background or self.unsent):
-                spares = self.spares(self._sums.keys() & self._pulled)
-                self._background = self.client.request(Flag.TRAIN, dense=spares)
+            if self._dense_is_due and not self._background:
+                due = self._sums.keys() & self._pulled
+                if self.unsent:  # the pull that takes it along will come from ahead
+                    self.stale |= due
+                else:
+                    self._background = self.client.request(Flag.TRAIN, dense=self.spares(due))
                 self._dense_is_due = False
             if self._background and self.client.done(self._background):
                 self.take_up(self._background)

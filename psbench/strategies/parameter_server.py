@@ -70,7 +70,9 @@ class ParameterServer(Strategy):
         self._ahead = self.steps_ahead(self.options)
         self._announces = self.synchronous and job.backend.on_host and bool(self._sparse_tables)
         self.lookahead = 1 + (self._ahead or self._announces)
-        if self.lookahead > 1 and job.team.link_bytes_per_s < math.inf and job.backend.on_host:
+        # Ranks that share the cores of one node have nothing to gain from moving bytes sooner.
+        worthwhile = job.team.link_bytes_per_s < math.inf or self.workers.waiter.spin
+        if self.lookahead > 1 and worthwhile and job.backend.on_host:
             transport.progress = self.workers.progress()
         dense = [table for table in job.tables if not table.sparse]
         self.dense = {table.name: job.backend.xp.empty(table.width, table.dtype) for table in dense}

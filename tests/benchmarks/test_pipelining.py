@@ -5,11 +5,17 @@ scripts/netlab --hosts 2 --bandwidth 6gbit python -m mpi4py -m pytest --with-mpi
 It prints the wire's time beside the arithmetic's. Choose a bandwidth that makes them equal.
 """
 
+import time
+from contextlib import suppress
 from statistics import median
 
 import pytest
+import torch
 
+import psbench.torch
+from benchmarks import test_many_tables
 from helpers import benchmark_plan, netlab_bytes_per_s, sent_bytes, spread
+from psbench import ServerDone
 from psbench.bench.measure import measure, trial
 from psbench.cluster.group import Group
 from psbench.strategies import STRATEGIES
@@ -46,3 +52,33 @@ def test_pulling_ahead(benchmark, cluster, capsys, monkeypatch):
                 f"mean staleness is {server.staleness_sum / server.pushes_applied:.2f}, and its "
                 f"AUC {ahead.curve[-1].score:.4f} against {plain.curve[-1].score:.4f}."
             )
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["ps-async", "ps-sync"])
+def test_the_librarys_one_line(cluster, capsys, name):
+    def seconds(ahead):
+        made, own_s = test_many_tables.task(), 0.0
+        model, batches = made.module, test_many_tables.batches()[:128]
+        with (
+            suppress(ServerDone),
+            psbench.torch.DistributedOptimizer(
+                made.optimizer, model, strategy=name, threads=1
+            ) as ours,
+        ):
+            for step, (x, y) in enumerate(
+                ours.ahead(batches, lambda b: b[0]) if ahead else batches
+            ):
+                if step == test_many_tables.WARM_UP:
+                    started = time.perf_counter()
+                ours.zero_grad()
+                torch.nn.functional.binary_cross_entropy_with_logits(model(x), y).backward()
+                ours.step()
+            own_s = time.perf_counter() - started
+        return max(cluster.everyone.allgather(own_s))
+
+    gains = spread([seconds(ahead=False) / seconds(ahead=True) for _ in range(ROUNDS)])
+    if cluster.rank == 0:
+        with capsys.disabled():
+            print(f"\nUnder {name}, a PyTorch loop with `ahead` has {gains} times the speed.")

@@ -72,9 +72,16 @@ def test_the_modelled_bytes_are_those_that_a_run_sent(name):
     ],
 )
 def test_a_slow_wire_gives_the_textbook_times(name, site, servers, arrays):
-    found = predict(MLP, site, name, servers)
+    waiting = Calibration(replace(MLP.record, config={**MLP.record.config, "pull_ahead": 0}))
+    found = predict(waiting, site, name, servers)
     assert found.workers * 1024 / found.samples_per_s == pytest.approx(arrays * 16e6, rel=1e-3)
     assert found.network_share > 0.999
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_workers_that_pull_ahead_keep_the_servers_link_full(workers):
+    found = predict(MLP, slow(workers + 1), "ps-async", 1)
+    assert 1024 / found.samples_per_s == pytest.approx(16e6, rel=1e-3)
 
 
 def test_shared_cores_limit_simulated_hosts():
