@@ -155,6 +155,7 @@ class Client:
     def wait(self, reply: Reply) -> Reply:
         self._transport.meter.switch("wait")
         self._transport.wait(reply.transfers, "the servers' reply")
+        reply.sent.clear()
         return reply
 
     def done(self, reply: Reply) -> bool:

@@ -154,7 +154,7 @@ def threads_of(job: Job) -> Iterator[None]:
     """Give the kernels this rank's threads, and BLAS too if the model needs that."""
     from psbench_kernels.cpu.threads import limited_to  # Numba takes a while to import
 
-    threads = job.team.threads
+    threads = job.team.threads if job.team.members else 1
     with threadpool_limits(threads if job.uses_blas_threads else 1), limited_to(threads):
         yield
 

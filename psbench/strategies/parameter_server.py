@@ -176,7 +176,8 @@ class ParameterServer(Strategy):
     def take_up(self, reply: Reply) -> None:
         for name, weights in reply.params.dense.items():
             if weights is not self.dense[name]:
-                self._spares[name].append(self.dense[name])
+                if not any(own is self.dense[name] for own in self._arriving(name)):
+                    self._spares[name].append(self.dense[name])
                 self.dense[name] = weights
 
     def keys_to_fetch(self, pull: Pull, ahead: int) -> Mapping[str, Array]:
@@ -192,6 +193,15 @@ class ParameterServer(Strategy):
     def _joins(self, pull: Pull) -> bool:
         """Whether it takes the dense weights of a pull that was opened ahead, and asks nothing."""
         return pull.joins and bool(self._ahead and self._replies)
+
+    def _arriving(self, name: str) -> list[Array]:
+        """Where this dense table's weights are on their way to, oldest first."""
+        return [r.params.dense[name] for r in self._replies.values() if name in r.params.dense]
+
+    def _superseded(self, name: str) -> bool:
+        arriving = self._arriving(name)
+        every_reply = len(arriving) == len(self._replies) > 0
+        return every_reply and not any(own is self.dense[name] for own in arriving)
 
     def _announce_next(self) -> None:
         self._unasked = {pull: told for pull, told in self._unasked.items() if pull.open}
@@ -212,7 +222,9 @@ class ParameterServer(Strategy):
         if len(self._coming_turns) <= self._ahead:
             flags |= Flag.TURN
         alone = all(other in self._unasked for other in pull.others())
-        dense = {n: self.dense[n] for n in self.stale} if alone else self.spares(self.stale)
+        # The present weights have served if others will take their place before the next use.
+        served = {n for n in self.stale if alone or (self._superseded(n) and not self._arrived)}
+        dense = {n: self.dense[n] for n in served} | self.spares(self.stale - served)
         ahead = min(self._ahead, len(self._replies) + len(self._arrived))
         keys = self.keys_to_fetch(pull, ahead)
         self._replies[pull] = self.client.request(flags, self.unsent, pull.id, keys, dense, ahead)
