@@ -1,6 +1,6 @@
 """One ps-async worker that pulls ahead, beside one that does not. Run it as
 
-scripts/netlab --hosts 2 --bandwidth 6gbit python -m mpi4py -m pytest --with-mpi THIS_FILE
+scripts/netlab --hosts 2 --bandwidth 8gbit python -m mpi4py -m pytest --with-mpi THIS_FILE
 
 It prints the wire's time beside the arithmetic's. Choose a bandwidth that makes them equal.
 """
