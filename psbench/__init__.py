@@ -6,7 +6,8 @@ Public are these names, and those of psbench.torch, .jax, .thinc and .strategy. 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from psbench.errors import InputError, PsbenchError, ServerDone
+from psbench.cluster.ending import end_all_ranks_until_wrapped
+from psbench.errors import InputError, Preempted, PsbenchError, ServerDone
 
 if TYPE_CHECKING:
     from psbench.library.arrays import ArrayWorker
@@ -15,7 +16,16 @@ if TYPE_CHECKING:
     from psbench.models.task import DataShape
 
 __version__ = "0.1.0"
-__all__ = ["ArrayWorker", "Data", "DataShape", "InputError", "PsbenchError", "ServerDone", "Worker"]
+__all__ = [
+    "ArrayWorker",
+    "Data",
+    "DataShape",
+    "InputError",
+    "Preempted",
+    "PsbenchError",
+    "ServerDone",
+    "Worker",
+]
 
 # Imported on first use, so that the command line starts quickly, and without MPI.
 _HOMES = {
@@ -24,6 +34,8 @@ _HOMES = {
     "Worker": "library.worker",
     "DataShape": "models.task",
 }
+
+end_all_ranks_until_wrapped()
 
 
 def __getattr__(name: str) -> Any:

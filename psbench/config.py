@@ -21,6 +21,7 @@ BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
 SECONDS = {"us": 1e-6, "ms": 1e-3}
 LONG_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 BYTES = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 1e6, "gb": 1e9, "tb": 1e12}
+_ENDLESS = 1e9  # JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Option:
     most: float = math.inf
     choices: Sequence[str] = ()
     group: str = ""  # its heading in --help
+    endless: bool = False  # whether it may be inf
 
     @property
     def kind(self) -> Any:
@@ -42,7 +44,12 @@ class Option:
         """The value, with a choice spelled as ours."""
         if value is None:
             return None
-        if self.least is not None and not (self.least <= value <= self.most and value != math.inf):
+        if self.endless and value == math.inf:
+            return _ENDLESS
+        if isinstance(value, float) and not math.isfinite(value):
+            finite = "" if math.isnan(value) else "finite "
+            raise InputError(f"{flag(name)} is {value}, which is not a {finite}number. Give one.")
+        if self.least is not None and not self.least <= value <= self.most:
             span = f"from {self.least} to {self.most}"
             limit = f"at least {self.least}" if self.most == math.inf else span
             raise InputError(f"{flag(name)} is {value}, but must be a number {limit}.")
@@ -132,6 +139,8 @@ def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
         is_switch = kinds[name] is bool
         if is_switch and not isinstance(value, bool):
             raise InputError(f"{path} sets {key} to {value!r}, but it must be true or false.")
+        if isinstance(value, bool) and {"on", "off"} <= set(known[name].choices):
+            value = "on" if value else "off"
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         try:
             settings[name] = value if is_switch else kinds[name](text)

@@ -21,6 +21,23 @@ class ServerDone(SystemExit):
     """Ends the program, with exit code 0, on a rank that was no worker, once the workers close."""
 
 
+class Preempted(SystemExit):
+    """Ends the program on every rank, once a signal's checkpoint is on the disk."""
+
+    exit_code = 75  # EX_TEMPFAIL: run it again
+
+    def __init__(self) -> None:
+        super().__init__(self.exit_code)
+
+
+class StalledError(PsbenchError):
+    """A rank has been waited for too long. Another try may well succeed."""
+
+
+class SaveError(PsbenchError):
+    """A checkpoint could not be written. Every rank that took part raises it."""
+
+
 class DivergedError(PsbenchError):
     """Training has produced values that are not finite."""
 
@@ -33,4 +50,4 @@ class InterruptedRunError(PsbenchError):
     exit_code = 130
 
     def __str__(self) -> str:
-        return "interrupted. Whatever had finished is saved."
+        return "interrupted."

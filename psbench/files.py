@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
 
+import fcntl
 import os
 import re
 import tempfile
@@ -31,6 +32,21 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def locked(descriptor: int, alone: bool, wait: bool = True) -> bool:
+    """Lock a file until it is closed. False where there are no locks, as on many clusters.
+
+    Unless it is to `wait`, it raises BlockingIOError if another process is in the way.
+    """
+    how = (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
+    try:
+        fcntl.flock(descriptor, how)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager

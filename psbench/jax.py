@@ -17,7 +17,8 @@ from psbench.data import batch as data
 from psbench.data.objectives import Number
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import CannotRunError, InputError
-from psbench.library.worker import Worker, placed
+from psbench.library.seating import seated
+from psbench.library.worker import Worker
 from psbench.models import task
 from psbench.models.base import Design
 from psbench.models.slots import Slots
@@ -198,9 +199,10 @@ class DistributedOptimizer(Worker):
         comm: object = None,
         **options: Any,
     ) -> None:
-        placement = placed(strategy, comm, options)
-        self._structure = structure = placement.cluster.everyone.together(lambda: Structure(params))
-        placement.cluster.everyone.require_same(
+        seat = seated(strategy, comm, options)
+        placement = seat.placement
+        self._structure = structure = seat.company.together(lambda: Structure(params))
+        seat.company.require_same(
             {name: f"{t.shape} {t.dtype}" for name, t in structure.leaves.items()}
         )
         with required(placement.name):
@@ -208,7 +210,7 @@ class DistributedOptimizer(Worker):
         weights = named(params)
         first = placement.is_first_worker
         initial = {bundle.name: bundle.packed(weights) for bundle in bundles if first}
-        self._join(placement, bundles, placement.job(tables, initial))
+        self._join(seat, bundles, placement.job(tables, initial))
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
         self._refresh()
 

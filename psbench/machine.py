@@ -11,6 +11,7 @@ import re
 import resource
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,6 +24,7 @@ _LIBC = ctypes.CDLL(None)
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25  # from Linux 5.14 and 6.1; older ones refuse them
 _MREMAP_TO = 3  # MAYMOVE | FIXED
 _HUGE_BYTES = 2**21
+_PR_SET_CHILD_SUBREAPER = 36
 # For control groups of version 2 and 1: the limit's file, the usage's, and the statistics' prefix.
 _CGROUP_MEMORY = (
     ("memory.max", "memory.current", ""),
@@ -94,8 +96,31 @@ def _number_after(label: str, text: str) -> int:
 
 
 def free_shared_bytes() -> int:
-    """Room left where MPI keeps shared windows."""
+    """Room left for files of shared memory."""
     return shutil.disk_usage("/dev/shm").free if _LINUX else memory_bytes()
+
+
+def new_shared_file(size_bytes: int) -> str:
+    """Of zeros, which take memory only once touched."""
+    descriptor, name = tempfile.mkstemp(prefix="psbench-", dir="/dev/shm" if _LINUX else None)
+    os.ftruncate(descriptor, size_bytes)
+    os.close(descriptor)
+    return name
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parent dies become this process's children, so none is lost from sight."""
+    if _LINUX:
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def children() -> list[int]:
+    found = []
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(status.parent.name))
+    return found
 
 
 def reserve(size_bytes: int) -> mmap.mmap:
@@ -121,12 +146,10 @@ def aligned_alias(shared: Array) -> Array:
         return shared
     address = shared.ctypes.data
     for line in Path("/proc/self/maps").read_text().splitlines():
-        span, permissions, offset, *_ = line.split()
+        span, _, offset, *_ = line.split()
         start, stop = (int(bound, 16) for bound in span.split("-"))
         if start <= address < stop:
             break
-    if not permissions.endswith("s"):  # a lone rank's window is private, and cannot have an alias
-        return shared
     region = np.frombuffer(mmap.mmap(-1, stop - start + _HUGE_BYTES, mmap.MAP_PRIVATE), np.uint8)
     # A huge page needs the address to agree with the offset in the file.
     shift = (int(offset, 16) - region.ctypes.data) % _HUGE_BYTES

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from psbench.errors import InputError
+from psbench.errors import InputError, SaveError
 from psbench.files import replacing
 from psbench.metric import AUC, Metric
 from psbench.typed import typed
@@ -272,12 +272,21 @@ class Estimate(NamedTuple):
     seconds: float = 0.0  # of all its trainings
 
 
+class CutShortError(InputError):
+    """A file is no whole JSON."""
+
+
 @dataclass(frozen=True)
 class _JsonFile:
     def write(self, path: Path) -> None:
         """Atomically, so that a run that is killed leaves its last whole record."""
-        with replacing(path) as file:
-            file.write(json.dumps(self._stored(), indent=1, allow_nan=False) + "\n")
+        try:
+            with replacing(path) as file:
+                file.write(json.dumps(self._stored(), indent=1, allow_nan=False) + "\n")
+        except OSError as error:
+            raise SaveError(
+                f"cannot write {path}: {error.strerror}. Make room there, or give another --out."
+            ) from error
 
     def _stored(self) -> dict[str, Any]:
         return asdict(self)
@@ -340,7 +349,9 @@ class Record(_JsonFile):
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}. {remedy}") from error
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not JSON, or is cut short: {error}. {remedy}") from error
+            raise CutShortError(
+                f"{path} is not JSON, or is cut short: {error}. {remedy}"
+            ) from error
         schema = stored.get("schema") if isinstance(stored, dict) else None
         if type(schema) is int and schema > SCHEMA:
             raise InputError(

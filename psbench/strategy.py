@@ -6,7 +6,7 @@ from typing import Any
 from psbench.bench import RunSettings
 from psbench.bench.checks import audit, check
 from psbench.bench.measure import measure
-from psbench.cluster.topology import cluster_of
+from psbench.cluster.program import Program
 from psbench.config import Option
 from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, HiddenModel
@@ -49,7 +49,8 @@ def check_strategy(strategy: str | type[Strategy], comm: object = None, **option
     dataset = Dataset(
         train=rows.slice(0, _ROWS), validation=rows.slice(0, 0), test=rows.slice(_ROWS, len(rows))
     )
-    plan = make_plan(cluster_of(comm, settings.timeout), settings, dataset)
+    program = Program.of(comm, settings.timeout)
+    plan = make_plan(program.cluster(settings.timeout, program.free_lane()), settings, dataset)
     try:
         placement = plan.place(name, kind)
     except CannotRunError as error:

@@ -186,13 +186,17 @@ def saved_tables(folder):
     """A checkpoint's tables as docs/training.md says to read them: step, keys and whole rows."""
     manifest, tables = json.loads((folder / "manifest.json").read_text()), {}
     for name, table in manifest["tables"].items():
-        pieces = [load_file(folder / manifest["generation"] / p["file"]) for p in table["pieces"]]
+        files = [
+            Path(p.get("generation", manifest["generation"]), p["file"]) for p in table["pieces"]
+        ]
+        pieces = [load_file(folder / file) for file in files]
         if table["shape"]["sparse"]:
             keys, rows = (np.concatenate([p[part] for p in pieces]) for part in ("keys", "rows"))
         else:
             rows = np.concatenate([piece["planes"].T for piece in pieces])
             keys = np.arange(len(rows))
-        tables[name] = table["step"], np.sort(keys), rows[np.argsort(keys)]
+        distinct, lasts = np.unique(keys[::-1], return_index=True)
+        tables[name] = table["step"], distinct, rows[::-1][lasts]
     return tables
 
 

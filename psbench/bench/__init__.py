@@ -52,7 +52,7 @@ class MeasuringOptions(Options):
     target: float | None = option(
         None, "The score to reach, in the job's metric. Default: near single's best.", group=COMMON
     )
-    target_auc: float | None = option(None, "The same as --target, for AUC.", least=-1e30)
+    target_auc: float | None = option(None, "The same as --target, for AUC.")
     dry_run: bool = option(False, "Only estimate memory and duration.")
     straggler: str | None = option(None, "Slow ranks: RANKS:FACTOR, or RANKS:FACTOR:CHANCE.")
     trace: str | None = option(None, "A file for every rank's timeline, which Perfetto opens.")

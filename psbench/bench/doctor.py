@@ -33,7 +33,11 @@ class Finding(NamedTuple):
 def examine(cluster: Cluster, settings: Settings) -> Iterator[Finding]:
     """Collective."""
     devices = choose_devices(cluster, settings)
-    yield Finding("MPI", library_name())
+    remedy: str | None = (
+        "It allows no threads, so gradients and checkpoints do not travel while ranks compute. "
+        "Use an MPI, and a UCX, that were built for threads."
+    )
+    yield Finding("MPI", library_name(), None if cluster.everyone.allows_threads else remedy)
 
     sizes = ", ".join(str(len(node)) for node in cluster.nodes)
     machines = counted(len(cluster.hosts), "machine")

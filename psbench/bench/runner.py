@@ -3,10 +3,12 @@
 import gc
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from psbench import events
 from psbench.bench import MeasuringOptions, RunPlan, RunSettings, core_each, footprint, tuning
 from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples, seconds_of
 from psbench.bench.checks import audit, check
@@ -21,7 +23,7 @@ from psbench.cluster.topology import Cluster
 from psbench.config import listed
 from psbench.data.generated import WORKLOADS
 from psbench.data.source import Progress
-from psbench.errors import InputError
+from psbench.errors import InputError, SaveError
 from psbench.files import require_writable
 from psbench.record import Estimate, Record, Sweep
 from psbench.runtime.placement import Placement
@@ -144,8 +146,16 @@ class _Race:
             record_of(plan, entries, target, self._started, complete), sweep=self._sweep
         )
         if plan.cluster.rank == 0:
-            record.write(Path(plan.settings.out or ""))
+            with suppress(SaveError):  # the measurements are worth going on with, and showing
+                record.write(Path(plan.settings.out or ""))
+                events.tell(events.SAVED)
         return record
+
+
+def require_saved(cluster: Cluster, record: Record) -> None:
+    """Collective. A run goes on if its record cannot be written. This tries once more."""
+    path = Path(record.config["out"])
+    cluster.everyone.agree(lambda: None if cluster.rank else record.write(path), SaveError)
 
 
 def dry_run(cluster: Cluster, settings: RunSettings, progress: Progress) -> list[Estimate]:

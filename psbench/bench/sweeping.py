@@ -19,7 +19,7 @@ from psbench.config import choose, flag, listed
 from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
 from psbench.files import require_writable
-from psbench.record import INCIDENTAL, Record, Sweep
+from psbench.record import INCIDENTAL, CutShortError, Record, Sweep
 from psbench.runtime.settings import overlay
 
 Values = dict[str, Any]  # of settings, by name
@@ -87,7 +87,7 @@ def sweep(
     """Collective. Runs the points that the folder lacks, and returns every point's file."""
     everyone = cluster.everyone
     points = list(_points(given, over, scaling, folder, cluster.size))
-    finished = everyone.broadcast(everyone.on_first(lambda: _finished(folder, points[0]))) or []
+    finished = everyone.broadcast(everyone.on_first(lambda: _finished(folder, points))) or []
     parts: dict[int, Cluster | None] = {cluster.size: cluster}
     for ranks in sorted({at.ranks for at in points if not at.settings.hardware} - {cluster.size}):
         group = everyone.subgroup(range(ranks), everyone.waiter)
@@ -159,12 +159,17 @@ def _points(given: Values, over: str, scaling: str, folder: Path, ranks: int) ->
         yield _Point(at, own_ranks, runner.checked(settings, own_ranks), path)
 
 
-def _finished(folder: Path, at: _Point) -> list[str]:
+def _finished(folder: Path, points: list[_Point]) -> list[str]:
     """The names of the folder's complete records. All must belong to this sweep."""
-    require_writable("--out", at.path, ".json")
-    finished, ours = [], at.sweep.shared
+    require_writable("--out", points[0].path, ".json")
+    finished, ours = [], points[0].sweep.shared
     for path in sorted(folder.glob("*.json")):
-        record = Record.read(path)
+        try:
+            record = Record.read(path)
+        except CutShortError:
+            if any(path == at.path for at in points):
+                continue
+            raise
         if record.sweep is None:
             raise InputError(
                 f"{folder} holds {path.name}, which no sweep made. Give another --out."
@@ -192,4 +197,5 @@ def _sizes(settings: RunSettings, part: Cluster) -> Values:
 
 
 def _run(settings: RunSettings, progress: Progress, at: Sweep, part: Cluster) -> None:
-    runner.run(part, settings, quiet if part.rank else progress, at)
+    record = runner.run(part, settings, quiet if part.rank else progress, at)
+    runner.require_saved(part, record)

@@ -1,23 +1,27 @@
-"""A checkpoint's folder. Each save fills a new generation, and replacing the manifest switches."""
+"""A checkpoint's folder. Each save fills a new generation, and replacing the manifest switches.
 
-import fcntl
+A new generation holds the file `unfinished`, which in the end becomes the manifest. So one atomic
+rename both commits it and ends its being rubbish that anyone may remove.
+"""
+
 import json
 import os
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from psbench.data.dataset import Encoding
 from psbench.errors import InputError
-from psbench.files import replacing, sync
+from psbench.files import locked, sync
 
 NAME = "manifest.json"
 FORMAT = "psbench-checkpoint"
-VERSION = 1
+VERSION = 2  # in 1, all pieces are of one generation
+_UNFINISHED = "unfinished"
 _GENERATION = re.compile(r"generation-(\d{6,})")
 _PIECE = re.compile(r"table\d+-shard\d+-piece\d+\.safetensors")
 
@@ -26,11 +30,16 @@ _PIECE = re.compile(r"table\d+-shard\d+-piece\d+\.safetensors")
 class Piece:
     """One safetensors file of a table."""
 
+    generation: str
     file: str
     shard: int
+    shards: int  # that the table had when this was written
     rows: int  # keys of a sparse table, weights of a dense one
     size_bytes: int
     crc32: int
+
+    def path(self, folder: Path) -> Path:
+        return folder / self.generation / self.file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +58,9 @@ class SavedTable:
     shape: Shape
     step: int  # updates applied
     shards: int
-    pieces: list[Piece]  # shard after shard, so a dense table's are in the weights' order
+    rows: int = 0  # distinct ones
+    # A key's last piece counts. A dense table's are of one generation, in the weights' order.
+    pieces: list[Piece]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +76,24 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    generation: str  # the folder that holds the pieces
+    generation: str  # the folder that holds the newest pieces
+    identity: str = ""  # random: tables that know it can tell what has changed since
+    superseded: list[str] = field(default_factory=list)  # generations that the last one used
     training: Training
     tables: dict[str, SavedTable]
 
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for table in self.tables.values() for piece in table.pieces]
+
     def write(self, folder: Path) -> None:
         body = {"format": FORMAT, "version": VERSION} | asdict(self)
-        with replacing(folder / NAME) as file:
-            file.write(json.dumps(body | {"crc32": _checksum(body)}, indent=1) + "\n")
+        draft = folder / self.generation / _UNFINISHED
+        draft.write_text(json.dumps(body | {"crc32": _checksum(body)}, indent=1) + "\n")
+        for path in (draft, draft.parent, folder):
+            sync(path)
+        draft.replace(folder / NAME)
+        sync(folder)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -81,7 +102,7 @@ class Manifest:
             body = json.loads(path.read_bytes())
             if not isinstance(body, dict) or body.get("format") != FORMAT:
                 raise InputError(f"{path} is not the manifest of a psbench checkpoint.")
-            if body["version"] != VERSION:
+            if body["version"] not in range(1, VERSION + 1):
                 raise InputError(
                     f"{path} has version {body['version']!r}; this psbench reads {VERSION}. "
                     "Upgrade it."
@@ -90,8 +111,10 @@ class Manifest:
                 raise damaged(path, "its checksum is wrong")
             return cls(
                 generation=body["generation"],
+                identity=body.get("identity", ""),
+                superseded=body.get("superseded", []),
                 training=_training(**body["training"]),
-                tables={name: _table(**table) for name, table in body["tables"].items()},
+                tables={n: _table(body["generation"], **t) for n, t in body["tables"].items()},
             )
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
@@ -116,8 +139,13 @@ def _training(encoding: dict[str, Any] | None, **rest: Any) -> Training:
     return Training(encoding=Encoding(**encoding) if encoding else None, **rest)
 
 
-def _table(shape: dict[str, Any], pieces: list[dict[str, Any]], **rest: Any) -> SavedTable:
-    return SavedTable(shape=Shape(**shape), pieces=[Piece(**piece) for piece in pieces], **rest)
+def _table(
+    generation: str, shape: dict[str, Any], pieces: list[dict[str, Any]], **rest: Any
+) -> SavedTable:
+    """What version 1 lacks follows from the rest."""
+    implied = {"generation": generation, "shards": rest["shards"]}
+    rest.setdefault("rows", sum(piece["rows"] for piece in pieces))
+    return SavedTable(shape=Shape(**shape), pieces=[Piece(**implied | p) for p in pieces], **rest)
 
 
 def piece_name(table: int, shard: int, piece: int) -> str:
@@ -140,16 +168,26 @@ def claimed(folder: Path) -> Iterator[None]:
         ) from error
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked(descriptor, alone=True, wait=False)
         except BlockingIOError:
             raise InputError(
                 f"another training is writing to {folder}. Wait, or give another --checkpoint."
             ) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
+        _refuse_lost_manifest(folder)
         yield
     finally:
         os.close(descriptor)
+
+
+def _refuse_lost_manifest(folder: Path) -> None:
+    if has_checkpoint(folder):
+        return
+    for generation in _generations(folder):
+        if not (generation / _UNFINISHED).exists() and any(generation.glob("table*.safetensors")):
+            raise InputError(
+                f"{generation} holds a saved model, but {folder} has no {NAME}. Restore that file "
+                "from a copy, or remove the folder to start afresh."
+            )
 
 
 def begin_generation(folder: Path) -> str:
@@ -157,29 +195,37 @@ def begin_generation(folder: Path) -> str:
     newest = max(_generations(folder).values(), default=0)
     generation = folder / f"generation-{newest + 1:06}"
     generation.mkdir()
+    (generation / _UNFINISHED).touch()
     return generation.name
+
+
+def is_intact(folder: Path, pieces: list[Piece]) -> bool:
+    """As far as sizes show."""
+    try:
+        return all(piece.path(folder).stat().st_size == piece.size_bytes for piece in pieces)
+    except OSError:
+        return False
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
     """Switch to a generation whose pieces are on the disk."""
-    generation = folder / manifest.generation
-    for table in manifest.tables.values():
-        for piece in table.pieces:
-            (generation / piece.file).stat()  # a rank may have written to a disk of its own
-    sync(generation)
-    sync(folder)
+    for piece in manifest.pieces:
+        piece.path(folder).stat()  # a rank may have written to a disk of its own
     manifest.write(folder)
 
 
 def tidy(folder: Path) -> None:
-    """Remove the pieces of every generation but the good one. Other files stay."""
-    good = Manifest.read(folder).generation if has_checkpoint(folder) else None
+    """Remove the pieces that were superseded, or never finished. Other files stay."""
+    good = Manifest.read(folder) if has_checkpoint(folder) else None
+    needed = {piece.path(folder) for piece in good.pieces} if good else set()
     for generation in _generations(folder):
-        if generation.name != good and not generation.is_symlink():
-            with suppress(OSError):  # such as a file of the user's in there
+        superseded = good and generation.name in good.superseded
+        if (superseded or (generation / _UNFINISHED).exists()) and not generation.is_symlink():
+            with suppress(OSError):  # it holds pieces that are needed, or a file of the user's
                 for file in generation.iterdir():
-                    if _PIECE.fullmatch(file.name):
+                    if _PIECE.fullmatch(file.name) and file not in needed:
                         file.unlink()
+                (generation / _UNFINISHED).unlink(missing_ok=True)
                 generation.rmdir()
 
 

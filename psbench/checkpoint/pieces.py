@@ -44,50 +44,81 @@ def shape_of(table: Table) -> Shape:
     )
 
 
-def write_table(
-    generation: Path, table: Table, number: int, shard: int, piece_bytes: int = PIECE_BYTES
-) -> list[Piece]:
-    """Write what is held here of table `number`. Refuses values that are not finite."""
-    rows = max(1, piece_bytes // (table.columns * np.dtype(table.spec.dtype).itemsize))
-    chunks: Iterator[Tensors]
-    if isinstance(table, SparseTable):
-        chunks = ({"keys": keys, "rows": values} for keys, values in table.export(rows))
-    else:
-        chunks = ({"planes": planes} for planes in table.export(rows))
+class Writer:
+    """Copies tables piece by piece, and leaves the writing to threads.
 
-    def write(numbered: tuple[int, Tensors]) -> Piece:
-        piece, tensors = numbered
+    It waits for them only while it holds more than `most_held_bytes` of copies.
+    """
+
+    def __init__(self, generation: Path, piece_bytes: int, most_held_bytes: int) -> None:
+        self._generation, self._piece_bytes = generation, piece_bytes
+        self._most_held_bytes = max(most_held_bytes, _PIECES_IN_FLIGHT * piece_bytes)
+        self._threads = ThreadPoolExecutor(_PIECES_IN_FLIGHT)
+        self._held: deque[tuple[Future[Piece], int]] = deque()
+        self._pieces: dict[str, list[Future[Piece]]] = {}
+
+    def add(self, table: Table, number: int, shard: int, shards: int, only: Array | None) -> None:
+        """All that is held here of table `number`, or `only` these rows. It may then change."""
+        rows = max(1, self._piece_bytes // row_bytes(table))
+        chunks: Iterator[Tensors]
+        if isinstance(table, SparseTable):
+            chunks = ({"keys": keys, "rows": values} for keys, values in table.export(rows, only))
+        else:
+            chunks = ({"planes": planes} for planes in table.export(rows))
+        pieces = self._pieces[table.spec.name] = []
+        for tensors in chunks:
+            name = piece_name(number, shard, len(pieces))
+            pieces.append(self._threads.submit(self._write, table, name, shard, shards, tensors))
+            self._held.append((pieces[-1], sum(tensor.nbytes for tensor in tensors.values())))
+            while sum(size for _, size in self._held) > self._most_held_bytes:
+                if self._held.popleft()[0].exception():
+                    return
+
+    def written(self) -> dict[str, list[Piece]]:
+        """Once all are on the disk. It refuses values that are not finite."""
+        self._threads.shutdown()
+        return {name: [own.result() for own in pieces] for name, pieces in self._pieces.items()}
+
+    def _write(self, table: Table, name: str, shard: int, shards: int, tensors: Tensors) -> Piece:
         values = tensors["rows" if table.spec.sparse else "planes"]
         if not np.isfinite(values).all():
             raise DivergedError(f"table {table.spec.name!r} holds values that are not finite")
-        content, name = safetensors.numpy.save(tensors), piece_name(number, shard, piece)
-        with (generation / name).open("xb") as file:
+        content = safetensors.numpy.save(tensors)
+        with (self._generation / name).open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         return Piece(
+            generation=self._generation.name,
             file=name,
             shard=shard,
+            shards=shards,
             rows=values.size // table.columns,
             size_bytes=len(content),
             crc32=zlib.crc32(content),
         )
 
-    return list(_overlapped(write, enumerate(chunks)))
+
+def row_bytes(table: Table) -> int:
+    return table.columns * np.dtype(table.spec.dtype).itemsize
 
 
-def read_table(generation: Path, saved: SavedTable, table: Table, shard: int, shards: int) -> None:
+def rows_of(table: Table) -> int:
+    return len(table if isinstance(table, SparseTable) else table.weights)
+
+
+def read_table(folder: Path, saved: SavedTable, table: Table, shard: int, shards: int) -> None:
     """Fill one shard of a table, reading only the pieces that may hold some of it."""
-    read = partial(_read_piece, generation)
+    read = partial(_read_piece, folder)
     if isinstance(table, SparseTable):
         _read_sparse(read, saved, table, shard, shards)
     else:
         _read_dense(read, saved, table, even_slices(saved.shape.width, shards)[shard])
 
 
-def saved_rows(generation: Path, saved: SavedTable) -> Iterator[tuple[Array, Array]]:
-    """All keys and rows of a sparse table, piece by piece."""
-    for tensors in _overlapped(partial(_read_piece, generation), saved.pieces):
+def saved_rows(folder: Path, saved: SavedTable) -> Iterator[tuple[Array, Array]]:
+    """All keys and rows of a sparse table, piece by piece. A key's later row is the newer."""
+    for tensors in _overlapped(partial(_read_piece, folder), saved.pieces):
         yield tensors["keys"], tensors["rows"]
 
 
@@ -95,11 +126,16 @@ def _read_sparse(
     read: Callable[[Piece], Tensors], saved: SavedTable, table: SparseTable, shard: int, shards: int
 ) -> None:
     # Shard i of n owns the hashes from i/n to (i+1)/n of their range.
-    first, last = shard * saved.shards // shards, ((shard + 1) * saved.shards - 1) // shards
-    table.reserve(sum(piece.rows for piece in saved.pieces) // shards)
-    for tensors in _overlapped(read, (p for p in saved.pieces if first <= p.shard <= last)):
+    pieces = [
+        piece
+        for piece in saved.pieces
+        if shard * piece.shards // shards <= piece.shard
+        and piece.shard <= ((shard + 1) * piece.shards - 1) // shards
+    ]
+    table.reserve(saved.rows // shards)
+    for piece, tensors in zip(pieces, _overlapped(read, pieces), strict=True):
         keys, rows = tensors["keys"], tensors["rows"]
-        if saved.shards % shards:  # otherwise each saved shard lies within one of ours
+        if piece.shards % shards:  # otherwise each saved shard lies within one of ours
             own = shard_of(mix(keys), np.uint64(shards)) == shard
             keys, rows = keys[own], rows[own]
         if len(keys):
@@ -116,8 +152,8 @@ def _read_dense(
             table.restore(start - own.start, planes[:, start - run.start : stop - run.start])
 
 
-def _read_piece(generation: Path, piece: Piece) -> Tensors:
-    path = generation / piece.file
+def _read_piece(folder: Path, piece: Piece) -> Tensors:
+    path = piece.path(folder)
     try:
         if (size := path.stat().st_size) != piece.size_bytes:
             raise damaged(path, f"it has {size:,} bytes, not {piece.size_bytes:,}")

@@ -11,9 +11,10 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from psbench.cluster.ending import ending_all_ranks
 from psbench.cluster.hardware import Hardware
-from psbench.cluster.launch import ending_all_ranks, launch, start_mpi
-from psbench.cluster.topology import Cluster
+from psbench.cluster.launch import launch, start_mpi
+from psbench.cluster.topology import Cluster, RoleOptions, starting
 from psbench.config import COMMON, Option, Options, flag, read_config
 from psbench.data.source import Progress, progress_line, quiet
 from psbench.errors import InputError, InterruptedRunError
@@ -77,10 +78,11 @@ def taken(kind: type[Taken], given: dict[str, Any]) -> Taken:
 @contextmanager
 def on_all_ranks(timeout_s: float) -> Iterator[tuple[Cluster, Progress]]:
     """The cluster, and a way to report progress that only the first rank heeds."""
-    world = start_mpi()
+    timeout_s = RoleOptions(timeout=timeout_s).timeout
+    with starting(timeout_s):
+        cluster = Cluster.of(world := start_mpi(), timeout_s)
     gc.set_threshold(_GC_THRESHOLD)
     with ending_all_ranks(world):
-        cluster = Cluster.of(world, timeout_s)
         yield cluster, _progress(cluster)
 
 

@@ -15,10 +15,11 @@ from psbench.bench import RunSettings
 from psbench.cli.flags import flags_of, on_all_ranks, on_ranks, taken, with_flags
 from psbench.cluster.devices import DeviceOptions
 from psbench.cluster.hardware import Hardware, hardware_of
+from psbench.cluster.preemption import announce_preemption
 from psbench.cluster.topology import Cluster, RoleOptions
 from psbench.config import COMMON, Options, choose, listed, option
 from psbench.data.source import Progress
-from psbench.errors import InputError
+from psbench.errors import InputError, Preempted
 from psbench.files import require_writable
 from psbench.record import Record
 from psbench.report.study import Study
@@ -58,14 +59,20 @@ def run(given: dict[str, Any]) -> None:
         record = runner.run(cluster, settings, progress)
 
         def show() -> None:
-            from psbench.report import documents, terminal
+            from psbench.report import terminal
 
             terminal.print_record(record)
+
+        def save_page() -> None:
+            from psbench.report import documents
+
             page = settings.html or Path(record.config["out"]).with_suffix(".html")
             documents.save_page(Study([record]), page)
 
         # All wait: a launcher may kill the rest once one rank exits with 1.
         cluster.everyone.on_first(show)
+        runner.require_saved(cluster, record)
+        cluster.everyone.on_first(save_page)
         return _failed(record)
 
     if on_ranks(settings.hardware, settings.timeout, work):
@@ -112,10 +119,15 @@ def _failed(record: Record) -> bool:
 def train(given: dict[str, Any]) -> None:
     """Train one model under one strategy, and save it as a checkpoint."""
     with on_all_ranks(given.get("timeout", TrainSettings.timeout)) as (cluster, progress):
-        from psbench.training.train import train
+        from psbench.training.train import Score, Stopped, train
 
         score = train(cluster, given, progress)
-        if score and cluster.rank == 0:
+        if cluster.everyone.broadcast(isinstance(score, Stopped)):
+            if score and cluster.rank == 0:
+                announce_preemption(f"{score.samples:,} samples", given["checkpoint"])
+            cluster.everyone.barrier()
+            raise Preempted
+        if isinstance(score, Score) and cluster.rank == 0:
             why = " (one class)" if score.score is None and not score.metric.own else ""
             print(
                 f"{score.metric.at(score.score)}{why}, {score.loss_name} {score.loss:.4f}, on "

@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -20,12 +22,10 @@ import numpy as np
 from psbench import machine
 from psbench.cluster.launch import MPI
 from psbench.cluster.progress import Progress
+from psbench.cluster.rollcall import RollCall, stall
 from psbench.errors import InputError, PsbenchError
 from psbench_kernels import Array
 
-_CALL, _HERE = 1, 2
-_LISTEN_EVERY_S = 0.1
-_PATIENCE_S = 3.0
 Found = TypeVar("Found")
 
 _TESTS_BETWEEN_NAPS = 8  # each test also moves a piece of a long message
@@ -35,38 +35,6 @@ _NAP, _IDLE_NAP = (1 / 8, 0.0005), (1 / 2, 0.05)
 Value = TypeVar("Value")
 
 PIECE_BYTES = 2**30  # Open MPI refuses counts from 2**31
-
-
-class RollCall:
-    """Ranks answer whenever they wait, and at each pull, so only one that is stuck stays silent."""
-
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm.Dup()
-        self._next_listen = 0.0
-
-    def answer(self) -> None:
-        if (now := time.perf_counter()) >= self._next_listen:
-            self._next_listen = now + _LISTEN_EVERY_S
-            for caller in self._senders(_CALL):
-                self._comm.Isend(b"", caller, _HERE).Free()
-
-    def silent_ranks(self) -> list[int]:
-        silent = set(range(self._comm.size)) - {self._comm.rank}
-        for rank in silent:
-            self._comm.Isend(b"", rank, _CALL).Free()
-        deadline = time.perf_counter() + _PATIENCE_S
-        while silent and time.perf_counter() < deadline:
-            self.answer()
-            silent -= set(self._senders(_HERE))
-            time.sleep(0.005)
-        return sorted(silent)
-
-    def _senders(self, tag: int) -> list[int]:
-        senders, status = [], MPI.Status()
-        while message := self._comm.Improbe(tag=tag, status=status):  # two threads may listen
-            message.Recv(bytearray())
-            senders.append(status.source)
-        return senders
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,24 +54,19 @@ class Waiter:
                 if found := ready():
                     return found
             self.roll_call.answer()
+            if self.roll_call.ended:
+                self.roll_call.require_no_leaver(what, started)
             now = time.perf_counter()
             if now > deadline:
                 silent = self.roll_call.silent_ranks()
                 if found := ready():
                     return found
                 if silent or not self.idle:
-                    raise PsbenchError(_stall(now - started, what, silent))
+                    raise stall(now - started, what, silent)
                 deadline = now + self.timeout_s
             if not self.spin:
                 share, longest_s = _IDLE_NAP if self.idle else _NAP
                 time.sleep(min((now - started) * share, longest_s))
-
-
-def _stall(waited_s: float, what: str, silent: list[int]) -> str:
-    who = (
-        f"rank {', '.join(map(str, silent))} stopped answering" if silent else "every rank answers"
-    )
-    return f"waited {waited_s:.0f} s for {what}, and {who}. If that is only slow, raise --timeout."
 
 
 class Group:
@@ -124,6 +87,16 @@ class Group:
     def allows_threads(self) -> bool:
         return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
+    @cached_property
+    def aside(self) -> Group:
+        """The same ranks, for a second thread that may wait long, and must not spin."""
+        return Group(self._duplicate(), replace(self.waiter, spin=False, idle=True))
+
+    @cached_property
+    def for_votes(self) -> Group:
+        """The same ranks, for collectives that are in no fixed order with this group's."""
+        return Group(self._duplicate(), self.waiter)
+
     def helper(self) -> Executor:
         """A second thread of this rank, which may use MPI if that `allows_threads`."""
         return ThreadPoolExecutor(1)
@@ -133,9 +106,17 @@ class Group:
         return Progress() if self.allows_threads else None
 
     def shared_memory(self, size_bytes: int) -> tuple[Array, Callable[[], None]]:
-        """Bytes that all its ranks see, and the collective call that frees them."""
-        window = MPI.Win.Allocate_shared(0 if self.rank else size_bytes, comm=self.comm)
-        return machine.aligned_alias(np.asarray(window.Shared_query(0)[0])), window.Free
+        """Bytes that all its ranks see while they keep them, and what to call once done.
+
+        They are a file's. A network driver may pin all of an MPI window, though little is used.
+        """
+        path = Path(self.broadcast("" if self.rank else machine.new_shared_file(size_bytes)))
+        try:
+            shared = np.memmap(path, np.uint8, "r+")
+            self.barrier()
+        finally:
+            path.unlink(missing_ok=True)
+        return machine.aligned_alias(np.asarray(shared)), lambda: None
 
     def separate_generators(self) -> None:
         """Give each rank its own global random generators. A process has them already."""
@@ -146,7 +127,10 @@ class Group:
         Ranks may name different subgroups, as long as those are disjoint.
         """
         inside = self.rank in ranks
-        comm = self.comm.Split(*((ranks[0], ranks.index(self.rank)) if inside else (self.size, 0)))
+        place = (ranks[0], ranks.index(self.rank)) if inside else (self.size, 0)
+        self.barrier()  # the patient way to wait for a late rank
+        with self.waiter.roll_call.blocking("the other ranks to form a group"):
+            comm = self.comm.Split(*place)
         if inside:
             return type(self)(cast("MPI.Intracomm", comm), waiter)
         comm.Free()
@@ -170,8 +154,7 @@ class Group:
         """The first rank's."""
         size = self.broadcast(len(payload))
         received = payload if self.rank == 0 else bytearray(size)
-        for start in range(0, size, PIECE_BYTES):
-            self._wait(self.comm.Ibcast(memoryview(received)[start : start + PIECE_BYTES]))
+        self._broadcast(np.frombuffer(received, np.uint8), 0)
         return bytes(received)
 
     def broadcast_array(self, array: Array | None, root: int) -> Array | None:
@@ -180,19 +163,26 @@ class Group:
         if facts is None:
             return None
         array = array if array is not None and self.rank == root else np.empty(*facts)
-        self._wait(self.comm.Ibcast(array, root))
+        self._broadcast(array.reshape(-1).view(np.uint8), root)
         return array
 
     def gather(self, array: Array) -> list[Array]:
         """Every rank's host array on the first rank; nothing on the others."""
         stream = io.BytesIO()
         np.save(stream, array, allow_pickle=False)
-        payload = stream.getbuffer()
-        sizes = self._sizes(len(payload))
-        received = np.empty(sizes.sum() if self.rank == 0 else 0, np.uint8)
-        self._wait(self.comm.Igatherv(payload, (received, sizes) if self.rank == 0 else None))
-        parts = np.split(received, sizes.cumsum()[:-1]) if self.rank == 0 else []
-        return [np.load(io.BytesIO(part.data), allow_pickle=False) for part in parts]
+        payload, first = stream.getbuffer(), self.rank == 0
+        sizes, most = self._sizes(len(payload)), PIECE_BYTES // self.size
+        streams = [io.BytesIO() for _ in range(self.size if first else 0)]
+        for start in range(0, sizes.max(), most):
+            counts = np.clip(sizes - start, 0, most)
+            received = np.empty(counts.sum() if first else 0, np.uint8)
+            own = payload[start : start + most]
+            self._wait(self.comm.Igatherv(own, (received, counts) if first else None))
+            for theirs, part in zip(streams, np.split(received, counts.cumsum()), strict=False):
+                theirs.write(part.data)
+        for theirs in streams:
+            theirs.seek(0)
+        return [np.load(theirs, allow_pickle=False) for theirs in streams]
 
     def agree(self, action: Callable[[], Value], failure: type[PsbenchError]) -> Value:
         """Run `action` on each rank. Such a failure on any of them is raised on all."""
@@ -233,6 +223,15 @@ class Group:
                     raise InputError(
                         f"rank 0 has {ours} where rank {rank} has {other}. Give all the same order."
                     )
+
+    def _duplicate(self) -> MPI.Intracomm:
+        comm, request = self.comm.Idup()
+        self._wait(request)
+        return comm
+
+    def _broadcast(self, content: Array, root: int) -> None:
+        for start in range(0, len(content), PIECE_BYTES):
+            self._wait(self.comm.Ibcast(content[start : start + PIECE_BYTES], root))
 
     def _sizes(self, own: int) -> Array:
         sizes, mine = np.empty(self.size, np.int64), np.array([own], np.int64)

@@ -1,22 +1,18 @@
-"""Starting MPI, and ending it: a failure on any rank is one message, and then every rank ends.
-
-Importing psbench does not load MPI.
-"""
+"""Starting MPI. Importing psbench does not load it."""
 
 from __future__ import annotations
 
 import os
-import signal
+import shutil
+import subprocess
 import sys
 import time
-import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from psbench.errors import InputError, InterruptedRunError, PsbenchError
+from psbench.errors import InputError
 from psbench.importing import Lazy
 
 if TYPE_CHECKING:
@@ -30,8 +26,14 @@ _LAUNCHERS = (
     ("an MPICH-style launcher (mpirun or srun --mpi=pmi2)", "PMI_RANK", "PMI_SIZE"),
     ("Slurm's srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_ELECTION_S = 0.5
-_SPEAKER_S = 10.0  # how long a silent rank gives the speaker before it speaks after all
+_THREAD_LEVELS = ("single", "funneled", "serialized", "multiple")
+# MPI's start holds the interpreter, so only another process can end one that waits for ever.
+_TIMER = """
+import os, select, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(os.getppid(), 9)
+"""
 
 
 class Launch(NamedTuple):
@@ -54,8 +56,6 @@ def library_name() -> str:
 
 def start_mpi() -> MPI.Intracomm:
     """All ranks, once it is certain that they know of each other."""
-    # Open MPI's UCX component prints an error for each shared window, which it cannot make anyway.
-    os.environ.setdefault("OMPI_MCA_osc", "^ucx")
     try:
         import mpi4py
 
@@ -71,7 +71,7 @@ def start_mpi() -> MPI.Intracomm:
         ) from error
     launched = launch()
     if not MPI.Is_initialized() and not _would_abort(MPI.Get_library_version()):
-        MPI.Init_thread()
+        MPI.Init_thread(getattr(MPI, f"THREAD_{_thread_level().upper()}"))
     if not MPI.Is_initialized() or launched.ranks > MPI.COMM_WORLD.size == 1:
         raise InputError(
             f"{launched.launcher} started {launched.ranks} processes, but they cannot find each "
@@ -81,6 +81,33 @@ def start_mpi() -> MPI.Intracomm:
             "libmpi. Under srun, try --mpi=pmix or --mpi=pmi2."
         )
     return MPI.COMM_WORLD
+
+
+def _thread_level() -> str:
+    """Open MPI gives up UCX, and with it the fast network, for threads that its UCX lacks."""
+    if (asked := os.environ.get("MPI4PY_RC_THREAD_LEVEL", "").lower()) in _THREAD_LEVELS:
+        return asked
+    if MPI.Get_library_version().startswith("Open MPI") and shutil.which("ucx_info"):
+        build = subprocess.run(["ucx_info", "-b"], capture_output=True, text=True).stdout
+        if any(line.split()[1:] == ["ENABLE_MT", "0"] for line in build.splitlines()):
+            return "serialized"
+    return "multiple"
+
+
+@contextmanager
+def killed_after(seconds: float, message: str) -> Iterator[None]:
+    """Under a launcher: end this process, and so the job, if the block takes longer."""
+    _, rank, ranks = launch()
+    if ranks == 1:
+        yield
+        return
+    seconds = min(seconds, 1e8) + min(rank, 4)  # the first rank to give up silences the others
+    command = [sys.executable, "-I", "-S", "-c", _TIMER, str(seconds), f"psbench: {message}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
+        try:
+            yield
+        finally:
+            timer.kill()
 
 
 def _would_abort(library: str) -> bool:
@@ -96,81 +123,3 @@ def wait_for_first_rank() -> None:
             start_mpi().Barrier()
         except InputError:  # the ranks cannot meet, so they can only give the first some time
             time.sleep(2 if launch().rank else 0)
-
-
-@contextmanager
-def ending_all_ranks(world: MPI.Intracomm) -> Iterator[None]:
-    """Bad input passes through, since `Group.together` has raised it on every rank."""
-    notices = world.Dup()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except InputError:
-        raise
-    except KeyboardInterrupt:
-        for interruption in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(interruption, signal.SIG_IGN)
-        # Launchers signal every rank, and kill soon after: there is no time for an election.
-        time.sleep(_SPEAKER_S / 5 if world.rank else 0)
-        _end(world, str(InterruptedRunError()), InterruptedRunError.exit_code)
-    except Exception as error:
-        _fail(world, notices, explained(error), 1)
-
-
-def end_all_ranks_when_uncaught(world: MPI.Intracomm) -> None:
-    """For a user's program, whose other ranks would wait for ever for one that has failed."""
-    notices = world.Dup()
-
-    def hook(kind: object, error: BaseException, frames: object) -> None:
-        if isinstance(error, PsbenchError):
-            _fail(world, notices, str(error), error.exit_code)
-        _fail(world, notices, "\n" + "".join(traceback.format_exception(error)), 1)
-
-    if world.size > 1:
-        sys.excepthook = hook
-
-
-def _fail(world: MPI.Intracomm, notices: MPI.Intracomm, cause: str, exit_code: int) -> None:
-    if not _is_speaker(notices):
-        time.sleep(_SPEAKER_S)
-    _end(world, f"rank {world.rank} failed: {cause}", exit_code)
-
-
-def _end(world: MPI.Intracomm, message: str, exit_code: int) -> None:
-    print(f"\npsbench: {message}", file=sys.stderr, flush=True)
-    if world.size == 1:
-        raise SystemExit(exit_code)
-    time.sleep(0.2)  # the launcher forwards the message before it kills
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # MPI would add its own
-    world.Abort(exit_code)
-
-
-def _is_speaker(notices: MPI.Intracomm) -> bool:
-    """Of ranks that fail at about the same time, only the first or the lowest speaks."""
-
-    def heard(ranks: range) -> bool:
-        return any(notices.Iprobe(rank) or notices.Iprobe(rank) for rank in ranks)
-
-    if heard(range(notices.size)):
-        return False
-    for rank in set(range(notices.size)) - {notices.rank}:
-        notices.Isend(b"", rank).Free()
-    deadline = time.monotonic() + (_ELECTION_S if notices.size > 1 else 0)
-    while time.monotonic() < deadline:
-        if heard(range(notices.rank)):
-            return False
-        notices.Iprobe()  # moves our own notices along
-        time.sleep(0.01)
-    return True
-
-
-def explained(error: Exception) -> str:
-    if isinstance(error, PsbenchError):
-        return str(error)
-    if os.environ.get("PSBENCH_TRACEBACK"):
-        return "".join(traceback.format_exception(error))
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    return (
-        f"{type(error).__name__}: {error} ({Path(where.filename).name}, line {where.lineno}). "
-        "Set PSBENCH_TRACEBACK=1 to see the calls that led there."
-    )

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import atexit
 import math
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from itertools import zip_longest
 
 import numpy as np
 
 from psbench import machine
 from psbench.cluster.clock import clock
-from psbench.cluster.group import Group, RollCall, Waiter
+from psbench.cluster.group import Group, Waiter
 from psbench.cluster.hardware import Hardware
-from psbench.cluster.launch import MPI, end_all_ranks_when_uncaught, start_mpi
+from psbench.cluster.launch import MPI, killed_after
+from psbench.cluster.rollcall import RollCall
 from psbench.config import Options, option
-from psbench.errors import CannotRunError, InputError, counted
+from psbench.errors import CannotRunError, counted
 
 _PROBES, _PROBE_BYTES, _PROBE_TAG = 3, 2**19, 1
+_LEAST_START_S = 15.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,9 @@ class RoleOptions(Options):
     server_nodes: int | None = option(None, "Give servers the last N nodes.", least=1)
     ranks_per_trainer: int = option(1, "Workers of a node that servers see as one.", least=1)
     threads: int | None = option(None, "A rank's threads. Default: what is fastest.", least=1)
-    timeout: float = option(300.0, "Seconds to wait for a rank before giving up.", least=1)
+    timeout: float = option(
+        300.0, "Seconds to wait for a rank before giving up, or inf.", least=1, endless=True
+    )
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class Cluster:
         self.everyone, self.places, self.simulated = everyone, places, simulated
         self.rank, self.size = everyone.rank, everyone.size
         self._teams: dict[Roles, Team] = {}
-        self._dismissed: Sequence[int] = ()
+        self._without: dict[tuple[int, ...], Group | None] = {(): everyone}
         nodes: dict[int, list[int]] = {}
         hosts: dict[str, list[int]] = {}
         for rank, place in enumerate(places):
@@ -120,7 +123,7 @@ class Cluster:
     @classmethod
     def of(cls, comm: MPI.Intracomm, timeout_s: float) -> Cluster:
         """Collective. The real ranks of this communicator."""
-        waiter = Waiter(roll_call=RollCall(comm), timeout_s=timeout_s, idle=True)
+        waiter = Waiter(roll_call=RollCall(comm, timeout_s), timeout_s=timeout_s, idle=True)
         everyone, node = Group(comm.Dup(), waiter), comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
         own = Place(
             node=node.group.Translate_ranks([0], comm.group)[0],
@@ -180,33 +183,12 @@ class Cluster:
             self._teams[roles] = team
         return self._teams[roles]
 
-    def dismiss(self, ranks: Sequence[int]) -> None:
-        """These ranks may now end their program. Each tells rank 0 whether it does, or goes on."""
-        self._dismissed = ranks
-        atexit.register(self.require_all_ranks, ending=True)
-
-    def require_all_ranks(self, ending: bool = False) -> None:
-        """Collective. Raises on rank 0 if others have ended, where it would wait for ever."""
-        dismissed, self._dismissed = self._dismissed, ()
-        if not dismissed or MPI.Is_finalized():
-            return
-        comm, ended = self.everyone.comm, np.full((self.size, 1), ending)
-        if self.rank in dismissed:
-            comm.Send(ended[self.rank], 0)
-        elif self.rank == 0:
-            requests = [comm.Irecv(ended[rank], rank) for rank in dismissed]
-            if ending:  # they have long spoken, unless they go on; then it must not wait
-                if not any(MPI.Request.Testall(requests) for _ in range(100)):
-                    for request in filter(None, requests):
-                        request.Free()
-                self._words = ended
-                return
-            self.everyone.waiter.until(partial(MPI.Request.Testall, requests), "the servers")
-            if ended.any():
-                raise InputError(
-                    f"a second training needs rank {ended.argmax()}, but the servers have ended "
-                    "with the first. Catch psbench.ServerDone around each training."
-                )
+    def without(self, ranks: Sequence[int]) -> Group | None:
+        """Collective the first time. All other ranks."""
+        if (key := tuple(ranks)) not in self._without:
+            others = [rank for rank in range(self.size) if rank not in ranks]
+            self._without[key] = self.everyone.subgroup(others, self.everyone.waiter)
+        return self._without[key]
 
     def _team(self, roles: Roles, waiter: Waiter, threads: int) -> Team:
         places = {rank: place for place, rank in enumerate(roles.workers)}
@@ -237,23 +219,13 @@ class Cluster:
         return 2 * _PROBE_BYTES / self.everyone.allgather(min(times_s))[pair[0]]
 
 
-def cluster_of(comm: object, timeout_s: float) -> Cluster:
-    """Collective, for a user's program. The communicator keeps it, as MPI has only so many."""
-    world = start_mpi()
-    comm = world if comm is None else comm
-    if not isinstance(comm, MPI.Intracomm):
-        raise InputError(f"comm must be an mpi4py communicator, not a {type(comm).__name__}.")
-    clusters = comm.Get_attr(_key())
-    if not isinstance(clusters, dict):
-        comm.Set_attr(_key(), clusters := {})
-        end_all_ranks_when_uncaught(comm)
-    for cluster in clusters.values():
-        cluster.require_all_ranks()
-    if timeout_s not in clusters:
-        clusters[timeout_s] = Cluster.of(comm, timeout_s)
-    return clusters[timeout_s]
-
-
-@cache
-def _key() -> int:
-    return MPI.Comm.Create_keyval()
+@contextmanager
+def starting(timeout_s: float) -> Iterator[None]:
+    """Around the start of MPI and of a cluster, where no roll call watches over the ranks yet."""
+    seconds = max(timeout_s, _LEAST_START_S)
+    message = (
+        f"waited {seconds:.0f} s for the other ranks to start. One of them has ended or is stuck "
+        "before its first call of psbench. If that is only slow, raise --timeout."
+    )
+    with killed_after(seconds, message):
+        yield

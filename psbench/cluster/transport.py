@@ -286,14 +286,22 @@ class Transport:
 
     def _start_sum(self, array: Array) -> Callable[[], object]:
         polling = self._polling(partial(self._comm.Iallreduce, _IN_PLACE), "an allreduce")
-        return self._start_in_place(array, polling, partial(self._comm.Allreduce, _IN_PLACE))
+        blocking = self._blocking(partial(self._comm.Allreduce, _IN_PLACE), "an allreduce")
+        return self._start_in_place(array, polling, blocking)
 
     def _copy_first(self, array: Array) -> None:
         polling = self._polling(self._comm.Ibcast, "a broadcast")
-        self._start_in_place(array, polling, self._comm.Bcast)()
+        self._start_in_place(array, polling, self._blocking(self._comm.Bcast, "a broadcast"))()
 
     def _polling(self, start: Callable[[Array], MPI.Request], what: str) -> _Collective:
         return lambda piece: self._waiter.until(start(piece).Test, what)
+
+    def _blocking(self, call: _Collective, what: str) -> _Collective:
+        def watched(piece: Array) -> None:
+            with self._waiter.roll_call.blocking(what):
+                call(piece)
+
+        return watched
 
     def _start_in_place(
         self, array: Array, polling: _Collective, blocking: _Collective | None

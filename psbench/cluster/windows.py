@@ -21,7 +21,7 @@ _SPARE_BYTES = 8 * 2**20  # for pages taken ahead, and for MPI's own message que
 class Windows:
     """Allocating and freeing are collective.
 
-    MPI grants a window that the system cannot back, and touching it then kills the process. So
+    The system grants shared memory that it cannot back, and touching it then kills the process. So
     reserved rows must go through `touch` before they are used.
     """
 
@@ -30,7 +30,7 @@ class Windows:
         self._frees: list[Callable[[], None]] = []
         free_bytes = min(machine.free_shared_bytes(), machine.memory_bytes())
         self._free_at_start = min(group.allgather(free_bytes))
-        self._reserved_bytes = self._free_at_start * 9 // 10  # Open MPI refuses all of it
+        self._reserved_bytes = self._free_at_start * 9 // 10  # MPI's queues grow there too
         self._zeros_bytes = 0
         self.leases: list[ExitStack] = []
 

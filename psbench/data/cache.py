@@ -7,11 +7,12 @@ depends on, such as the files' sizes and times, and a new state displaces the ol
 written under another name and then renamed, and never changes after that.
 """
 
-import fcntl
 import hashlib
 import json
 import os
 import shutil
+import tempfile
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,13 +20,16 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
+from psbench.config import BYTES, quantity
 from psbench.data.source import Source
 from psbench.errors import InputError
-from psbench.files import sync
+from psbench.files import locked, sync
 
 Fill = Callable[[Path], None]  # an empty folder
 _VERSION = "v1"  # of the folders' arrangement
-_CONTENTS, _PARTIAL = "contents.json", "partial"
+_CONTENTS = "contents.json"  # its time is that of the entry's last use
+_LIMIT, _USUAL_LIMIT = "PSBENCH_CACHE_LIMIT", "50GB"
+_SURELY_UNUSED_S = 86_400  # where no lock shows it
 _SAMPLE_BYTES = 1 << 16
 
 
@@ -39,16 +43,20 @@ def cached(
     purpose = [(os.path.realpath(source.name), asdict(source.options)) for source in sources]
     states, stamps = root / _VERSION / f"{kind}-{_digest(purpose)}", _stamps(sources)
     entry = states / _digest([stamps, details, _code_digest()])
+    limit_bytes = quantity(_LIMIT, os.environ.get(_LIMIT) or _USUAL_LIMIT, BYTES)
 
     with ExitStack() as using:
         try:
             states.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Whoever comes second waits here, and then finds the entry.
-            with _locked(states / "lock", fcntl.LOCK_EX):
+            with _locked(states / "lock", alone=True):
                 if not _is_whole(entry):
-                    _remove_unused(states)
+                    for older in filter(Path.is_dir, states.iterdir()):
+                        _remove_if_unused(older)
                     _create(entry, write, sources, stamps)
-                using.enter_context(_locked(entry / _CONTENTS, fcntl.LOCK_SH))
+                using.enter_context(_locked(entry / _CONTENTS, alone=False))
+                (entry / _CONTENTS).touch()
+            _trim(states.parent, limit_bytes)
         except OSError as error:
             raise InputError(
                 f"cannot keep the converted data in {root}: {error.strerror}. Give --cache-dir a "
@@ -58,8 +66,8 @@ def cached(
 
 
 def _create(entry: Path, write: Fill, sources: list[Source], stamps: list[object]) -> None:
-    partial = entry.with_name(_PARTIAL)
-    partial.mkdir()
+    """Without locks, several jobs may do this at once. The first to finish counts."""
+    partial = Path(tempfile.mkdtemp(prefix="partial-", dir=entry.parent))
     try:
         write(partial)
         if _stamps(sources) != stamps:
@@ -67,10 +75,34 @@ def _create(entry: Path, write: Fill, sources: list[Source], stamps: list[object
         (partial / _CONTENTS).write_text(_contents(partial))
         for path in [*partial.rglob("*"), partial]:
             sync(path)
-        shutil.rmtree(entry, ignore_errors=True)  # a damaged one
-        partial.rename(entry)
+        if entry.exists() and not _is_whole(entry):
+            shutil.rmtree(entry, ignore_errors=True)
+        try:
+            partial.rename(entry)
+        except OSError:
+            if not _is_whole(entry):
+                raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _trim(folder: Path, limit_bytes: float) -> None:
+    """Remove the entries that were used least lately, until the rest fit."""
+    entries = []
+    for entry in filter(Path.is_dir, folder.glob("*/*")):
+        with suppress(OSError):  # another job has just removed it
+            size_bytes = sum(path.stat().st_size for path in entry.rglob("*") if path.is_file())
+            entries.append((_last_use(entry), size_bytes, entry))
+    total_bytes = sum(size_bytes for _, size_bytes, _ in entries)
+    for _, size_bytes, entry in sorted(entries):
+        if total_bytes > limit_bytes:
+            with suppress(OSError), _locked(entry.parent / "lock", alone=True, wait=False):
+                total_bytes -= size_bytes * _remove_if_unused(entry)
+
+
+def _last_use(entry: Path) -> float:
+    listing = entry / _CONTENTS
+    return (listing if listing.exists() else entry).stat().st_mtime
 
 
 def _is_whole(entry: Path) -> bool:
@@ -84,18 +116,21 @@ def _contents(folder: Path) -> str:
     return json.dumps({str(file.relative_to(folder)): file.stat().st_size for file in files})
 
 
-def _remove_unused(states: Path) -> None:
-    """Older states, and what a killed job left. Rows that are mapped stay readable."""
-    for entry in filter(Path.is_dir, states.iterdir()):
-        with suppress(BlockingIOError), _locked(entry / _CONTENTS, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            shutil.rmtree(entry, ignore_errors=True)
+def _remove_if_unused(entry: Path) -> bool:
+    """An entry, or what a killed job left. Rows that are mapped stay readable."""
+    with suppress(BlockingIOError, FileNotFoundError):
+        idle_s = time.time() - _last_use(entry)
+        with _locked(entry / _CONTENTS, alone=True, wait=False) as has_locks:
+            if has_locks or idle_s > _SURELY_UNUSED_S:
+                shutil.rmtree(entry, ignore_errors=True)
+                return True
+    return False
 
 
 @contextmanager
-def _locked(path: Path, how: int) -> Iterator[None]:
+def _locked(path: Path, alone: bool, wait: bool = True) -> Iterator[bool]:
     with path.open("a+b") as file:
-        fcntl.flock(file, how)
-        yield
+        yield locked(file.fileno(), alone, wait)
 
 
 def _stamps(sources: list[Source]) -> list[object]:

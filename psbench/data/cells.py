@@ -21,7 +21,6 @@ from psbench_kernels.hashing import mix
 # How a value is written: not as a plain number, or like 748, 1748, 1.748 or 17.48.
 OTHER, SMALL, WHOLE, GROUPED, FRACTION = FORMS = range(5)
 CELLS_PER_BLOCK = 1 << 17
-KEY_VERSION = 1  # Raise it with any change to `hash_bags`: saved keys would no longer match.
 
 _SPACE, _TAB, _MINUS, _ZERO = b" \t-0"
 _NO_BREAK_LEAD, _NO_BREAK_TAIL = "\xa0".encode()
@@ -41,18 +40,24 @@ class Values:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, which: Array) -> "Values":
+    def __getitem__(self, which: Array | slice) -> "Values":
         return Values(self.text, self.starts[which], self.ends[which])
 
     def texts(self) -> list[str]:
         data, spans = self.text.data, zip(self.starts.tolist(), self.ends.tolist(), strict=True)
         return [str(data[start:end], "utf-8") for start, end in spans]
 
-    def keys(self, bags: Array | None = None, slots: int = 1) -> Array:
+    def keys(self, bags: Array | None = None, tables: Sequence[int] = (0,)) -> Array:
         keys = np.empty(len(self), np.uint64)
         bags = np.array([0, len(self)]) if bags is None else bags
-        hash_bags(self.text, self.starts, self.ends, bags, slots, keys)
+        hash_bags(self.text, self.starts, self.ends, bags, np.array(tables, np.int64), keys)
         return keys
+
+    def parsed(self, decimal_mark: str) -> tuple[Array, Array]:
+        """Each value's number and form."""
+        numbers, forms = np.empty(len(self)), np.empty(len(self), np.uint8)
+        _parse(self.text, self.starts, self.ends, ord(decimal_mark), numbers, forms)
+        return numbers, forms
 
     def counts(self) -> Counter[str]:
         _, firsts, counts = np.unique(self.keys(), return_index=True, return_counts=True)
@@ -111,13 +116,18 @@ class Cells:
         """Parsed once, though checking and converting both ask."""
         if (wanted := (*columns, decimal_mark)) not in self._parsed:
             values, bags = self.select(columns)
-            numbers, forms = np.empty(len(values)), np.empty(len(values), np.uint8)
-            _parse(values.text, values.starts, values.ends, ord(decimal_mark), numbers, forms)
-            self._parsed[wanted] = Numbers(values, bags, numbers, forms)
+            self._parsed[wanted] = Numbers(values, bags, *values.parsed(decimal_mark))
         return self._parsed[wanted]
 
-    def weights_of(self, values: Values) -> Array | None:
-        return None if self.weights is None else self.weights[self.ends.searchsorted(values.ends)]
+    def weights_of(self, columns: Sequence[int]) -> Array | None:
+        """Of the values that `select` gives for these columns."""
+        if self.weights is None:
+            return None
+        cells = (np.arange(len(self))[:, None] * self.width + np.array(columns, np.int64)).ravel()
+        starts, sizes = self.offsets[cells], self.offsets[cells + 1] - self.offsets[cells]
+        return self.weights[
+            np.repeat(starts - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
+        ]
 
     def first_texts(self, column: int) -> list[str]:
         """Each row's first value in this column, or an empty text."""
@@ -214,20 +224,21 @@ def _parse(
 
 @kernel
 def hash_bags(
-    text: Array, starts: Array, ends: Array, bags: Array, slots: int, keys: Array
+    text: Array, starts: Array, ends: Array, bags: Array, tables: Array, keys: Array
 ) -> None:
-    """The key of a categorical value: a fixed 64-bit hash of its slot and its UTF-8 text.
+    """The key of a categorical value: a fixed 64-bit hash of its table and its UTF-8 text.
 
-        key = mix(slot << 32 | length in bytes), then for each 8 bytes: key = mix(key ^ word)
+        key = mix(table << 32 | length in bytes), then for each 8 bytes: key = mix(key ^ word)
 
     Words are little-endian, the last padded with zeros; `mix` is SplitMix64's output function.
     Value `at` is `text[starts[at] : ends[at]]`, and the bags go through the slots in turn.
+    `tables` has each slot's: its own number, or that of the first slot that it shares rows with.
     """
     slot = 0
     for bag in range(len(bags) - 1):
         for at in range(bags[bag], bags[bag + 1]):
             start, end = starts[_unsigned(at)], ends[_unsigned(at)]
-            key = _mix(np.uint64(slot << 32 | end - start))
+            key = _mix(np.uint64(tables[slot] << 32 | end - start))
             for first in range(start, end, 8):
                 word = np.uint64(0)
                 if end - first >= 8:  # a fixed count compiles to one load
@@ -238,4 +249,4 @@ def hash_bags(
                         word |= np.uint64(text[_unsigned(first + byte)]) << np.uint64(8 * byte)
                 key = _mix(key ^ word)
             keys[_unsigned(at)] = key
-        slot = slot + 1 if slot + 1 < slots else 0
+        slot = slot + 1 if slot + 1 < len(tables) else 0

@@ -9,9 +9,11 @@ from typing import NoReturn
 
 import numpy as np
 
+from psbench.config import listed
 from psbench.data.cells import FORMS, FRACTION, GROUPED, OTHER, SMALL, Cells
 from psbench.data.delimited import CRITEO_FEATURES
 from psbench.data.fields import kind_of
+from psbench.data.ids import SEPARATORS, looks_like_lists, separator_in
 from psbench.data.labels import MOST_CLASSES, Totals
 from psbench.data.reader import Decision, Reader
 from psbench.data.source import expand_names
@@ -200,24 +202,78 @@ def given_roles(reader: Reader) -> dict[int, Decision]:
     options, roles = reader.source.options, dict[int, Decision]()
     if options.dense and reader.format in ("libsvm", "libffm"):
         raise InputError(f"In {reader.format}, each feature is a key with a value: drop --dense.")
-    for flag, role, text in [
-        ("--dense", "dense", options.dense),
-        ("--categorical", "categorical", options.categorical),
-        ("--ignore", "ignored", options.ignore),
-    ]:
-        for name in expand_names(text or ""):
-            if not (columns := reader.columns_called(name)):
-                known = ", ".join(filter(None, reader.names[:50])) or "they have only numbers"
-                raise InputError(
-                    f"{flag} {name} names none of the {len(reader.names)} columns of "
-                    f"{reader.path} ({known}). Give names, or numbers from 1, with commas between."
-                )
-            for at in columns:
-                if roles.setdefault(at, (role, f"named by {flag}"))[0] != role:
-                    raise InputError(
-                        f"{reader.describe(at)} is {roles[at][1]} and by {flag}. Keep one of them."
-                    )
+    named = [
+        (flag, role, at)
+        for flag, role, text in [
+            ("--dense", "dense", options.dense),
+            ("--categorical", "categorical", options.categorical),
+            ("--ignore", "ignored", options.ignore),
+        ]
+        for name in expand_names(text or "")
+        for at in _called(reader, flag, name)
+    ]
+    named += [("--split", "categorical", at) for at in given_separators(reader)]
+    named += [("--share", "categorical", at) for at in given_tables(reader)]
+    for flag, role, at in named:
+        if roles.setdefault(at, (role, f"named by {flag}"))[0] != role:
+            raise InputError(
+                f"{reader.describe(at)} is {roles[at][1]} and by {flag}. Keep one of them."
+            )
     return roles
+
+
+def given_separators(reader: Reader) -> dict[int, str]:
+    """By column, from --split."""
+    separators = {}
+    for entry in expand_names(reader.source.options.split or ""):
+        if not reader.separator and reader.format != "parquet":
+            raise InputError(f"In {reader.format}, a slot already holds many ids: drop --split.")
+        name, _, kind = entry.rpartition(":")
+        if (kind := kind.strip().lower()) not in SEPARATORS or not name:
+            name, kind = entry, ""
+        for at in _called(reader, "--split", name):
+            if not (found := kind or separator_in(reader.head[at])):
+                raise InputError(
+                    f"the first rows of {reader.describe(at)} show no separator. Name it, as in "
+                    f"--split {at + 1}:bar, from {', '.join(SEPARATORS)}."
+                )
+            separators[at] = SEPARATORS[found]
+    return separators
+
+
+def given_tables(reader: Reader) -> dict[int, int]:
+    """For each column in --share, the first of those that hold the same ids."""
+    tables: dict[int, int] = {}
+    for group in listed(reader.source.options.share or ""):
+        names = expand_names(group.replace("+", ","))
+        columns = {at for name in names for at in _called(reader, "--share", name)}
+        if len(columns) < 2 or columns & tables.keys():
+            raise InputError(
+                f"--share has {group!r}, but each group needs two columns or more that are in no "
+                "other. For example: --share item+history,user+friend"
+            )
+        tables |= dict.fromkeys(columns, min(columns))
+    return tables
+
+
+def hints_at_lists(reader: Reader, columns: list[int]) -> list[str]:
+    return [
+        f"each cell of {reader.describe(at)} is one id, such as "
+        f"{max(reader.head[at][:20], key=len)[:30]!r}. To read its parts as ids, add "
+        f"--split {at + 1}"
+        for at in columns
+        if looks_like_lists(reader.names[at], reader.head[at])
+    ]
+
+
+def _called(reader: Reader, flag: str, name: str) -> list[int]:
+    if not (columns := reader.columns_called(name)):
+        known = ", ".join(filter(None, reader.names[:50])) or "they have only numbers"
+        raise InputError(
+            f"{flag} {name} names none of the {len(reader.names)} columns of "
+            f"{reader.path} ({known}). Give names, or numbers from 1, with commas between."
+        )
+    return columns
 
 
 def known_roles(reader: Reader) -> dict[int, Decision]:

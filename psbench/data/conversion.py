@@ -9,31 +9,36 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from psbench.config import choose
 from psbench.data import sparse
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
-from psbench.data.cells import KEY_VERSION
 from psbench.data.columns import (
     ROW_ID,
     Column,
     Profile,
     given_roles,
+    given_separators,
+    given_tables,
+    hints_at_lists,
     known_roles,
 )
 from psbench.data.dataset import Encoding, StoredRows, write_rows
 from psbench.data.delimited import open_delimited
 from psbench.data.fields import LABEL_NAMES, is_number, label_class
+from psbench.data.ids import Ids
 from psbench.data.labels import choose_classes, find_label, label_kind
 from psbench.data.objectives import Number
 from psbench.data.reader import HEAD_ROWS, Decision, DenseError, Inputs, Reader
-from psbench.data.source import Source, open_text
+from psbench.data.source import KEY_VERSION, Source, open_text
 from psbench.errors import InputError
 
 FORMATS = ("criteo", "csv", "tsv", "parquet", *sparse.FORMATS)
+
+RESPELLED = "ids such as 17.0 are read as 17"
 
 _UNREADABLE = {
     "a zip archive or a spreadsheet": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
@@ -58,7 +63,13 @@ class Table:
         positions = self.encoding.positions
         dense = {at: self.encoding.width(at) for at in positions("dense")}
         [label] = positions("label")
-        return Inputs(dense, positions("categorical"), label, self.encoding.classes)
+        slots, ids = positions("categorical"), ids_of(self.encoding)
+        return Inputs(dense, slots, ids, label, self.encoding.classes)
+
+
+def ids_of(encoding: Encoding) -> Ids:
+    tables = encoding.tables or range(len(encoding.positions("categorical")))
+    return Ids(encoding.separators, list(tables), encoding.key_version)
 
 
 @contextmanager
@@ -120,6 +131,8 @@ def read_table(
         profile.totals.refuse()
     if table.inputs != guess:
         store(reader.batch(cells, table.inputs) for cells in reader.blocks("converting again"))
+    if reader.has_respelled and not trained:
+        table.notes.append(f"{RESPELLED}. A model that has them apart needs key version 1")
     return table
 
 
@@ -145,6 +158,17 @@ def _decide(
                 profile.check_points(at, at in given, notes)
     _require_a_feature(reader, roles)
 
+    options, slots = (
+        reader.source.options,
+        [at for at in everything if roles[at][0] == "categorical"],
+    )
+    if trained:
+        separators, tables = trained.separators, trained.tables
+    else:
+        split, shared = given_separators(reader), given_tables(reader)
+        separators = [split.get(at, "") for at in slots]
+        tables = [slots.index(shared.get(at, at)) for at in slots]
+        notes += hints_at_lists(reader, [at for at in slots if at not in split])
     widths = [*map(trained.width, everything)] if trained else profile.widths.tolist()
     spellings = {label_class(text): text for text in sorted(profile.labels, reverse=True)}
     encoding = Encoding(
@@ -154,13 +178,15 @@ def _decide(
         separator=reader.separator,
         decimal_mark=reader.decimal_mark,
         classes=classes,
-        key_version=KEY_VERSION,
+        key_version=trained.key_version if trained else options.key_version or KEY_VERSION,
         mean=[],
         deviation=[],
         format=reader.format,
         widths=widths,
         label_kind=kind,
         spellings=[spellings.get(name, name) for name in classes],
+        separators=separators,
+        tables=tables,
     )
     examples = [next(filter(None, texts), "") for texts in reader.head]
     columns = [Column(reader.names[at], *roles[at], examples[at], widths[at]) for at in everything]
@@ -169,7 +195,8 @@ def _decide(
 
 def require_lists_fit(reader: Reader, trained: Encoding) -> None:
     """In delimited text, a list would pass for one id."""
-    for at in trained.positions("dense") + trained.positions("categorical"):
+    slots = zip_longest(trained.positions("categorical"), trained.separators)
+    for at in trained.positions("dense") + [at for at, separator in slots if not separator]:
         if reader.separator and trained.width(at) > 1:
             raise InputError(
                 f"{trained.names[at]!r} held lists in training, which {reader.path} cannot hold. "

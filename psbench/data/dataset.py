@@ -48,6 +48,8 @@ class Encoding:
     spellings: list[str] = field(default_factory=list)  # of the classes, in the training file
     label_mean: float = 0.0
     label_deviation: float = 1.0
+    separators: list[str] = field(default_factory=list)  # by slot, of the ids in a cell
+    tables: list[int] = field(default_factory=list)  # by slot: the first that has the same ids
 
     @property
     def objective(self) -> Objective:
@@ -57,6 +59,10 @@ class Encoding:
 
     def positions(self, *roles: str) -> list[int]:
         return [at for at, own in enumerate(self.roles) if own in roles]
+
+    def slot_name(self, slot: int) -> str:
+        at = self.positions("categorical")[slot]
+        return repr(self.names[at]) if self.names[at] else f"column {at + 1}"
 
     def width(self, column: int) -> int:
         return self.widths[column] if self.widths else 1
@@ -87,6 +93,9 @@ class Dataset:
     @property
     def objective(self) -> Objective:
         return self.encoding.objective if self.encoding else BINARY
+
+    def new_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.train, self.encoding.tables if self.encoding else ())
 
     def setting_aside(self, rows: int) -> "Dataset":
         """With the last training rows as its validation rows."""

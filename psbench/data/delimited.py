@@ -326,9 +326,11 @@ def header_names(
     if width != len(header) + 1 or not any(row[-1] for row in body if len(row) == width):
         return header
     # R leaves its row names unnamed. Any other missing name could belong anywhere.
-    numbers = [int(row[0]) for row in body if row[0].isdecimal()]
-    counts_up = len(numbers) == len(body) and numbers == sorted(set(numbers))
-    if counts_up and not re.search("id|index|row", header[0].lower()):
+    firsts = {row[0] for row in body}
+    are_names = len(firsts) == len(body) and not any(
+        re.fullmatch(r"-?\d*[.,]\d+|", n) for n in firsts
+    )
+    if are_names and not re.fullmatch("_?id|index|row[_ .]?(id|names?)?", header[0].lower()):
         notes.append("the header is one name short: the first column is read as row names")
         return ["", *header]
     raise InputError(

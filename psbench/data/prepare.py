@@ -13,7 +13,7 @@ from psbench.data import delimited
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
 from psbench.data.columns import Profile
-from psbench.data.conversion import converted, open_reader, recognise, require_lists_fit
+from psbench.data.conversion import converted, ids_of, open_reader, recognise, require_lists_fit
 from psbench.data.dataset import Encoding, StoredRows, describe, map_rows, write_rows
 from psbench.data.delimited import MOST_TITLE_ROWS, Delimited, by_column
 from psbench.data.fields import is_number, label_class
@@ -21,6 +21,7 @@ from psbench.data.labels import one_valued
 from psbench.data.objectives import Number
 from psbench.data.reader import Inputs, Reader, ahead
 from psbench.data.source import DataOptions, FileOptions, Progress, Source, quiet
+from psbench.data.unseen import SAMPLE_ROWS, notes_on_unseen, seen_in
 from psbench.errors import InputError
 from psbench_kernels import Array
 
@@ -88,6 +89,10 @@ def _write_split(settings: DataOptions, sources: list[Source], folder: Path) -> 
             if not deviation > 0:
                 raise one_valued(source.name, f"among the training rows, is {mean:g}")
             encoding = replace(encoding, label_mean=mean, label_deviation=deviation)
+        if first_test_row < test_end:
+            sample = test.read([(first_test_row, min(test_end, first_test_row + SAMPLE_ROWS))])
+            seen = seen_in(train.chunks(0, count), sample)
+            notes += notes_on_unseen(sample, seen, encoding, "the test rows")
         describe(folder, notes=notes, encoding=encoding, crc32=train.crc32(count))
 
 
@@ -147,7 +152,7 @@ def _write_unseen(source: Source, encoding: Encoding, folder: Path) -> None:
         for cells in profile.counted_blocks():
             for at in dense:
                 profile.require_numbers(at, given=True)
-            yield scaling.apply(reader.batch(cells, Inputs(dense, slots)))
+            yield scaling.apply(reader.batch(cells, Inputs(dense, slots, ids_of(encoding))))
 
     write_rows(folder / "train", batches(), lasting=True)
     write_rows(folder / "test", [map_rows(folder / "train").slice(0, 0)])

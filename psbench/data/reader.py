@@ -15,6 +15,7 @@ import numpy as np
 from psbench.data.batch import Batch
 from psbench.data.cells import OTHER, Cells, Numbers, bag_of
 from psbench.data.fields import label_class, number_of
+from psbench.data.ids import Ids
 from psbench.data.source import Source
 from psbench.errors import InputError
 from psbench_kernels import Array
@@ -36,6 +37,7 @@ class Inputs:
 
     dense: dict[int, int]  # with the number of features in each
     slots: list[int]
+    ids: Ids
     label: int | None = None
     classes: Sequence[str] = ()  # of the label; none if it is a number
 
@@ -50,6 +52,7 @@ class Reader(ABC):
     decimal_mark: str = "."
     declared: dict[int, Decision] = field(default_factory=dict)  # by a type or a schema
     notes: list[str] = field(default_factory=list)
+    has_respelled: bool = False
 
     @abstractmethod
     def read_file(self, path: Path, most_rows: int) -> Iterator[Cells]:
@@ -118,14 +121,15 @@ class Reader(ABC):
             labels[np.diff(bags) > 0] = values.map(lambda text: places.get(label_class(text), 0))
         elif inputs.label is not None:
             labels = self._dense(cells, [inputs.label], np.ones(1, int)).ravel()
-        values, bags = cells.select(inputs.slots)
+        keys, bags, respelled = inputs.ids.keys(*cells.select(inputs.slots), self.decimal_mark)
+        self.has_respelled |= respelled > 0
         return Batch(
             labels=labels,
             dense=self._dense(cells, list(inputs.dense), np.array([*inputs.dense.values()], int)),
-            keys=values.keys(bags, len(inputs.slots)),
+            keys=keys,
             slots=len(inputs.slots),
             offsets=bags,
-            values=cells.weights_of(values),
+            values=cells.weights_of(inputs.slots),
         )
 
     def numbers(self, cells: Cells, columns: list[int]) -> Numbers:

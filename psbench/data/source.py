@@ -24,6 +24,8 @@ from psbench.errors import InputError
 # Told what is being done, and what share of it is done.
 Progress = Callable[[str, float], None]
 
+KEY_VERSION = 2  # Raise it with any change to how a value becomes a key: saved keys must match.
+
 _RANGE = re.compile(r"(\D*)(\d{1,5})\.\.\1(\d{1,5})(:\w+)?")
 _BAR_WIDTH = 20
 _INTERVAL_S = 2.0
@@ -41,6 +43,11 @@ class FileOptions(Options):
     categorical: str | None = option(None, "Columns to read as ids.")
     ignore: str | None = option(None, "Columns to leave out.")
     slots: str | None = option(None, "MultiSlot text's schema: label,dense:float,C1..C26.")
+    split: str | None = option(None, "Columns whose cells hold many ids: genres,tags:space.")
+    share: str | None = option(None, "Columns that hold the same ids: item+history,user+friend.")
+    key_version: int | None = option(
+        None, "1 reads 17.0 and 17 as two ids, as older models did.", least=1, most=KEY_VERSION
+    )
     max_rows: int | None = option(None, "Read only the first rows of --data.", least=1)
 
 

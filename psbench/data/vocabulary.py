@@ -1,6 +1,6 @@
 """Keys as small whole numbers, for models whose tables have a fixed size."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,13 @@ class _Known(NamedTuple):
 class Vocabulary:
     """A slot's keys in the training rows have the ids from 1. Any other key, and none, is 0.
 
+    Slots that share a table have their ids in common.
+
     It is counted when first asked for, since most models never need it.
     """
 
-    def __init__(self, rows: Batch) -> None:
-        self._rows = rows
+    def __init__(self, rows: Batch, tables: Sequence[int] = ()) -> None:
+        self._rows, self._tables = rows, np.array(tables or range(rows.slots), np.int64)
         self._known: _Known | None = None
 
     @property
@@ -46,11 +48,17 @@ class Vocabulary:
         known, (bags, places) = self._counted(), _positions(batch)
         ids = np.zeros((len(batch) * batch.slots, self.bag_size), np.int64)
         if len(known.keys):
-            keys = _with_slots(batch.keys, bags % batch.slots)
+            keys = _with_slots(batch.keys, self._tables[bags % batch.slots])
             found = np.searchsorted(known.keys, keys).clip(max=len(known.keys) - 1)
             kept = (known.keys[found] == keys) & (places < self.bag_size)
             ids[bags[kept], places[kept]] = known.ids[found[kept]]
         return ids.reshape(len(batch), batch.slots, *[self.bag_size] * (self.bag_size > 1))
+
+    def knows(self, batch: Batch) -> Array:
+        """Whether each key has an id."""
+        tables = self._tables[_positions(batch)[0] % batch.slots]
+        known, keys = self._counted().keys, _with_slots(batch.keys, tables)
+        return np.searchsorted(known, keys, "right") > np.searchsorted(known, keys)
 
     def state_dict(self) -> dict[str, Array]:
         return self._known._asdict() if self._known else {}
@@ -63,7 +71,8 @@ class Vocabulary:
             parts, bag_size = [(np.empty(0, np.uint64), np.empty(0, np.int64))], 1
             for chunk in self._chunks():
                 bags, places = _positions(chunk)
-                slots, bag_size = bags % chunk.slots, max(bag_size, places.max(initial=0) + 1)
+                slots = self._tables[bags % chunk.slots]
+                bag_size = max(bag_size, places.max(initial=0) + 1)
                 parts.append(_distinct([(_with_slots(chunk.keys, slots), slots)]))
                 if sum(len(keys) for keys, _ in parts[1:]) > len(parts[0][0]):
                     parts = [_distinct(parts)]
@@ -71,7 +80,7 @@ class Vocabulary:
             counts, ids = np.bincount(slots, minlength=self._rows.slots), np.empty_like(slots)
             firsts = np.repeat(np.cumsum(counts) - counts, counts)
             ids[np.argsort(slots, kind="stable")] = np.arange(1, len(keys) + 1) - firsts
-            self._known = _Known(keys, ids, counts + 1, np.array(bag_size))
+            self._known = _Known(keys, ids, counts[self._tables] + 1, np.array(bag_size))
         return self._known
 
     def _chunks(self) -> Iterator[Batch]:

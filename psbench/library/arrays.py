@@ -8,8 +8,11 @@ import numpy as np
 
 from psbench.config import choose
 from psbench.errors import InputError
-from psbench.library.worker import Worker, checked_samples, placed
+from psbench.library.member import Arrange
+from psbench.library.seating import seated
+from psbench.library.worker import Worker, checked_samples
 from psbench.runtime.bundles import Tensor, bundled
+from psbench.runtime.placement import Placement
 from psbench.strategies.base import Pull, Strategy
 from psbench.tables.optimizers import RULES, Optimizer
 from psbench.tables.spec import TableSpec
@@ -35,29 +38,20 @@ class ArrayWorker(Worker):
         comm: object = None,
         **options: Any,
     ) -> None:
-        placement, self.lr = placed(strategy, comm, options), lr
-        widths = sparse or {}
-        placement.cluster.everyone.require_same(
-            {n: f"{w.shape} {w.dtype}" for n, w in weights.items()} | dict(widths)
-        )
-        rule = Optimizer(name=choose("optimizer", optimizer, RULES), lr=lr, lr_place=0)
-        tensors = [Tensor(name, w.shape, w.dtype.name) for name, w in weights.items()]
-        bundles, dtype = (
-            bundled(tensors, len(placement.team.roles.servers)),
-            tensors[0].dtype if tensors else "float32",
-        )
-        rows = TableSpec(name="", sparse=True, width=0, dtype=dtype, init_scale=init_scale)
-        self._tables = {
-            n: replace(rows, name=n, width=w, optimizer=rule) for n, w in widths.items()
+        seat, self.lr = seated(strategy, comm, options), lr
+        widths = dict(sparse or {})
+        seat.company.require_same({n: f"{w.shape} {w.dtype}" for n, w in weights.items()} | widths)
+        facts = {
+            "tensors": [(name, w.shape, w.dtype.name) for name, w in weights.items()],
+            "widths": widths,
+            "rule": {"name": choose("optimizer", optimizer, RULES), "lr": lr},
+            "init_scale": init_scale,
+            "clip_norm": clip_norm,
         }
+        bundles, job = arranger(seat.placement, facts, weights)(None)
+        self._tables = {table.name: table for table in job.tables if table.sparse}
         self._pulls: dict[str, Pull] = {}  # each table's latest
-        tables = [*(bundle.spec(rule) for bundle in bundles), *self._tables.values()]
-        initial = {bundle.name: bundle.packed(weights) for bundle in bundles}
-        self._join(
-            placement,
-            bundles,
-            placement.job(tables, initial, hyperparameters=1, clip_norm=clip_norm),
-        )
+        self._join(seat, bundles, job, lambda: (f"{__name__}:arranger", facts))
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
         self._refresh()
 
@@ -117,6 +111,21 @@ class ArrayWorker(Worker):
 
     def _detach(self) -> None:
         self.weights = {name: weights.copy() for name, weights in self.weights.items()}
+
+
+def arranger(
+    placement: Placement, facts: Mapping[str, Any], weights: Mapping[str, Array] | None = None
+) -> Arrange:
+    rule = Optimizer(**facts["rule"], lr_place=0)
+    tensors = [Tensor(*tensor) for tensor in facts["tensors"]]
+    bundles = bundled(tensors, len(placement.team.roles.servers))
+    dtype = tensors[0].dtype if tensors else "float32"
+    rows = TableSpec(name="", sparse=True, width=0, dtype=dtype, init_scale=facts["init_scale"])
+    tables = [bundle.spec(rule) for bundle in bundles]
+    tables += [replace(rows, name=n, width=w, optimizer=rule) for n, w in facts["widths"].items()]
+    initial = {bundle.name: bundle.packed(weights) for bundle in bundles} if weights else {}
+    job = placement.job(tables, initial, hyperparameters=1, clip_norm=facts["clip_norm"])
+    return lambda description: (bundles, job)
 
 
 def _keys(keys: Array) -> Array:

@@ -1,18 +1,19 @@
 """The benchmark's readers, for the user's own loop."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from psbench.config import choose
 from psbench.data.dataset import Dataset
 from psbench.data.source import DataOptions, FileOptions
-from psbench.data.vocabulary import Vocabulary
+from psbench.data.unseen import UNSEEN
 from psbench.errors import InputError
 from psbench.models.task import DataShape, features
 from psbench_kernels import Array
 
-_NUMBERS = ("max_rows", "eval_rows", "seed")
+_NUMBERS = ("max_rows", "eval_rows", "seed", "key_version")
 
 
 class Rows(NamedTuple):
@@ -30,6 +31,7 @@ class Data:
     """A file, read and split as `--data` does. Keywords are named as its flags. It needs no MPI."""
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        from psbench.data.conversion import RESPELLED
         from psbench.data.prepare import prepared  # the readers are slow to import
 
         names = [*FileOptions.declared(), "test_data", "eval_rows", "cache_dir", "seed"]
@@ -39,7 +41,10 @@ class Data:
         }
         with prepared(DataOptions(data=os.fspath(path), **options)) as folder:
             self._dataset = Dataset.open(folder)
-        self._vocabulary = Vocabulary(self._dataset.train)
+        self._vocabulary = self._dataset.new_vocabulary()
+        for note in self._dataset.notes:
+            if UNSEEN in note or RESPELLED in note:  # these can spoil a model in silence
+                warnings.warn(f"{note}.", stacklevel=2)
         self.shape = DataShape._of(self._dataset, self._vocabulary)
 
     def batches(

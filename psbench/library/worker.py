@@ -1,11 +1,11 @@
 """What a worker can do in every framework."""
 
 import atexit
-import gc
+import math
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -13,19 +13,23 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from psbench.checkpoint.folder import claimed
-from psbench.cluster.devices import DeviceOptions, Devices, choose_devices
-from psbench.cluster.topology import cluster_of
-from psbench.errors import CannotRunError, InputError, PsbenchError, ServerDone
+from psbench.checkpoint.folder import claimed, has_checkpoint
+from psbench.cluster.preemption import announce_preemption, heeded, warning
+from psbench.errors import InputError, Preempted, ServerDone
+from psbench.library.member import Member, hosting
+from psbench.library.position import Batches, Position
+from psbench.library.seating import Blueprint, Seat
 from psbench.runtime.bundles import Bundle
-from psbench.runtime.placement import Placement, Session, from_keywords, place, required
-from psbench.runtime.state import ModelState, State, read_state
+from psbench.runtime.pausing import Pause, interval
+from psbench.runtime.state import State, read_state
 from psbench.runtime.trees import decoded, encoded
-from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Job, Strategy
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
+
+_POSITION = "psbench.position"
+_PAUSE, _LAST_PAUSE = "paused to save", "ran out of batches"
 
 
 class Stateful(Protocol):
@@ -34,42 +38,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-def placed(
-    strategy: str | type[Strategy],
-    comm: object,
-    keywords: Mapping[str, Any],
-    gpu: int | None = None,
-) -> Placement:
-    """Collective. `gpu` is the number of the GPU that this rank's model is on."""
-    name, kind, settings = from_keywords(strategy, keywords)
-    cluster = cluster_of(comm, settings.timeout)
-    facts = {f"the option {option}": value for option, value in keywords.items()}
-    cluster.everyone.require_same({"the strategy": name, **facts})
-    devices = Devices()
-    if any(cluster.everyone.allgather(gpu is not None)):
-        if not kind.runs_on_gpus:
-            raise InputError(
-                f"the strategy {name} has no GPU path. Choose another, or train on the CPU."
-            )
-        devices = choose_devices(cluster, DeviceOptions(device="cuda", share_gpus="on"), gpu)
-    backend = devices.backend(cluster.rank)
-    with required(name):
-        try:
-            return place(cluster, settings, name, kind, devices, backend)
-        except CannotRunError:
-            if cluster.size > 1:
-                raise
-    # One process has no rank for a server, and nothing to distribute.
-    return place(cluster, settings, name, STRATEGIES["single"], devices, backend)
-
-
 def checked_samples(samples: Any) -> int:
     if not isinstance(samples, Integral) or samples < 0:
         raise InputError(f"samples is {samples!r}, but must be a whole number from 0.")
     return int(samples)
 
 
-class Worker:
+class Worker(Member):
     """One worker of a distributed training. Each framework has a subclass.
 
     Every rank constructs one. On servers, and on ranks that the strategy leaves idle, the
@@ -82,10 +57,48 @@ class Worker:
     index: int  # of this worker, from 0
     workers: int
     _open = False
+    _resumed: Generator[Any, None, None] | None = None
+    _pause: Pause | None = None
 
     def share(self, batches: Iterable[Item]) -> Iterator[Item]:
         """This worker's share of batches that all workers have: every `workers`-th."""
         return islice(batches, self.index, None, self.workers)
+
+    def resumable(
+        self,
+        batches: Batches[Item],
+        folder: str | os.PathLike[str],
+        save_every: int | str = "10m",
+        inputs: Callable[[Item], Any] | None = None,
+    ) -> Iterator[Item]:
+        """As `share`, for all batches of a training that may be ended and started again.
+
+        It loads any checkpoint in `folder`, skips the batches that it holds, and saves after so
+        many steps or so much time, and at the end. On SIGTERM or SIGUSR1 it saves and raises
+        Preempted. `batches` may be a function that returns those from a given number on.
+        """
+        interval("save_every", save_every)
+        if _POSITION in self._registered:
+            raise InputError("resumable() was called before. Give one call all epochs' batches.")
+        self.register(_POSITION, position := Position())
+        folder, workers, claim = Path(folder), self._running.workers, ExitStack()
+        self._meet("resumable")
+        workers.on_first(lambda: claim.enter_context(claimed(folder)))
+        if workers.broadcast(has_checkpoint(folder)):
+            self.load(folder)
+        else:
+            self._refresh()
+        own = position.share(batches, self.index, self.workers)
+        own = self._ahead(own, inputs) if inputs else own
+        self._claims.enter_context(claim)
+
+        def between_steps() -> Generator[Item, None, None]:
+            with heeded():
+                yield from self._saving_between(own, position, folder, save_every)
+            claim.close()
+
+        self._resumed = between_steps()
+        return self._resumed
 
     def validate(
         self, batches: Iterable[Item], score: Callable[[Item], tuple[Mapping[str, Any], int]]
@@ -124,13 +137,12 @@ class Worker:
         return state | {"registered": self._from_first(self._registered_state())}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a checkpoint. Sparse rows go from their holders straight to the disk."""
+        """Write a checkpoint. Of the last one in this folder, it replaces only what has changed."""
         self._meet("save")
         with ExitStack() as claim:
             self._running.workers.on_first(lambda: claim.enter_context(claimed(Path(folder))))
-            self._command("save", str(Path(folder).absolute()))
-            self._state.save(Path(folder), self._registered_state())
-        self._refresh()
+            self._save(Path(folder))
+            self._finish_saving()
 
     def load(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         """Take up a checkpoint's folder, or what `get_state` returned, under any strategy."""
@@ -156,14 +168,19 @@ class Worker:
         It is called at the program's end, and at the end of a `with` block.
         """
         if self._open:
+            pause, self._pause = self._pause, None
+            if pause and self._resumed:  # the loop over `resumable` was left early
+                self._resumed.close()
+                pause.leave()
             self._meet("close")
+            if pause:
+                pause.settle()
             self._refresh(train=False)
             self._keep()
-            self._detach()
-            self._command("close")
-            self._open = False
-            atexit.unregister(self._close_at_exit)
-            self._end()
+            try:
+                self._finish_saving()
+            finally:
+                self._release(preempted=False)
 
     def __enter__(self) -> Self:
         return self
@@ -197,82 +214,95 @@ class Worker:
     def _detach(self) -> None:
         """Stop pointing into the strategy's memory."""
 
-    def _attach(self, strategy: Strategy | None) -> None:
-        """A session has begun, or is about to end."""
-
-    def _rearrange(self, description: Any) -> None:
-        """Set `_bundles` and `_job` anew, for a model whose parameters or groups have changed."""
-        raise NotImplementedError
-
     def _shed(self) -> None:
         """On a rank that is no worker: free the model."""
 
-    def _join(self, placement: Placement, bundles: Sequence[Bundle], job: Job) -> None:
+    def _ahead(
+        self, batches: Iterator[tuple[int, Item]], inputs: Any
+    ) -> Iterator[tuple[int, Item]]:
+        raise InputError("only psbench.torch can ask for a batch's rows early: drop inputs=.")
+
+    def _join(
+        self,
+        seat: Seat,
+        bundles: Sequence[Bundle],
+        job: Job,
+        blueprint: Callable[[], Blueprint] | None = None,
+    ) -> None:
         """Begin the job. Only workers return."""
-        self._placement, self._bundles, self._job = placement, bundles, job
+        seat.take(blueprint)
+        self._seat, self._placement = seat, seat.placement
+        self._bundles, self._job = bundles, job
         self._registered: dict[str, Stateful] = {}
+        self._claims = ExitStack()
         if not job.team.workers:
             self._shed()
+            with hosting(seat.program):
+                preempted = self._serve()
+            raise Preempted if preempted else ServerDone
         self._begin()
-        if not job.team.workers:
-            while job.team.members and self._obey():
-                pass
-            self._end()
-            raise ServerDone
         self.index, self.workers = job.team.workers.rank, job.team.workers.size
         self._open = True
         atexit.register(self._close_at_exit)
 
-    def _begin(self) -> None:
-        self._session = Session(self._placement.kind, self._job)
-        self._attach(self._session.strategy)
-        if self._job.team.members:
-            self._state = ModelState(self._job, self._session.holding, self._bundles)
-
-    def _leave(self) -> None:
-        self._attach(None)
-        self._session.close()
-
-    def _end(self) -> None:
-        self._leave()
-        cluster, workers = self._placement.cluster, self._job.team.roles.workers
-        cluster.everyone.barrier()
-        if 0 in workers:
-            cluster.dismiss([rank for rank in range(cluster.size) if rank not in workers])
+    def _release(self, preempted: bool) -> None:
+        self._detach()
+        self._command("close")
+        self._open = False
+        atexit.unregister(self._close_at_exit)
+        self._end(preempted)
+        self._claims.close()
 
     def _restart(self, description: Any = None) -> None:
         """Empty tables in place of the old ones, or those of the first worker's description."""
+        self._finish_saving()
         self._detach()
         self._command("restart")
         self._renew(description)
 
-    def _renew(self, description: Any = None) -> None:
-        assert self._job.team.members is not None
-        description = decoded(self._job.team.members.broadcast_bytes(encoded(description)))
-        self._leave()
-        del self._session, self._state
-        if description:
-            self._rearrange(description)
-        gc.collect()
-        self._begin()
+    def _save(self, folder: Path) -> None:
+        """After a meeting. The workers may go on while it is written."""
+        self._finish_saving()
+        self._command("save", str(folder.absolute()))
+        self._start_saving(folder, self._registered_state())
+        self._refresh()
 
-    def _obey(self) -> bool:
-        """A server serves until the workers pause, and then does its part of their command."""
-        assert self._job.team.members is not None
-        assert self._session.server is not None
-        self._session.server.serve()
-        command, argument = self._job.team.members.broadcast(("", ""))
-        actions: dict[str, Callable[[], object]] = {
-            "get": self._state.get,
-            "rows": lambda: list(self._state.rows(argument)),
-            "put": lambda: self._state.put({}),
-            "save": lambda: self._state.save(Path(argument), {}),
-            "load": lambda: self._state.load(Path(argument), {}),
-            "restart": self._renew,
-        }
-        with suppress(PsbenchError):  # workers have it too, and may go on
-            actions.get(command, tuple)()
-        return command != "close"
+    def _saving_between(
+        self, batches: Iterator[tuple[int, Item]], position: Position, folder: Path, every: Any
+    ) -> Iterator[Item]:
+        every_steps, every_s = interval("save_every", every)
+        in_step = self._job.team.workers if self._placement.kind.synchronous else None
+        finished = False
+        while not finished:
+            self._pause = pause = Pause(in_step, every_s)
+            steps, seen = 0, self._running.steps
+            for number, batch in batches:
+                position.taken.append(number)
+                yield batch
+                if self._running.steps > seen:  # otherwise gradients are accumulating
+                    steps, seen = steps + 1, self._running.steps
+                    if pause.is_due() or steps >= (every_steps or math.inf):
+                        if self._meet(_PAUSE):
+                            leaving = False
+                            break
+                        self._refresh()
+            else:
+                leaving = True
+                pause.leave()
+                self._meet(_LAST_PAUSE)
+            self._pause = None
+            pause.settle()
+            facts = self._running.workers.allgather([leaving, warning.anywhere])
+            finished, warned = all(own[0] for own in facts), any(own[1] for own in facts)
+            position.merge(self._running.workers)
+            self._save(folder)
+            if warned:
+                self._finish_saving()
+                if self.index == 0:
+                    announce_preemption(f"{len(position):,} batches", folder)
+                self._release(preempted=True)
+                raise Preempted
+        self._finish_saving()
 
     def _command(self, command: str, argument: object = "") -> None:
         assert self._job.team.members is not None
@@ -286,17 +316,26 @@ class Worker:
         assert self._session.strategy is not None
         return self._session.strategy
 
-    def _meet(self, call: str) -> None:
-        self._meet_for(f"called {call}()")
+    def _meet(self, call: str) -> bool:
+        return self._meet_for(call if call in (_PAUSE, _LAST_PAUSE) else f"called {call}()")
 
-    def _meet_for(self, deed: str) -> None:
-        self._running.flush()
-        deeds = self._running.workers.allgather(deed)
+    def _meet_for(self, deed: str) -> bool:
+        """False for a pause while others do something else, which this worker has yet to reach."""
+        while True:
+            self._running.flush()
+            deeds = self._running.workers.allgather(deed)
+            if set(deeds) <= {_PAUSE, _LAST_PAUSE}:
+                return True
+            if _PAUSE not in deeds:
+                break
+            if deed == _PAUSE:
+                return False
         if other := next((i for i, theirs in enumerate(deeds) if theirs != deeds[0]), 0):
             raise InputError(
                 f"worker 0 {deeds[0]} where worker {other} {deeds[other]}. Every worker must do "
                 "these things, in the same order."
             )
+        return True
 
     def _get(self, call: str | None) -> State:
         """All but the sparse rows. Without a `call`, the workers have just met."""
@@ -348,6 +387,11 @@ class Worker:
     def _checked(self, state: State) -> State:
         self._state.require_fit(state)
         for name in self._registered.keys() - state["registered"].keys():
+            if name == _POSITION:
+                raise InputError(
+                    "that checkpoint was not saved by resumable(), so it has no position in the "
+                    "batches. Call load() on it first, and give resumable() another folder."
+                )
             raise InputError(f"the saved state has no {name!r}. Register it after loading.")
         return state
 

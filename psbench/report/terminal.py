@@ -156,7 +156,8 @@ def setup(record: Record) -> list[str]:
     for r in record.results:
         if r.updates is not None and None not in (r.lr, r.sparse_lr, r.global_batch):
             rate = f"{r.lr:.3g}" + (f" (rows: {r.sparse_lr:.3g})" if r.sparse_lr != r.lr else "")
-            steps = f"{counted(r.updates, 'update')} of {r.global_batch:,}"
+            samples = min(r.global_batch or 0, r.samples or record.config["samples"])
+            steps = f"{counted(r.updates, 'update')} of {samples:,}"
             tuned = next((trial.options for trial in r.tuning if trial.chosen), {})
             own = "".join(f", {name.replace('_', ' ')} {value}" for name, value in tuned.items())
             schedules.setdefault(f"{steps} at learning rate {rate}{own}", []).append(r.strategy)

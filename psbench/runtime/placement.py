@@ -1,7 +1,7 @@
 """A strategy on a cluster: each rank's role and device, and the session in which they run a job."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -90,9 +90,14 @@ def place(
     kind: type[Strategy],
     devices: Devices,
     backend: Backend,
+    absent: Collection[int] = (),
 ) -> Placement:
-    """Collective. Raises CannotRunError where the strategy does not suit the cluster."""
+    """Collective. Raises CannotRunError where the strategy does not suit the cluster.
+
+    `absent` ranks can serve, but cannot be workers.
+    """
     roles = kind.roles(cluster, settings)
+    roles = replace(roles, workers=tuple(rank for rank in roles.workers if rank not in absent))
     devices = devices if kind.runs_on_gpus else Devices()
     if devices.gpu_of:  # ranks without a GPU serve, or sleep
         roles = replace(roles, workers=tuple(r for r in roles.workers if r in devices.gpu_of))

@@ -16,7 +16,6 @@ from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS, generate
 from psbench.data.objectives import BINARY, Objective
 from psbench.data.source import Bar, DataOptions, Progress, quiet
-from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.metric import Metric
 from psbench.models import MODELS
@@ -67,10 +66,8 @@ class Plan(Generic[AnySettings]):
 
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
         if self.task:
-            rows = self.dataset.train
-            return self.task._model(
-                rows, self.dataset.vocabulary or Vocabulary(rows), self.checking
-            )
+            vocabulary = self.dataset.vocabulary or self.dataset.new_vocabulary()
+            return self.task._model(self.dataset.train, vocabulary, self.checking)
         assert self.settings.model is not None
         rows, width, ctr = self.dataset.train, self.settings.width, self.settings.ctr_rule()
         design = Design(rows, backend or self.backend, dtype, width, ctr, self.objective)
@@ -155,7 +152,7 @@ def _own_model(
     settings, reference = replace(settings, device="cpu"), settings.model or ""
     if settings.data or settings.workload:
         dataset = given or load_dataset(cluster, settings)
-        vocabulary = dataset.vocabulary or Vocabulary(dataset.train)
+        vocabulary = dataset.vocabulary or dataset.new_vocabulary()
         shape = DataShape._of(dataset, vocabulary)
         task = cluster.everyone.together(lambda: load_task(reference, dataset.objective, shape))
         return settings, replace(dataset, vocabulary=vocabulary), task

@@ -1,10 +1,15 @@
 """Checkpoints of tables that are spread over ranks. All is collective over a job's members."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+import uuid
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from psbench import events, machine
 from psbench.checkpoint.folder import (
     Manifest,
     Piece,
@@ -13,16 +18,24 @@ from psbench.checkpoint.folder import (
     Training,
     begin_generation,
     commit,
+    has_checkpoint,
+    is_intact,
     tidy,
 )
-from psbench.checkpoint.pieces import PIECE_BYTES, read_table, shape_of, write_table
+from psbench.checkpoint.pieces import PIECE_BYTES, Writer, read_table, row_bytes, rows_of, shape_of
 from psbench.cluster.group import Group
-from psbench.errors import DivergedError, InputError, PsbenchError
+from psbench.errors import DivergedError, InputError, SaveError
 from psbench.tables.store import Holding
+from psbench_kernels import Array
 
 Value = TypeVar("Value")
+Finish = Callable[[], None]
 
 _WHOLE = (0, 1)
+# A table is written whole again before its pieces hold this many times its rows, or would be of
+# more generations than this. Both bound the disk that it takes, and the time to load it.
+_MOST_STORED, _MOST_GENERATIONS = 1.5, 64
+_HELD_SHARE = 1 / 4  # of a rank's tables, and of the free memory: the most that waits as copies
 
 
 def save(
@@ -31,28 +44,134 @@ def save(
     folder: Path,
     training: Training,
     piece_bytes: int = PIECE_BYTES,
-) -> None:
-    """Replace the checkpoint in `folder`. A failure is raised on all, and leaves the old one."""
-    tables, writers = survey(members, holding)
+    compact: bool = False,
+) -> Finish:
+    """Begin to replace the checkpoint in `folder`. The tables may change once this has returned.
 
-    def write(generation: Path) -> dict[str, list[dict[str, Any]]]:
-        written = {}
-        for number, name in enumerate(tables):
-            if holding and members.rank in writers[name]:
-                table, shard = holding.store.tables[name], writers[name].index(members.rank)
-                pieces = write_table(generation, table, number, shard, piece_bytes)
-                written[name] = [asdict(piece) for piece in pieces]
-        return written
+    Unless it is to be `compact`, it adds only the rows that changed since that checkpoint.
+    Calling the result waits until it is on the disk, as all must before they save again. A failure
+    is raised on all, and leaves the old checkpoint.
+    """
+    tables, writers = survey(members, holding)
+    old: Manifest | None = None
+
+    def begin() -> tuple[str, str, dict[str, int]]:
+        nonlocal old
+        if members.rank:
+            return "", "", {}
+        old = Manifest.read(folder) if has_checkpoint(folder) else None
+        stored = _extensible(folder, old) if old and not compact else {}
+        return begin_generation(folder), old.identity if old else "", stored
+
+    generation, since, stored = _agreed(members, folder, begin)[0]
+    held = holding.store.tables if holding else {}
+    own = {name: held[name] for name in tables if members.rank in writers[name]}
+    changed = _changes(members, holding, own.keys() & stored.keys(), since)
+    counts = members.allgather(
+        {n: [rows_of(t), len(changed[n]) if n in changed else None] for n, t in own.items()}
+    )
+    extended = set()
+    for name, table in tables.items():
+        rows, changes = zip(*(counts[rank][name] for rank in writers[name]), strict=True)
+        tables[name] = replace(table, rows=sum(rows))
+        if None not in changes and stored[name] + sum(changes) <= _MOST_STORED * sum(rows):
+            extended.add(name)
+
+    own_bytes = sum(rows_of(table) * row_bytes(table) for table in own.values())
+    most_held_bytes = int(_HELD_SHARE * min(own_bytes, machine.free_memory_bytes()))
+    writer = Writer(folder / generation, piece_bytes, most_held_bytes)
+    for number, name in enumerate(tables):
+        if name in own:
+            shard, only = writers[name].index(members.rank), changed.get(name)
+            only = only if name in extended else None
+            writer.add(own[name], number, shard, tables[name].shards, only)
+    identity = members.broadcast(uuid.uuid4().hex)  # also, nobody changes a shared table too soon
+    track_changes(members, holding, tables, identity)
+
+    def manifest(written: list[dict[str, list[dict[str, Any]]]]) -> Manifest:
+        for name, table in tables.items():
+            table.pieces.extend(old.tables[name].pieces if old and name in extended else ())
+            table.pieces.extend(Piece(**p) for rank in writers[name] for p in written[rank][name])
+        return Manifest(
+            generation=generation,
+            identity=identity,
+            superseded=sorted({old.generation, *(p.generation for p in old.pieces)}) if old else [],
+            training=training,
+            tables=tables,
+        )
+
+    return _in_background(members, lambda group: _conclude(group, folder, writer, manifest))
+
+
+def _extensible(folder: Path, old: Manifest) -> dict[str, int]:
+    """The tables that can take another generation, and how many rows each has stored."""
+    return {
+        name: sum(piece.rows for piece in table.pieces)
+        for name, table in old.tables.items()
+        if table.shape.sparse
+        and len({piece.generation for piece in table.pieces}) < _MOST_GENERATIONS
+        and is_intact(folder, table.pieces)
+    }
+
+
+def _changes(
+    members: Group, holding: Holding | None, names: Collection[str], since: str
+) -> dict[str, Array]:
+    """The changed rows of those of these tables for which they are known."""
+    sparse = holding.store.sparse if holding else {}
+    shared = members.allgather(sorted(sparse) if holding and holding.shared else None)
+    if not any(shared):
+        found = {name: sparse[name].changed_since(since) for name in names if name in sparse}
+        return {name: rows for name, rows in found.items() if rows is not None}
+    if any(own != shared[0] for own in shared):
+        return {}
+    changed = {}
+    for name in shared[0]:
+        rows = sparse[name].changed_since(since)  # each process knows only what it did itself
+        known = all(members.allgather(rows is not None))
+        if known and rows is not None and (parts := members.gather(rows)):
+            marks = np.zeros(len(sparse[name]), bool)
+            for part in parts:
+                marks[part[part < len(marks)]] = True
+            changed[name] = np.flatnonzero(marks)
+    return {name: rows for name, rows in changed.items() if name in names}
+
+
+def track_changes(
+    members: Group, holding: Holding | None, names: Collection[str], identity: str
+) -> None:
+    """These tables now equal those of the checkpoint with this identity."""
+    writers = survey(members, holding)[1]
+    if holding and identity:
+        for name, table in holding.store.sparse.items():
+            if name in names and (holding.shared or members.rank in writers[name]):
+                table.track_changes(identity)
+    members.barrier()
+
+
+def _in_background(members: Group, work: Callable[[Group], None]) -> Finish:
+    if not members.allows_threads:
+        work(members)
+        return lambda: None
+    thread = ThreadPoolExecutor(1)
+    done = thread.submit(work, members.aside)
+    thread.shutdown(wait=False)
+    return done.result
+
+
+def _conclude(
+    members: Group, folder: Path, writer: Writer, manifest: Callable[[list[Any]], Manifest]
+) -> None:
+    def written() -> dict[str, list[dict[str, Any]]]:
+        return {name: list(map(asdict, pieces)) for name, pieces in writer.written().items()}
 
     first = members.rank == 0
     try:
-        generation = _agreed(members, folder, lambda: begin_generation(folder) if first else "")[0]
-        written = _agreed(members, folder, lambda: write(folder / generation))
-        for name, table in tables.items():
-            table.pieces.extend(Piece(**p) for rank in writers[name] for p in written[rank][name])
-        manifest = Manifest(generation=generation, training=training, tables=tables)
-        _agreed(members, folder, lambda: commit(folder, manifest) if first else None)
-    except PsbenchError:
+        everyones = _agreed(members, folder, written)
+        _agreed(members, folder, lambda: commit(folder, manifest(everyones)) if first else None)
+        if first:
+            events.tell(events.SAVED)
+    except (DivergedError, SaveError):
         _agreed(members, folder, lambda: tidy(folder) if first else None)
         raise
     _agreed(members, folder, lambda: tidy(folder) if first else None)
@@ -68,10 +187,11 @@ def load(
         if holding and (first_on_node or not holding.shared):
             for name, table in holding.store.tables.items():
                 saved, shard = manifest.tables[name], holding.shards.get(name, _WHOLE)
-                read_table(folder / manifest.generation, saved, table, *shard)
+                read_table(folder, saved, table, *shard)
                 holding.store.updates[0] = max(holding.store.updates[0], saved.step)
 
     members.together(read)
+    track_changes(members, holding, manifest.tables, manifest.identity)
 
 
 def survey(
@@ -129,8 +249,8 @@ def _agreed(members: Group, folder: Path, action: Callable[[], Value]) -> list[V
     if any(divergences):
         raise DivergedError(next(filter(None, divergences)))
     if any(problems):
-        raise PsbenchError(
+        raise SaveError(
             f"cannot save a checkpoint in {folder}: {next(filter(None, problems))}. Any earlier "
-            "one is intact. Every rank must be able to write there, with room for two checkpoints."
+            "one is intact. Every rank must be able to write there, with room for three models."
         )
     return list(values)

@@ -135,7 +135,13 @@ class ModelState:
         self._store.backend.synchronize()
         self._members.barrier()
 
-    def save(self, folder: Path, registered: State, training: Training | None = None) -> None:
+    def save(
+        self,
+        folder: Path,
+        registered: State,
+        training: Training | None = None,
+        compact: bool = False,
+    ) -> saving.Finish:
         state, first = self.get(), self._members.rank == 0
         weights = state.get("weights", {})
         bad = [name for name, tensor in weights.items() if not np.isfinite(tensor).all()]
@@ -154,27 +160,29 @@ class ModelState:
         training = training or Training(
             samples=0, ranks=self._members.size, settings={}, encoding=None, data_crc32=None
         )
-        saving.save(self._members, replace(self._holding, store=store), folder, training)
+        holding = replace(self._holding, store=store)
+        return saving.save(self._members, holding, folder, training, compact=compact)
 
     def load(self, folder: Path, state: State) -> None:
         """Fill fresh tables from a checkpoint, and from its state, which `read_state` gave."""
         members = self._members.broadcast(state.get("members", {}))
+        manifest = self._members.together(lambda: Manifest.read(folder))
+        del manifest.tables[_PACKED]
+        names = {name: members.get(name, [name]) for name in manifest.tables}
+        alike = {n: t for n, t in self._store.sparse.items() if members_of(t.spec) == names.get(n)}
 
         def read() -> None:
-            manifest = Manifest.read(folder)
-            generation = folder / manifest.generation
-            del manifest.tables[_PACKED]
             for name, saved in manifest.tables.items():
-                names, table = members.get(name, [name]), self._store.sparse.get(name)
-                if table is not None and members_of(table.spec) == names:
-                    read_table(generation, saved, table, *self._holding.shards.get(name, _WHOLE))
+                if name in alike:
+                    read_table(folder, saved, alike[name], *self._holding.shards.get(name, _WHOLE))
                 elif self._store.sparse:  # its embeddings are in other tables here
-                    for keys, rows in saved_rows(generation, saved):
-                        for part in by_member(names, keys, rows):
+                    for keys, rows in saved_rows(folder, saved):
+                        for part in by_member(names[name], keys, rows):
                             put_rows(self._holding, *part)
 
         writes = not self._holding.shared or self._members.rank == 0
         self._members.together(lambda: read() if writes else None)
+        saving.track_changes(self._members, self._holding, alike, manifest.identity)
         self.put({name: part for name, part in state.items() if name != "registered"})
 
     def require_fit(self, state: State) -> None:
@@ -262,7 +270,7 @@ def read_state(folder: Path) -> State:
     if not (saved := manifest.tables.pop(_PACKED, None)):
         raise InputError(f"{folder} holds one of psbench's own models: use `psbench infer` on it.")
     table = _packed(saved.shape.width)
-    read_table(folder / manifest.generation, saved, table, *_WHOLE)
+    read_table(folder, saved, table, *_WHOLE)
     state = decoded(table.weights.tobytes())
     state["rows"] = {
         member: {"keys": np.empty(0, np.uint64), "values": np.empty((0, sparse.shape.columns))}

@@ -73,9 +73,9 @@ class SharedSparseTable(SparseTable):
         self._leased_rows -= len(keys)
         super().find_or_insert(keys, numbers, count)
 
-    def export(self, most: int) -> Iterator[tuple[Array, Array]]:
+    def export(self, most: int, only: Array | None = None) -> Iterator[tuple[Array, Array]]:
         with self._admitted(0):
-            yield from super().export(most)
+            yield from super().export(most, only)
 
     def reserve(self, rows: int) -> None:
         with self._admitted(rows):

@@ -41,6 +41,9 @@ class SparseTable:
         self._size = backend.xp.zeros(1, np.int64)
         self._size_at_most = 0  # spares a GPU from reporting the size at every step
         self._affordable_rows = 0  # as of the last look at the free memory
+        # Once it is tracked: a mark for each row that it had then, and one for all later rows.
+        self._changed: Array | None = None
+        self._tracked_since = ""
 
     def __len__(self) -> int:
         return int(self._backend.to_host(self._size)[0])
@@ -64,6 +67,7 @@ class SparseTable:
     def write(self, numbers: Array, rows: Array) -> None:
         """Replace whole rows: weights and state."""
         self._rows[numbers] = rows
+        self._mark(numbers)
 
     def update(
         self, numbers: Array, grads: Array, scale: float, step: Step, continues: bool = False
@@ -79,6 +83,7 @@ class SparseTable:
             step = step._replace(number=self.updates)
         rule = self.spec.ctr or self.spec.optimizer
         rule.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
+        self._mark(numbers)
 
     def shrink(self) -> int:
         """Decay a CTR table's counts and evict its weak rows; returns how many.
@@ -87,6 +92,7 @@ class SparseTable:
         """
         if not self.spec.ctr:
             return 0
+        self._changed = None
         evicted = self._backend.to_host(self.spec.ctr.age(self._rows[: len(self)]))
         if evicted.any():
             self._remove(evicted)
@@ -97,16 +103,39 @@ class SparseTable:
         """How many values a whole row has."""
         return self._rows.shape[1]
 
-    def export(self, most: int) -> Iterator[tuple[Array, Array]]:
-        """All keys and their whole rows on the host, at most so many at a time."""
+    def track_changes(self, since: str) -> None:
+        """From now on, note which rows this process changes. `since` names this moment."""
+        self._changed, self._tracked_since = self._backend.xp.zeros(len(self) + 1, np.uint8), since
+
+    def changed_since(self, since: str) -> Array | None:
+        """The numbers of the changed and the new rows, on the host; None if that is unknown."""
+        if self._changed is None or since != self._tracked_since:
+            return None
+        marks = self._backend.to_host(self._changed)[:-1].view(bool)
+        return np.concatenate((np.flatnonzero(marks), np.arange(len(marks), len(self))))
+
+    def export(self, most: int, only: Array | None = None) -> Iterator[tuple[Array, Array]]:
+        """Copies of all keys and whole rows, or `only` those, at most so many at a time."""
         backend = self._backend
+        for entries in self._entries(most, only):
+            rows = backend.xp.empty((len(entries), self.columns), self.spec.dtype)
+            self.read(backend.to_device((entries[:, 1] - FIRST_ROW).view(np.int64)), rows)
+            yield entries[:, 0].copy(), backend.to_host(rows)
+
+    def _entries(self, most: int, only: Array | None) -> Iterator[Array]:
+        wanted = np.zeros(len(self) + int(FIRST_ROW), bool)  # by an entry's state
+        wanted[int(FIRST_ROW) :][slice(None) if only is None else only] = True
+        parts, count = list[Array](), 0
         for start in range(0, len(self._index), most):
-            keys, states = backend.to_host(self._index[start : start + most]).T
-            used = np.flatnonzero(states >= FIRST_ROW)
-            if len(used):
-                rows = backend.xp.empty((len(used), self.columns), self.spec.dtype)
-                self.read(backend.to_device((states[used] - FIRST_ROW).view(np.int64)), rows)
-                yield keys[used], backend.to_host(rows)
+            entries = self._backend.to_host(self._index[start : start + most])
+            used = np.flatnonzero(wanted.take(entries[:, 1].view(np.int64)))
+            if count + len(used) > most:
+                yield np.concatenate(parts)
+                parts, count = [], 0
+            parts.append(entries.take(used, axis=0))
+            count += len(used)
+        if count:
+            yield np.concatenate(parts)
 
     def reserve(self, rows: int) -> None:
         """Make room at once. Exported keys come in hash order, and would jam a small index."""
@@ -124,8 +153,10 @@ class SparseTable:
         self._backend.kernels.sgd(self._rows, numbers, changes, 1.0, -1.0)
         if self.spec.ctr:
             self._rows[:, self.spec.width + UNSEEN][numbers] = 0
+        self._mark(numbers)
 
     def clear(self) -> None:
+        self._changed = None
         for array in (self._rows[: len(self)], self._index, self._size):
             array.fill(0)
         self._size_at_most = 0
@@ -144,6 +175,10 @@ class SparseTable:
         keys, states = entries[np.argsort(entries[:, 0])].T
         rows = self._backend.to_host(self._rows[: len(self)])[states - FIRST_ROW]
         return Contents(keys, rows[:, : self.spec.width], rows[:, self.spec.width :])
+
+    def _mark(self, numbers: Array) -> None:
+        if self._changed is not None:  # padding, which is -1, falls on the last mark too
+            self._changed[self._backend.xp.minimum(numbers, len(self._changed) - 1)] = 1
 
     def _remove(self, evicted: Array) -> None:
         """The last rows that stay move into the gaps, so that all free rows lie at the end."""

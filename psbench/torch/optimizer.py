@@ -16,10 +16,12 @@ import torch
 
 from psbench.errors import InputError
 from psbench.files import require_writable
-from psbench.library.worker import Item, Worker, checked_samples, placed
+from psbench.library.seating import seated
+from psbench.library.worker import Item, Worker, checked_samples
 from psbench.runtime.state import State
 from psbench.strategies.base import Strategy
 from psbench.tables.optimizers import RULES, SKIP
+from psbench.torch.blueprint import blueprint_of
 from psbench.torch.describing import Description, describe
 from psbench.torch.embeddings import TrainedBag
 from psbench.torch.link import BeforeCall, Link
@@ -60,7 +62,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         comm: object = None,
         **options: Any,
     ) -> None:
-        self._placement = placement = placed(strategy, comm, options, _gpu_of(model, options))
+        seat = seated(strategy, comm, options, _gpu_of(model, options))
+        self._placement = placement = seat.placement
         self._originals = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._hyperparameters, self.defaults = (
             Hyperparameters(self._originals),
@@ -76,18 +79,19 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             on_change=self._changed,
         )
         self._job_options = {"clip_norm": clip_norm, "overlap": overlap}
-        everyone = placement.cluster.everyone
+        everyone = seat.company
         description = everyone.together(self._describe)
         everyone.require_same(_facts(model, self._originals, description) | self._job_options)
         if description["note"] and placement.is_first_worker and placement.cluster.size > 1:
             warnings.warn(f"{description['note']}.", stacklevel=2)
         self._rearrange(description)
+        blueprint = partial(blueprint_of, self._originals, description, self._job_options)
         self._threads_before = torch.get_num_threads()
         torch.set_num_threads(placement.team.threads)
         self._lent: dict[torch.Tensor, Any] | None = None  # the state, while the user has it
         self._guard, self._warned = Elsewhere(), False
         first = self._first_state()
-        self._join(placement, self._bundles, self._job)
+        self._join(seat, self._bundles, self._job, blueprint)
         self._untrained = Untrained(model, lambda: self._link.trained)
         self.register("torch.untrained", self._untrained)
         self.register("torch.groups", self._hyperparameters)
@@ -152,6 +156,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
 
         `inputs` gives the arguments with which the model will be called for a batch.
         """
+        if batches is self._resumed:  # it would count batches that were only asked for
+            raise InputError("ahead() cannot go around resumable(). Give that inputs= instead.")
         return ahead(batches, inputs, lambda: self._link.lookups)
 
     def validate(
@@ -229,6 +235,11 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             self._running.workers.on_first(write)
         return plain
 
+    def _ahead(
+        self, batches: Iterator[tuple[int, Item]], inputs: Any
+    ) -> Iterator[tuple[int, Item]]:
+        return self.ahead(batches, lambda numbered: inputs(numbered[1]))
+
     def _settle(self) -> None:
         """Carry out whatever was done to the model or the optimizers behind our back."""
         link = self._link
@@ -291,19 +302,21 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self._warned = True
         warnings.warn(problem, stacklevel=2)
 
-    def _meet(self, call: str) -> None:
+    def _meet(self, call: str) -> bool:
         self._settle()
-        super()._meet(call)
+        met = super()._meet(call)
         link = self._link
         if self._placement.kind.synchronous and not self._watch and self.workers > 1:
             named = (pair for b in link.bounds for pair in zip(b.names, b.parameters, strict=True))
             self._require_alike({name: checksum(own) for name, own in named})
         link.outdate()
+        return met
 
-    def _meet_for(self, deed: str) -> None:
-        super()._meet_for(deed)
+    def _meet_for(self, deed: str) -> bool:
+        met = super()._meet_for(deed)
         for bound in self._link.bounds:  # a flush may have changed the weights
             bound.remember(self._watch)
+        return met
 
     def _start_anew(self, description: Description) -> None:
         """With other tables, and all weights, state and gradients as they are."""

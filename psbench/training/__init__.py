@@ -18,8 +18,8 @@ class TrainingOptions(Options):
     resume: bool = option(
         False, "Go on from the checkpoint, with its settings unless given.", group=COMMON
     )
-    save_every: int | None = option(
-        None, "Samples between checkpoints. Default: save only at the end.", least=1, most=2**53
+    save_every: str | None = option(
+        None, "Samples between checkpoints, or a time such as 10m. Default: save only at the end."
     )
     shrink_every: int | None = option(
         None, "Samples between decaying and evicting CTR rows. Default: never.", least=1, most=2**53

@@ -8,14 +8,13 @@ from typing import Any, TypeVar, cast
 from psbench.checkpoint.folder import Manifest, Training
 from psbench.cluster.topology import Cluster
 from psbench.config import flag
-from psbench.data.cells import KEY_VERSION
 from psbench.data.dataset import Dataset
-from psbench.data.vocabulary import Vocabulary
+from psbench.data.source import KEY_VERSION
 from psbench.errors import InputError
 from psbench.models.base import Model
 from psbench.runtime.placement import Placement, Session, required
 from psbench.runtime.plan import OwnModel, Plan
-from psbench.runtime.saving import load
+from psbench.runtime.saving import Finish, load
 from psbench.runtime.settings import Settings, overlay
 from psbench.runtime.state import ModelState, read_state
 from psbench.strategies import STRATEGIES
@@ -46,7 +45,7 @@ def read_manifest(cluster: Cluster, folder: Path) -> Manifest:
     if len(set(cluster.everyone.allgather(manifest.generation))) > 1:
         raise InputError(f"the ranks see different checkpoints in {folder}. Is one being saved?")
     encoding = manifest.training.encoding
-    if encoding and encoding.key_version != KEY_VERSION:
+    if encoding and encoding.key_version not in range(1, KEY_VERSION + 1):
         raise InputError(
             f"the checkpoint in {folder} has keys of hash version {encoding.key_version}, and this "
             f"psbench makes version {KEY_VERSION}. Use the release that wrote it."
@@ -71,7 +70,10 @@ def inherit(saved: Training, given: dict[str, Any], ranks: int) -> TrainSettings
     if ranks != saved.ranks:
         known.difference_update(_PLACEMENT)
     stored = {name: value for name, value in saved.settings.items() if name in known}
-    return TrainSettings.of(**overlay(stored, given))
+    settings = overlay(stored, given)
+    if saved.encoding and settings.get("data") and not settings.get("key_version"):
+        settings["key_version"] = saved.encoding.key_version
+    return TrainSettings.of(**settings)
 
 
 def require_same_model(folder: Path, saved: Training, settings: TrainSettings) -> None:
@@ -105,7 +107,7 @@ def with_saved_vocabulary(
     if ":" not in (saved.settings.get("model") or ""):
         return dataset
     vocabulary, state = (
-        Vocabulary(dataset.train),
+        dataset.new_vocabulary(),
         cluster.everyone.together(lambda: read_state(folder)),
     )
     vocabulary.load_state_dict(state["registered"]["vocabulary"])
@@ -160,12 +162,12 @@ def in_session(
 
 
 def save_own(
-    plan: Plan[Any], session: Session, model: OwnModel, folder: Path, at: Training
-) -> None:
+    plan: Plan[Any], session: Session, model: OwnModel, folder: Path, at: Training, compact: bool
+) -> Finish:
     """A user's model is saved as the library saves it, so that their program can load it."""
     registered = {**model.registered, "vocabulary": plan.dataset.vocabulary}
     states = {name: own.state_dict() for name, own in registered.items() if own}
-    ModelState(session.job, session.holding, model.bundles).save(folder, states, at)
+    return ModelState(session.job, session.holding, model.bundles).save(folder, states, at, compact)
 
 
 def _load_own(session: Session, model: OwnModel, folder: Path) -> None:

@@ -2,17 +2,22 @@
 
 import math
 import tempfile
-from contextlib import ExitStack
+import time
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from psbench import events
 from psbench.checkpoint.folder import Manifest, Training, claimed, has_checkpoint
 from psbench.cluster.group import Group
+from psbench.cluster.preemption import heeded, warning
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
 from psbench.data.dataset import release_pages
@@ -22,15 +27,16 @@ from psbench.metric import Metric
 from psbench.models.base import Model
 from psbench.runtime import loop
 from psbench.runtime.loop import gathered_logits
+from psbench.runtime.pausing import Pause, interval
 from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import OwnModel, Plan, make_plan
-from psbench.runtime.saving import save
+from psbench.runtime.saving import Finish, save
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
 from psbench.training import TrainingOptions, TrainSettings, resuming
 from psbench.training.resuming import in_session, place_strategy
-from psbench.training.schedule import Schedule, stops
+from psbench.training.schedule import Schedule, left_out, next_stop
 
 _REPORTS = 10  # of progress, in a whole run
 _PROBE_ROWS = 1024  # held-out rows that show, at each stop, that the model still works
@@ -48,11 +54,20 @@ class Score:
     loss: float
 
 
-def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score | None:
+class Stopped(NamedTuple):
+    """By a signal, and saved."""
+
+    samples: int
+
+
+def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score | Stopped | None:
     """Collective. `given` holds the settings that the user gave. Idle ranks return None."""
     if not given.get("checkpoint"):
         raise InputError("train needs --checkpoint DIR, a folder to save the model in.")
     folder, manifest = Path(given["checkpoint"]), None
+    interval("--save-every", given.get("save_every"))
+    if cluster.everyone.broadcast(events.attempt() > 1):
+        given = given | {"resume": True}
     if given.get("resume") and cluster.everyone.broadcast(has_checkpoint(folder)):
         manifest = resuming.read_manifest(cluster, folder)
         if ":" in (manifest.training.settings.get("model") or ""):
@@ -91,7 +106,27 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             start=start,
             progress=progress,
         )
-        return in_session(plan, placement, run.model, folder, manifest, run.to_the_end)
+        # Ranks without a role pass a signal on too.
+        with nullcontext() if placement.team.members else heeded():
+            return in_session(plan, placement, run.model, folder, manifest, run.to_the_end)
+
+
+class _Saves:
+    """One at a time is on its way to the disk."""
+
+    def __init__(self, samples: int) -> None:
+        self.reached = self.kept = samples  # by the training, and by what is on the disk
+        self._under_way: list[tuple[Finish, int]] = []
+
+    def start(self, saving: Callable[[], Finish]) -> None:
+        self.finish()
+        self._under_way.append((saving(), self.reached))
+
+    def finish(self) -> None:
+        while self._under_way:
+            finish, samples = self._under_way.pop()
+            finish()
+            self.kept = samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,57 +144,101 @@ class _Run:
         assert self.placement.team.members is not None
         return self.placement.team.members
 
-    def to_the_end(self, session: Session) -> Score:
-        test, total = self.plan.dataset.test, self.schedule.samples
-        probe = test.slice(0, min(len(test), _PROBE_ROWS))
-        position = saved = self.start.samples
+    def to_the_end(self, session: Session) -> Score | Stopped:
+        position, total = self.start.samples, self.schedule.samples
         if position:
             self.progress(f"resuming at {position:,} of {total:,} samples", position / total)
         if position == total:
-            return self._score(session, test, position)
+            return self._score(session, self.plan.dataset.test, position)
+        saves = _Saves(position)
+        try:
+            with heeded():
+                return self._in_legs(session, saves)
+        except DivergedError as error:
+            with suppress(DivergedError):
+                saves.finish()
+            kept = "Nothing is saved"
+            if saves.kept:
+                kept = f"The checkpoint at {saves.kept:,} samples is kept"
+            raise DivergedError(
+                f"{self.placement.name} diverged by {saves.reached:,} samples: {error}. {kept}. "
+                "Lower --lr."
+            ) from error
+        except InputError:
+            saves.finish()
+            raise
+
+    def _in_legs(self, session: Session, saves: _Saves) -> Score | Stopped:
+        test, total, settings = self.plan.dataset.test, self.schedule.samples, self.plan.settings
+        probe = test.slice(0, min(len(test), _PROBE_ROWS))
+        save_samples, save_s = interval("--save-every", settings.save_every)
         intervals = {
             "report": math.ceil(total / _REPORTS),
-            "save": self.plan.settings.save_every,
-            "shrink": self.plan.settings.shrink_every,
+            "save": save_samples,
+            "shrink": settings.shrink_every,
         }
-        for stop, due in stops(position, total, self.placement.global_batch, intervals):
-            session.run(partial(self._advance, position, stop))
-            position, saves = stop, "save" in due or stop == total
+        position, next_save = self.start.samples, time.monotonic() + save_s
+        while True:
+            stop, due = next_stop(position, total, self.placement.global_batch, intervals)
+            leg = partial(self._advance, position, stop, next_save - time.monotonic())
+            reached = self.members.broadcast(session.run(leg))
+            assert reached is not None
+            position = saves.reached = reached
+            if position < stop:
+                due = {"save"}
+            facts = self.members.allgather([warning.anywhere, time.monotonic() >= next_save])
+            warned, overdue = map(any, zip(*facts, strict=True))
             if "shrink" in due:
                 self._shrink(session)
-            try:
-                score = self._score(session, test if stop == total else probe, stop)
-                if saves:
-                    self._save(session, replace(self.start, samples=stop))
-                    saved = stop
-            except DivergedError as error:
-                kept = (
-                    f"The checkpoint at {saved:,} samples is kept" if saved else "Nothing is saved"
-                )
-                raise DivergedError(
-                    f"{self.placement.name} diverged by {stop:,} samples: {error}. {kept}. "
-                    "Lower --lr."
-                ) from error
-            line = f"{stop:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
-            self.progress(line + ", shrunk" * ("shrink" in due) + ", saved" * saves, stop / total)
-        return score
+            score = self._score(session, test if position == total else probe, position)
+            line = f"{position:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
+            line += ", shrunk" * ("shrink" in due)
+            if position == total or warned:
+                saves.start(partial(self._save, session, position))
+                saves.finish()
+                self.progress(f"{line}, saved", position / total)
+                return score if position == total else Stopped(position)
+            if "save" in due or overdue:
+                saves.start(partial(self._save, session, position))
+                line, next_save = f"{line}, saving", time.monotonic() + save_s
+            self.progress(line, position / total)
 
-    def _advance(self, start: int, stop: int, strategy: Strategy) -> None:
-        size = self.placement.global_batch
-        bounds, again = tee(loop.turns(strategy, start, stop, size))
+    def _advance(self, start: int, stop: int, within_s: float, strategy: Strategy) -> int:
+        """Train up to `stop`, or until a save is due. Returns how far all samples are trained."""
+        team, size = self.placement.team, self.placement.global_batch
+        pause = Pause(team.workers if self.placement.kind.synchronous else team.trainer, within_s)
+        done = array("q")  # the bounds of this worker's batches
+
+        def until_due() -> Iterator[tuple[int, int]]:
+            turns = loop.turns(strategy, start, stop, size)
+            while not (done and pause.is_due()) and (bounds := next(turns, None)):
+                done.extend(bounds)
+                yield bounds
+
+        self._train(strategy, start, until_due())
+        pause.settle()
+        # Asynchronous workers stop one by one, and some may have been dealt a turn already.
+        parts = strategy.workers.gather(np.array(done, np.int64).reshape(-1, 2))
+        skipped = left_out(np.concatenate(parts), start, stop, size) if parts else (0, [])
+        reached, gaps = strategy.workers.broadcast(skipped)
+        if gaps:
+            self._train(strategy, start, gaps[strategy.workers.rank :: strategy.workers.size])
+        release_pages()
+        return reached
+
+    def _train(self, strategy: Strategy, start: int, bounds: Iterable[tuple[int, int]]) -> None:
+        size, (bounds, again) = self.placement.global_batch, tee(bounds)
         batches = (self.plan.dataset.samples(*batch, strategy.backend) for batch in bounds)
-        updates = (
-            first - (first - start) % size for first, _ in again
-        )  # alike for all its workers
+        updates = (first - (first - start) % size for first, _ in again)
         scales = (self.schedule.lr_scale(update, update + size) for update in updates)
         loop.train(strategy, self.model, batches, scales)
-        release_pages()
 
-    def _save(self, session: Session, at: Training) -> None:
+    def _save(self, session: Session, samples: int) -> Finish:
+        at, compact = replace(self.start, samples=samples), samples == self.schedule.samples
         if self.plan.task:
-            resuming.save_own(self.plan, session, cast(OwnModel, self.model), self.folder, at)
-        else:
-            save(self.members, session.holding, self.folder, at)
+            model = cast(OwnModel, self.model)
+            return resuming.save_own(self.plan, session, model, self.folder, at, compact)
+        return save(self.members, session.holding, self.folder, at, compact=compact)
 
     def _shrink(self, session: Session) -> None:
         if session.holding:

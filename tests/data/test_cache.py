@@ -1,6 +1,8 @@
+import errno
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -107,3 +109,42 @@ def test_the_bar_shows_each_stage_on_standard_error(write, monkeypatch, capsys):
     stages = [line.split()[-2:] for line in output.err.splitlines()]
     assert stages == [[f"{stage}:", "100%"] for stage in ("checking", "converting", "shuffling")]
     assert not output.out
+
+
+def test_past_its_limit_it_drops_what_was_used_least_lately(tmp_path, monkeypatch):
+    def use(kind):
+        return cached(
+            str(tmp_path), kind, [], None, lambda f: (f / "rows").write_bytes(bytes(10**6))
+        )
+
+    def kinds():
+        return {path.parts[-3][0] for path in tmp_path.rglob("rows")}
+
+    monkeypatch.setenv("PSBENCH_CACHE_LIMIT", "2.5MB")
+    for kind in "abac":
+        with use(kind):
+            time.sleep(0.02)  # files' times are coarse
+    assert kinds() == {"a", "c"}
+    with use("a"), use("b"), use("d"):
+        assert kinds() == {"a", "b", "d"}
+    monkeypatch.setenv("PSBENCH_CACHE_LIMIT", "big")
+    with pytest.raises(InputError, match="PSBENCH_CACHE_LIMIT has 'big'"), use("a"):
+        pass
+
+
+def test_jobs_share_a_folder_that_has_no_locks(entry, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def fill(folder):
+        together.wait()
+        (folder / "rows").write_text("whole")
+
+    def job(_):
+        with entry(fill) as folder:
+            return (folder / "rows").read_text()
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    together = threading.Barrier(3)
+    with ThreadPoolExecutor(3) as jobs:
+        assert set(jobs.map(job, range(3))) == {"whole"}

@@ -1,8 +1,12 @@
 """Parquet, LIBSVM, libffm and Paddle's formats."""
 
 import gzip
+from unittest import mock
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from data.reading import contents, key, open_table, roles, write_parquet
 from psbench.errors import InputError
@@ -139,3 +143,29 @@ def test_parquet_text_is_categorical_and_a_bad_row_is_named(tmp_path):
     write_parquet(tmp_path / "b", "SELECT 1 AS y, 2 AS x, '3' AS code")
     with pytest.raises(InputError, match="b has other columns"):
         open_table(tmp_path)
+
+
+INDICES = st.integers(0, 2**64 - 1)
+FEATURES = st.tuples(st.integers(0, 2), INDICES, st.floats(-1e30, 1e30))
+
+
+@given(
+    rows=st.lists(st.lists(FEATURES, max_size=5), max_size=9),
+    form=st.sampled_from(["{!r}", "{:.3f}", "{:+E}", "{:.20f}"]),
+    space=st.sampled_from([" ", "\t", "  ", "\xa0"]),
+    block=st.integers(1, 300),
+)
+def test_libffm_is_read_as_python_reads_it(tmp_path_factory, rows, form, space, block):
+    rows, path = (
+        [[(0, 1, 0.5), (1, 1, 1), (2, 1, 1)], [], *rows],
+        tmp_path_factory.mktemp("t") / "t",
+    )
+    words = [[f"{f}:{i}:{form.format(v)}" for f, i, v in row] for row in rows]
+    path.write_text("\n".join(space.join([str(at % 2), *own]) for at, own in enumerate(words)))
+    with mock.patch("psbench.data.tokens._BLOCK_CHARACTERS", block):
+        table = open_table(path, format="libffm")
+    expected = [[[key(s, str(i)) for f, i, _ in row if f == s] for s in range(3)] for row in rows]
+    assert [row[2] for row in contents(table)] == expected
+    weights = [float(form.format(v)) for row in rows for _, _, v in sorted(row, key=lambda e: e[0])]
+    found = np.concatenate([batch.values for batch in table.batches()])
+    np.testing.assert_array_equal(found, np.float32(weights))

@@ -152,7 +152,7 @@ REFUSALS = {
     r"line 2: .* zero byte": CLEAN.replace("Paris", "Pa\0ris"),
     r"(?s)--label.*column 1: 'f', 'm'.*column 3: '0', '1'": "m,5,0\nf,6,1\nm,9,1\n",
     "'1' in every row": "x,label\n5,1\n7,1\n",
-    "2 names but the rows have 3": "x,label\n5,a,1\n2,b,0\n",
+    "2 names but the rows have 3": "x,label\n5,a,1\n5,b,0\n",
     "no features": "id,label\n5,1\n2,0\n",
     "no rows": "x,label\n",
     "is empty": "\n",
@@ -275,7 +275,7 @@ def test_a_bad_row_after_the_first_block_is_refused(write, monkeypatch, row, mes
         ('a"b', 'a"b'),
         ('"a,""b"""', 'a,"b"'),
         ("\xa0a\t", "a"),
-        ("\u3000a", "\u3000a"),
+        ("\u3000a", "a"),
         ("\ufeffa", "\ufeffa"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from helpers import (
     small_plan,
 )
 from psbench.checkpoint.folder import Manifest, Training
+from psbench.data.dataset import Dataset
 from psbench.errors import InputError
 from psbench.runtime import loop
 from psbench.runtime.saving import save
@@ -80,7 +82,7 @@ def test_what_one_strategy_saves_the_next_ones_load(cluster, backend, folder, na
 
     def learn_and_save(session):
         session.run(learn)
-        save(placement.team.members, session.holding, folder, TRAINING, piece_bytes=2000)
+        save(placement.team.members, session.holding, folder, TRAINING, piece_bytes=2000)()
         check(session)
 
     in_session(plan, placement, model, folder, None, learn_and_save)
@@ -170,3 +172,61 @@ def test_a_damaged_piece_is_refused_on_every_rank(cluster, backend, folder, name
     cluster.everyone.barrier()
     with pytest.raises(InputError, match=f"{piece.name} is damaged"):
         in_session(plan, placement, plan.model(), folder, manifest, pytest.fail)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_save_adds_only_changed_rows_until_it_compacts(cluster, backend, folder, name):
+    rows = random_rows(400, ids=3000)
+    plan = small_plan(cluster, backend, rows, model="fm", optimizer="adam")
+    placement, model = placed_or_skip(plan, STRATEGIES[name]), plan.model()
+    members, spans = placement.team.members, [(0, 300), (290, 310), (0, 10), (0, 400)]
+
+    def learn(span, strategy):
+        bounds = loop.turns(strategy, *span, placement.global_batch)
+        loop.train(strategy, model, (rows.slice(*batch) for batch in bounds))
+
+    def newest_rows():
+        manifest = Manifest.read(folder)
+        newest = [p for p in manifest.tables["rows"].pieces if p.generation == manifest.generation]
+        assert {*folder.glob("*/*")} == {piece.path(folder) for piece in manifest.pieces}
+        return sum(piece.rows for piece in newest)
+
+    def leg(span, session):
+        session.run(partial(learn, span))
+        finish = save(members, session.holding, folder, TRAINING, piece_bytes=2000)
+        finish()
+        assert newest_rows() == len(np.unique(rows.slice(*span).keys))
+        if session.holding:
+            assert_holds_its_share(session.holding, saved_tables(folder))
+        members.barrier()
+
+    for part, resumes in [(spans[:2], False), (spans[2:], True)]:
+        cluster.everyone.barrier()
+        manifest = Manifest.read(folder) if resumes else None
+        in_session(
+            plan, placement, model, folder, manifest, lambda s, part=part: [leg(p, s) for p in part]
+        )
+    assert len(list(folder.glob("generation-*"))) == 1
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("ranks_per_trainer", [1, 2])
+@pytest.mark.usefixtures("three_ranks")
+def test_saving_by_the_clock_trains_each_sample_once(
+    cluster, backend, folder, monkeypatch, name, ranks_per_trainer
+):
+    if ranks_per_trainer > 1 and name not in ("ps-sync", "ps-async"):
+        pytest.skip("one strategy of each kind will do")
+    placed_or_skip(small_plan(cluster, backend), STRATEGIES[name])
+    given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "model": "fm"}
+    given |= {"batch_size": 4, "pass_steps": 2, "ranks_per_trainer": ranks_per_trainer}
+    seen, lines, samples = [], [], Dataset.samples
+    with monkeypatch.context() as patch:
+        patch.setattr(Dataset, "samples", lambda *a: seen.extend(range(*a[1:3])) or samples(*a))
+        often = {"checkpoint": folder / "often", "save_every": "0.000001s"}
+        train(cluster, given | often | {"epochs": 3}, lambda line, _: lines.append(line))
+    assert sorted(n for own in cluster.everyone.allgather(seen) for n in own) == [*range(240)]
+    assert cluster.everyone.broadcast(sum("saving" in line for line in lines)) >= 10
+    if STRATEGIES[name].synchronous:
+        train(cluster, given | {"checkpoint": folder / "once", "epochs": 3}, quiet)
+        np.testing.assert_equal(saved_tables(folder / "often"), saved_tables(folder / "once"))

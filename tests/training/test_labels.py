@@ -83,7 +83,7 @@ def test_a_verdict_in_rmse_races_downwards(tmp_path, capsys):
         ("number", ["--target", 900], "no better than chance.*Give a lower one"),
         ("classes", ["--target", 0.2], "no better than chance.*Give a higher one"),
         ("classes", ["--target", 90], "accuracy is at most 1"),
-        ("classes", ["--target", "nan"], "must be a number"),
+        ("classes", ["--target", "nan"], "is not a number"),
         ("classes", ["--table", "ctr"], "need a binary label"),
         ("classes", ["--label-kind", "number"], "outcome"),
         ("classes", ["--label-kind", "binary"], "give --label-kind number or classes"),

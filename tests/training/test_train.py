@@ -82,7 +82,7 @@ def test_two_trainings_cannot_share_a_folder(folder, resume):
     [
         ("*.json", lambda text: text[:200], "manifest.json is damaged"),
         ("*.json", lambda text: text.replace(b": 320", b": 321"), "manifest.json is damaged"),
-        ("*.json", lambda text: text.replace(b'"version": 1', b'"version": 2'), "has version 2"),
+        ("*.json", lambda text: text.replace(b'"version": 1', b'"version": 3'), "has version 3"),
         ("*.json", lambda text: b"[]", "not the manifest of a psbench checkpoint"),
         ("*/table0-shard1*", lambda content: content[:-4], "shard1-piece0.safetensors is damaged"),
         ("*/table1-shard0*", None, "cannot read .*table1-shard0-piece0.safetensors"),
@@ -190,3 +190,30 @@ def test_a_schedule_scales_the_updates(cluster, tmp_path):
         trained("scheduled", lr=0.5, epochs=2, warmup_samples=160),
         trained("by hand", lr=0.5, epochs=2),
     )
+
+
+def test_pieces_without_their_manifest_are_not_removed(folder, resume):
+    (folder / "manifest.json").unlink()
+    before = files(folder)
+    with pytest.raises(InputError, match="generation-000001 holds a saved model"):
+        resume()
+    assert files(folder) == before
+
+
+def test_what_a_killed_first_save_left_is_removed(resume, tmp_path, monkeypatch):
+    def photograph(descriptor):
+        if not (tmp_path / "killed").exists():
+            shutil.copytree(tmp_path / "whole", tmp_path / "killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("psbench.checkpoint.folder.sync", photograph)
+        resume(checkpoint=tmp_path / "whole")
+    assert not (tmp_path / "killed" / "manifest.json").exists()
+    resume(checkpoint=tmp_path / "killed")
+    assert len(list(tmp_path.glob("killed/generation-*"))) == 1
+
+
+@pytest.mark.parametrize("every", ["0", "-5", "1.5", "soon", "0s"])
+def test_an_interval_that_is_neither_samples_nor_a_time_is_refused(resume, every):
+    with pytest.raises(InputError, match="--save-every"):
+        resume(save_every=every)

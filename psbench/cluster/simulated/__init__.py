@@ -19,9 +19,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from psbench import machine
-from psbench.cluster.group import Group, RollCall, Waiter
+from psbench.cluster.ending import explained
+from psbench.cluster.group import Group, Waiter
 from psbench.cluster.hardware import Hardware
-from psbench.cluster.launch import explained
+from psbench.cluster.rollcall import RollCall
 from psbench.cluster.simulated.communicator import Communicator, Members
 from psbench.cluster.simulated.network import Load, Network, Request, wait_until
 from psbench.cluster.simulated.scheduler import Actor, Scheduler, local
@@ -65,7 +66,7 @@ def simulate(
     blameless = scheduler.failed_rank is None or hardware.ranks == 1
     if isinstance(error, PsbenchError if blameless else InputError):
         raise error
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception | SystemExit):
         raise error
     raise PsbenchError(
         f"simulated rank {scheduler.failed_rank} failed: {explained(error)}"
@@ -82,7 +83,7 @@ class _NoRollCall(RollCall):
     """The scheduler sees a deadlock itself."""
 
     def __init__(self) -> None:
-        pass
+        self._blocked = {}
 
     def answer(self) -> None:
         pass

@@ -1,0 +1,194 @@
+"""What the words of a line mean in LIBSVM, libffm and Paddle's formats."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from psbench.data.cells import OTHER, Values
+from psbench.data.fields import number_pattern
+from psbench.data.tokens import Tokens, are_digits, where, without_leading_zeros
+from psbench_kernels import Array
+from psbench_kernels.cpu.jit import kernel
+
+LABEL, FEATURES = "label", "features"
+_LARGEST_WEIGHT, _ZERO = 3.4e38, ord("0")
+_REAL = re.compile(number_pattern("."), re.IGNORECASE)
+
+
+class Entries(NamedTuple):
+    """Values with their rows and their slots, which are places in `names`."""
+
+    rows: Array
+    slots: Array
+    names: Sequence[str]
+    values: Values
+    weights: Array | None = None
+
+
+class BrokenLineError(ValueError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+Parser = Callable[[Tokens], Entries]
+Flaw = tuple[Array, Callable[[int], str]]  # which words have it, and what to say of one
+
+
+def weighted(has_fields: bool, tokens: Tokens) -> Entries:
+    """A label, unless the line has none, and then `index:value` or `field:index:value`."""
+    words, parts = tokens.words, 2 + has_fields
+    is_label = np.zeros(len(words), bool)
+    is_label[tokens.offsets[:-1]] = tokens.has_parts(1)[tokens.offsets[:-1]]
+    first, index, value = (tokens.part(number) for number in (0, parts - 2, parts - 1))
+    sound = tokens.has_parts(parts) & are_digits(index)
+    if has_fields:
+        sound &= are_digits(first)
+    weights = np.ones(len(words))
+    weights[sound] = _reals(value[sound])
+    sound &= ~np.isnan(weights)
+    ignored = where(words, ~(sound | is_label | has_fields), lambda word: word.startswith("qid:"))
+    index, first = without_leading_zeros(index), without_leading_zeros(first)
+    form = "field:index:value" if has_fields else "index:value"
+    _refuse(
+        tokens,
+        (
+            where(words, is_label, lambda word: not _REAL.fullmatch(word)),
+            lambda at: f"the label is {_text(words, at)!r}, which is not one number",
+        ),
+        (
+            ~(sound | is_label | ignored),
+            lambda at: f"{_text(words, at)!r} is not {form}, with a finite value",
+        ),
+        _too_long(first, sound),
+        _too_long(index, sound),
+        (
+            np.abs(weights) > _LARGEST_WEIGHT,
+            lambda at: f"the value {_text(value, at)} is too large for a 32-bit float",
+        ),
+    )
+    slots, names = np.zeros(len(words), np.int64), [FEATURES]
+    if has_fields:
+        slots[sound], names = _named(first[sound])
+    slots[is_label] = len(names)
+    starts = np.where(is_label, words.starts, index.starts)
+    values, kept = Values(words.text, starts, np.where(is_label, words.ends, index.ends)), ~ignored
+    weights = weights[kept].astype(np.float32)
+    return Entries(tokens.rows[kept], slots[kept], [*names, LABEL], values[kept], weights)
+
+
+def pairs(form: str, tokens: Tokens) -> Entries:
+    """`form` is slot:id or id:slot."""
+    side = form.split(":").index("slot")
+    slots, broken = tokens.part(side), ~tokens.has_parts(2)
+    broken |= slots.starts == slots.ends
+    _refuse(tokens, (broken, lambda at: f"{_text(tokens.words, at)!r} is not {form}"))
+    return Entries(tokens.rows, *_named(slots), tokens.part(1 - side))
+
+
+def multislot(names: Sequence[str], of_ids: set[str], tokens: Tokens) -> Entries:
+    words, rows, (slots, counts, flawed) = tokens.words, tokens.rows, counted(tokens)
+    is_id = np.array([name in of_ids for name in names] + [False])[slots.clip(max=len(names))]
+    is_value = ~(flawed | (slots < 0))
+    _refuse(
+        tokens,
+        (
+            flawed,
+            lambda at: (
+                f"slot {counts[rows[at]] + 1} starts with {_text(words, at)!r}, which is not the "
+                "count of the values after it"
+            ),
+        ),
+        (
+            (counts != len(names))[rows],
+            lambda at: f"it holds {counts[rows[at]]} slots, but the schema has {len(names)}",
+        ),
+        (
+            where(words, is_value & is_id & ~are_digits(words), lambda word: "." in word),
+            lambda at: (
+                f"{names[slots[at]]!r} holds a fraction, but --slots lacks {names[slots[at]]}:float"
+            ),
+        ),
+    )
+    return Entries(rows[is_value], slots[is_value], names, words[is_value])
+
+
+def counted(tokens: Tokens) -> tuple[Array, Array, Array]:
+    """In MultiSlot text, each slot is a count, and then that many values.
+
+    Returns each value's slot, or -1 for a count; each row's slots; and which counts are wrong.
+    """
+    words = tokens.words
+    slots, flawed = np.full(len(words), -1), np.zeros(len(words), bool)
+    counts = np.zeros(len(tokens), np.int64)
+    _follow_counts(words.text, words.starts, words.ends, tokens.offsets, slots, counts, flawed)
+    return slots, counts, flawed
+
+
+@kernel
+def _follow_counts(
+    text: Array,
+    starts: Array,
+    ends: Array,
+    offsets: Array,
+    slots: Array,
+    counts: Array,
+    flawed: Array,
+) -> None:
+    for row in range(len(counts)):
+        at, end = offsets[row], offsets[row + 1]
+        while at < end:
+            count = 0
+            for position in range(starts[at], ends[at]):
+                digit = int(text[position]) - _ZERO
+                count = min(10 * count + digit, end) if 0 <= digit <= 9 else end
+            if at + count >= end:
+                flawed[at] = True
+                break
+            for value in range(at + 1, at + 1 + count):
+                slots[value] = counts[row]
+            at, counts[row] = at + 1 + count, counts[row] + 1
+
+
+def _refuse(tokens: Tokens, *flaws: Flaw) -> None:
+    """The first line that has any, for the first that it has."""
+    found = [(int(words.argmax()), say) for words, say in flaws if words.any()]
+    if found:
+        rows = tokens.rows
+        at, say = min(found, key=lambda flaw: rows[flaw[0]])
+        raise BrokenLineError(int(tokens.lines[rows[at]]), say(at))
+
+
+def _too_long(digits: Values, among: Array) -> Flaw:
+    long = among & (digits.ends - digits.starts >= 20)
+    return (
+        where(digits, long, lambda text: len(text) > 20 or int(text) >= 2**64),
+        lambda at: f"the index {_text(digits, at)} does not fit in 64 bits",
+    )
+
+
+def _reals(values: Values) -> Array:
+    """NaN for what is no number. Each rounds to 32 bits as Python's reading of it would."""
+    numbers, forms = values.parsed(".")
+    with np.errstate(over="ignore"):
+        low, high = ((numbers * (1 + side * 1e-14)).astype(np.float32) for side in (-1, 1))
+    unsure = np.flatnonzero((forms == OTHER) | (low != high))
+    numbers[unsure] = values[unsure].map(lambda t: float(t) if _REAL.fullmatch(t) else math.nan)
+    return numbers
+
+
+def _named(names: Values) -> tuple[Array, list[str]]:
+    """Each one's place among the distinct names. There are few, and most come early."""
+    keys = names.keys()
+    known, firsts = np.unique(keys[:4096], return_index=True)
+    places = known.searchsorted(keys).clip(max=max(len(known) - 1, 0))
+    if not np.array_equal(known[places], keys):
+        _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    return places, names[firsts].texts()
+
+
+def _text(values: Values, at: int) -> str:
+    return values[np.s_[at : at + 1]].texts()[0][:50]

@@ -1,0 +1,176 @@
+"""Lines of words with spaces between them, a block at a time, as arrays of positions."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from psbench.data.cells import CELLS_PER_BLOCK, Values, zero_byte
+from psbench.data.source import open_text, share_read
+from psbench_kernels import Array
+from psbench_kernels.cpu.jit import inlined, kernel
+
+_BLOCK_CHARACTERS = 1 << 20
+_OTHER_SPACES = re.compile(r"[^\S\x00-\x7f]")
+_NEWLINE, _SPACE, _HASH, _COLON, _ZERO, _NINE = b"\n #:09"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The words of some rows. Row `r` has words `offsets[r]` up to `offsets[r + 1]`."""
+
+    words: Values
+    colons: Array  # [words, 3]: where the first three are, or else the word's end
+    offsets: Array
+    lines: Array
+    share_read: float
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def rows(self) -> Array:
+        """Each word's."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def has_parts(self, count: int) -> Array:
+        """Whether colons cut each word into two parts, or three, or leave it as one."""
+        enough = self.colons[:, count - 2] < self.words.ends if count > 1 else True
+        return enough & (self.colons[:, count - 1] == self.words.ends)
+
+    def part(self, number: int) -> Values:
+        """Of each word. It is empty where the word has too few."""
+        ends = self.colons[:, number].copy()
+        starts = np.minimum(self.colons[:, number - 1] + 1, ends) if number else self.words.starts
+        return Values(self.words.text, starts, ends)
+
+    def cut(self, start: int, stop: int) -> "Tokens":
+        offsets = self.offsets[start : stop + 1]
+        own = np.s_[offsets[0] : offsets[-1]]
+        words, lines = self.words[own], self.lines[start:stop]
+        return Tokens(words, self.colons[own], offsets - offsets[0], lines, self.share_read)
+
+
+def tokens_of(text: str, first_line: int, comments: bool, share: float = 1.0) -> Tokens:
+    """A line that starts with # is no row. With `comments`, any # ends its line."""
+    text = text if text.isascii() else _OTHER_SPACES.sub(" ", text)
+    data = np.frombuffer(text.encode() + b"\n", np.uint8)
+    most_words, most_rows = len(data) // 2 + 1, text.count("\n") + 1
+    starts, ends = np.empty((2, most_words), np.int64)
+    colons = np.empty((most_words, 3), np.int64)
+    offsets, lines = np.zeros(most_rows + 1, np.int64), np.empty(most_rows, np.int64)
+    rows = _tokenize(data, comments, starts, ends, colons, offsets, lines)
+    words, own = Values(data, starts, ends)[: offsets[rows]], colons[: offsets[rows]]
+    return Tokens(words, own, offsets[: rows + 1], lines[:rows] + first_line, share)
+
+
+def blocks_of(path: Path, most_rows: int, comments: bool, width: int = 1) -> Iterator[Tokens]:
+    """The first rows of a file, so few at a time that a cell for each of `width` slots fits."""
+    line, step = 1, 4 * CELLS_PER_BLOCK // width + 1
+    with open_text(path) as file:
+        while most_rows and (text := file.read(_BLOCK_CHARACTERS) + file.readline()):
+            sound = text[: text.rfind("\n", 0, text.index("\0")) + 1] if "\0" in text else text
+            tokens = tokens_of(sound, line, comments, share_read(file))
+            count, line = min(len(tokens), most_rows), line + sound.count("\n")
+            for start in range(0, count, step):
+                yield tokens.cut(start, min(start + step, count))
+            if (most_rows := most_rows - count) and len(sound) < len(text):
+                raise zero_byte(f"{path}, line {line}")
+
+
+def are_digits(values: Values) -> Array:
+    answers = np.empty(len(values), bool)
+    _are_digits(values.text, values.starts, values.ends, answers)
+    return answers
+
+
+def without_leading_zeros(values: Values) -> Values:
+    starts = values.starts.copy()
+    padded = np.flatnonzero(values.text[starts] == _ZERO)
+    while len(padded := padded[starts[padded] + 1 < values.ends[padded]]):
+        starts[padded] += 1
+        padded = padded[values.text[starts[padded]] == _ZERO]
+    return Values(values.text, starts, values.ends)
+
+
+def where(values: Values, among: Array, wanted: Callable[[str], bool]) -> Array:
+    """Which values are `wanted`. It asks Python only about those `among` them."""
+    answers, asked = np.zeros(len(values), bool), np.flatnonzero(among)
+    answers[asked] = values[asked].map(wanted)
+    return answers
+
+
+def by_cell(values: Values, cells: Array, count: int) -> tuple[bytes, Array, Array]:
+    """The values' text in the order of their cells, each cell's offset, and that order."""
+    offsets = np.append(0, np.bincount(cells, minlength=count).cumsum())
+    order, data = np.empty_like(cells), np.zeros((values.ends - values.starts + 1).sum(), np.uint8)
+    _by_cell(values.text, values.starts, values.ends, cells, offsets.copy(), order, data)
+    return data.tobytes(), offsets, order
+
+
+@kernel
+def _tokenize(
+    text: Array,
+    comments: bool,
+    starts: Array,
+    ends: Array,
+    colons: Array,
+    offsets: Array,
+    lines: Array,
+) -> int:
+    at = words = rows = line = 0
+    while at < len(text):
+        if text[at] == _HASH and (comments or words == offsets[rows]):
+            while text[at] != _NEWLINE:
+                at += 1
+        if text[at] == _NEWLINE:
+            if words > offsets[rows]:
+                lines[rows], offsets[rows + 1] = line, words
+                rows += 1
+            line += 1
+        if _is_space(text[at]):
+            at += 1
+            continue
+        starts[words], found = at, 0
+        while not (_is_space(text[at]) or (comments and text[at] == _HASH)):
+            if text[at] == _COLON and found < 3:
+                colons[words, found] = at
+                found += 1
+            at += 1
+        for missing in range(found, 3):
+            colons[words, missing] = at
+        ends[words] = at
+        words += 1
+    return rows
+
+
+@inlined
+def _is_space(byte: int) -> bool:
+    """As to Python's `split`."""
+    return byte <= _SPACE and (9 <= byte <= 13 or byte >= 28)
+
+
+@kernel
+def _are_digits(text: Array, starts: Array, ends: Array, answers: Array) -> None:
+    for at in range(len(starts)):
+        answer = starts[at] < ends[at]
+        for position in range(starts[at], ends[at]):
+            answer &= _ZERO <= text[np.uint64(position)] <= _NINE
+        answers[at] = answer
+
+
+@kernel
+def _by_cell(
+    text: Array, starts: Array, ends: Array, cells: Array, places: Array, order: Array, data: Array
+) -> None:
+    for at in range(len(cells)):
+        order[places[cells[at]]] = at
+        places[cells[at]] += 1
+    size = np.uint64(0)
+    for at in order:
+        for position in range(starts[at], ends[at]):
+            data[size] = text[np.uint64(position)]
+            size += np.uint64(1)
+        size += np.uint64(1)

@@ -1,0 +1,178 @@
+"""What all ranks of a training share, and the life of one that is no worker."""
+
+import gc
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from psbench.cluster.preemption import heeded
+from psbench.cluster.program import AFTER, BESIDE, Program
+from psbench.errors import DivergedError, InputError, SaveError
+from psbench.importing import imported
+from psbench.library.seating import BLUEPRINT, Seat, seat_of
+from psbench.runtime.bundles import Bundle
+from psbench.runtime.placement import Session
+from psbench.runtime.saving import Finish
+from psbench.runtime.state import ModelState, State
+from psbench.runtime.trees import decoded, encoded
+from psbench.strategies.base import Job, Strategy
+
+# From the first worker's description of a model that has changed, or from None at the start.
+Arrange = Callable[[Any], tuple[Sequence[Bundle], Job]]
+
+
+class Member:
+    _seat: Seat
+    _bundles: Sequence[Bundle]
+    _job: Job
+    _saving: Finish | None = None
+
+    def _attach(self, strategy: Strategy | None) -> None:
+        """A session has begun, or is about to end."""
+
+    def _rearrange(self, description: Any) -> None:
+        """Set `_bundles` and `_job` anew, for a model whose parameters or groups have changed."""
+        raise NotImplementedError
+
+    def _begin(self) -> None:
+        self._session = Session(self._seat.placement.kind, self._job)
+        self._attach(self._session.strategy)
+        if self._job.team.members:
+            self._state = ModelState(self._job, self._session.holding, self._bundles)
+
+    def _leave(self) -> None:
+        self._attach(None)
+        self._session.close()
+
+    def _end(self, preempted: bool) -> bool:
+        """Collective. Returns whether a signal has ended the training."""
+        self._leave()
+        self._seat.program.closed(self._seat.lane)
+        return any(self._seat.placement.cluster.everyone.allgather(preempted))
+
+    def _renew(self, description: Any = None) -> None:
+        assert self._job.team.members is not None
+        description = decoded(self._job.team.members.broadcast_bytes(encoded(description)))
+        self._leave()
+        del self._session, self._state
+        if description:
+            self._rearrange(description)
+        gc.collect()
+        self._begin()
+
+    def _start_saving(self, folder: Path, registered: State) -> None:
+        self._saving = self._state.save(folder, registered)
+
+    def _finish_saving(self) -> None:
+        finish, self._saving = self._saving, None
+        if finish:
+            finish()
+
+    def _serve(self) -> bool:
+        """Until the workers close. Returns whether a signal made them."""
+        self._begin()
+        while self._job.team.members and self._obey():
+            pass
+        return self._end(preempted=False)
+
+    def _obey(self) -> bool:
+        """A server serves until the workers pause, and then does its part of their command."""
+        assert self._job.team.members is not None
+        assert self._session.server is not None
+        self._session.server.serve()
+        command, argument = self._job.team.members.broadcast(("", ""))
+        actions: dict[str, Callable[[], object]] = {
+            "get": self._state.get,
+            "rows": lambda: list(self._state.rows(argument)),
+            "put": lambda: self._state.put({}),
+            "save": lambda: self._start_saving(Path(argument), {}),
+            "load": lambda: self._state.load(Path(argument), {}),
+            "restart": self._renew,
+        }
+        if command in ("save", "restart", "close"):
+            with suppress(DivergedError, SaveError):  # workers have it too, and may go on
+                self._finish_saving()
+        with suppress(DivergedError, InputError, SaveError):
+            actions.get(command, tuple)()
+        return command != "close"
+
+
+class _StandIn(Member):
+    """An absent rank in a later training."""
+
+    def __init__(self, seat: Seat, blueprint: Any) -> None:
+        self._seat, placement = seat, seat.placement
+        seat.program.opened(seat.lane, placement.team.roles.workers)
+        if placement.team.members:
+            self._arrange: Arrange = imported("blueprint", blueprint[0])(placement, blueprint[1])
+            self._rearrange(None)
+        else:
+            self._bundles, self._job = [], placement.job([], {})
+
+    def _rearrange(self, description: Any) -> None:
+        self._bundles, self._job = self._arrange(description)
+
+
+def _host(program: Program, tags: Sequence[int], until: Callable[[], bool]) -> None:
+    """Stand in for this rank in each training that it is invited to."""
+    guests, seat = list[threading.Thread](), None
+    while message := program.message(
+        tags, lambda: until() and not any(guest.is_alive() for guest in guests)
+    ):
+        if not message.startswith(BLUEPRINT):
+            with suppress(InputError):  # the workers have it too, and may go on
+                seat = seat_of(program, **json.loads(message))
+            continue
+        assert seat is not None
+        everyone, guest = seat.placement.cluster.everyone, _StandIn(seat, decoded(message[1:]))
+        everyone.barrier()
+        if everyone.allows_threads:
+            guests.append(_started(guest._serve))
+        else:
+            guest._serve()
+
+
+@contextmanager
+def hosting(program: Program) -> Iterator[None]:
+    """Around a rank's serving: it also serves the wrappers beside this one, and those after it."""
+    _hosting_at_exit().add(program)
+    done = threading.Event()
+    host = _started(lambda: _host(program, [BESIDE], done.is_set)) if program.threads else None
+    with heeded():
+        yield
+        done.set()
+        if host:
+            host.join()
+
+
+@cache
+def _hosting_at_exit() -> set[Program]:
+    programs = set[Program]()
+
+    def linger() -> None:
+        with heeded():
+            for program in programs:
+                if not program.is_over and program.is_away:
+                    _guarded(_host, program, [BESIDE, AFTER], lambda own=program: own.is_over)
+
+    # A function of `atexit` comes too late to start threads, which serving and saving need.
+    threading._register_atexit(linger)  # type: ignore[attr-defined]
+    return programs
+
+
+def _started(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=_guarded, args=(work,), daemon=True)
+    thread.start()
+    return thread
+
+
+def _guarded(work: Callable[..., object], *arguments: object) -> None:
+    try:
+        work(*arguments)
+    except Exception:
+        sys.excepthook(*sys.exc_info())

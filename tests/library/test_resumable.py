@@ -1,0 +1,73 @@
+"""A loop that is left and taken up again, on however many ranks this runs."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import psbench.torch
+from library.workers import on_workers
+from psbench import ArrayWorker, InputError
+from psbench.strategies import STRATEGIES
+
+pytestmark = pytest.mark.mpi
+BATCHES = 41
+
+
+@pytest.fixture
+def folder(cluster, tmp_path):
+    return Path(cluster.everyone.broadcast(str(tmp_path)))
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("every", [3, "0.000001s"])
+def test_each_batch_counts_once_across_a_restart_on_other_workers(folder, name, every):
+    def program(strategy, steps=None):
+        """Each batch makes a row of its own, which only a checkpoint can bring back."""
+        with ArrayWorker({"w": np.zeros(1)}, {"rows": 1}, strategy=strategy, lr=1.0) as worker:
+            trained = []
+            for batch in worker.resumable(range(BATCHES), folder, every):
+                worker.step({"rows": (np.array([batch]), np.ones((1, 1)))})
+                trained.append(batch)
+                if len(trained) == 2 and steps:
+                    worker.validate([], None)
+                if len(trained) == steps:
+                    return None
+            assert worker.get_state()["rows"]["rows"]["keys"].tolist() == [*range(BATCHES)]
+            return worker.validate([0], lambda _: ({"batches": len(trained)}, 1)), worker.workers
+
+    if name == "single":
+        pytest.skip("one worker cannot be uneven")
+    on_workers(program, name, steps=8)
+    counts, workers = program("allreduce")
+    assert 0 < counts["batches"] * workers <= BATCHES - 6
+    assert program("allreduce")[0] == {"batches": 0}
+
+
+@pytest.mark.parametrize("name", ["sharded", "ps-sync"])
+def test_a_resumed_pytorch_loop_ends_as_an_unbroken_one(folder, name):
+    source = torch.Generator().manual_seed(0)
+    batches = [torch.randint(50, (4, 2), generator=source) for _ in range(BATCHES)]
+
+    def program(checkpoint, steps=None):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(50, 3, sparse=True), torch.nn.Linear(3, 1))
+        plain = torch.optim.SGD(model.parameters(), 0.1)
+        with psbench.torch.DistributedOptimizer(plain, model, strategy=name) as optimizer:
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            optimizer.register("scheduler", scheduler)
+            own = optimizer.resumable(lambda n: batches[n:], folder / checkpoint, 2, lambda x: x)
+            with pytest.raises(InputError, match="inputs="):
+                optimizer.ahead(own, lambda x: x)
+            for step, ids in enumerate(own, start=1):
+                optimizer.zero_grad()
+                model(ids).square().mean().backward()
+                optimizer.step()
+                scheduler.step()
+                if step == steps:
+                    break
+        return {name: own.numpy() for name, own in model.state_dict().items()}
+
+    on_workers(program, "broken", steps=5)
+    np.testing.assert_equal(on_workers(program, "broken"), on_workers(program, "whole"))
