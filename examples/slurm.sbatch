@@ -1,7 +1,7 @@
 #!/bin/bash
 # Compares the strategies on four nodes. From the environment that holds psbench:
 #     sbatch examples/slurm.sbatch --data clicks.csv
-# It has not been run under Slurm. docs/clusters.md explains each step.
+# docs/clusters.md explains each step.
 #SBATCH --job-name=psbench
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=8
@@ -14,7 +14,7 @@ set -euo pipefail
 
 # `srun --mpi=list` shows the choices: usually pmix for Open MPI, and pmi2 for MPICH or Intel MPI.
 # Some releases of srun do not inherit --cpus-per-task.
-launch=(srun --mpi="${PSBENCH_PMI:-pmix}" --cpus-per-task="$SLURM_CPUS_PER_TASK")
+launch=(srun --kill-on-bad-exit --mpi="${PSBENCH_PMI:-pmix}" --cpus-per-task="$SLURM_CPUS_PER_TASK")
 out=results/slurm-$SLURM_JOB_ID
 export PSBENCH_NETWORK="$SLURM_JOB_NUM_NODES nodes of $SLURM_JOB_PARTITION"
 

@@ -44,9 +44,7 @@ def weighted(has_fields: bool, tokens: Tokens) -> Entries:
     is_label = np.zeros(len(words), bool)
     is_label[tokens.offsets[:-1]] = tokens.has_parts(1)[tokens.offsets[:-1]]
     first, index, value = (tokens.part(number) for number in (0, parts - 2, parts - 1))
-    sound = tokens.has_parts(parts) & are_digits(index)
-    if has_fields:
-        sound &= are_digits(first)
+    sound = tokens.has_parts(parts) & are_digits(index) & (not has_fields or are_digits(first))
     weights = np.ones(len(words))
     weights[sound] = _reals(value[sound])
     sound &= ~np.isnan(weights)
@@ -78,6 +76,13 @@ def weighted(has_fields: bool, tokens: Tokens) -> Entries:
     values, kept = Values(words.text, starts, np.where(is_label, words.ends, index.ends)), ~ignored
     weights = weights[kept].astype(np.float32)
     return Entries(tokens.rows[kept], slots[kept], [*names, LABEL], values[kept], weights)
+
+
+def fields(tokens: Tokens) -> Entries:
+    """Only the names of libffm's fields, which is far less work than its entries."""
+    first, nothing = tokens.part(0), np.empty(0, np.int64)
+    names = _named(without_leading_zeros(first[tokens.has_parts(3) & are_digits(first)]))[1]
+    return Entries(nothing, nothing, names, first[nothing])
 
 
 def pairs(form: str, tokens: Tokens) -> Entries:

@@ -19,6 +19,7 @@ from psbench.data.lines import (
     Entries,
     Parser,
     counted,
+    fields,
     multislot,
     pairs,
     weighted,
@@ -47,7 +48,7 @@ def open_sparse(source: Source, lines: list[str], format: str, trained: Encoding
         parse, schema = partial(weighted, False), {LABEL: False, FEATURES: False}
     else:
         parse = partial(weighted, True) if format == "libffm" else partial(pairs, format)
-        schema = _find_slots(source, format, parse)
+        schema = _find_slots(source, format, fields if format == "libffm" else parse)
     names = trained.names if trained else list(schema)
     reader = _Sparse(source=source, format=format, names=names, parse=parse)
     if unknown := [name for name in schema if name not in names]:
@@ -140,7 +141,7 @@ def _find_slots(source: Source, format: str, parse: Parser) -> dict[str, bool]:
         for tokens, entries in ahead(_parsed(format, parse, path, rows_left)):
             for name in entries.names:
                 dense.setdefault(name, name.lower().startswith("dense"))
-            unsure = ~np.array([dense[name] for name in entries.names])[entries.slots]
+            unsure = ~np.array([dense[name] for name in entries.names], bool)[entries.slots]
             unsure &= ~are_digits(entries.values)
             values, slots = entries.values[unsure], entries.slots[unsure]
             fractions = where(values, _may_be_fractions(values), _is_fraction)

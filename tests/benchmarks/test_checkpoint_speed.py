@@ -5,9 +5,10 @@ import time
 
 import numpy as np
 
+from helpers import spread
 from psbench.checkpoint.folder import Manifest, Training
 from psbench.runtime.saving import load, save
-from psbench.tables.optimizers import Optimizer
+from psbench.tables.optimizers import Optimizer, Step
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Holding, Store
 from psbench_kernels.hashing import mix
@@ -23,6 +24,10 @@ def seconds(action, *arguments):
     started = time.perf_counter()
     action(*arguments)
     return time.perf_counter() - started
+
+
+def saved_whole(group, holding, folder):
+    save(group, holding, folder, TRAINING, compact=True)()
 
 
 def plain_write(path, content):
@@ -44,14 +49,14 @@ def test_checkpoint_beside_plain_files(cluster, backend, tmp_path, capsys):
     source = Holding(Store.private([SPEC], backend))
     keys = mix(np.arange(ROWS, dtype=np.uint64))
     source.store.sparse["rows"].find_or_insert(keys, np.empty(ROWS, np.int64))
-    save(group, source, folder, TRAINING)
+    saved_whole(group, source, folder)
     size_bytes = sum(path.stat().st_size for path in folder.glob("*/*"))
     content = np.random.default_rng(0).bytes(size_bytes)
 
     times_s = {"save": [], "load from disk": [], "load from cache": []}
     for _ in range(ROUNDS):  # in turn, so that noise meets both alike
         times_s["save"].append(
-            (seconds(plain_write, plain, content), seconds(save, group, source, folder, TRAINING))
+            (seconds(plain_write, plain, content), seconds(saved_whole, group, source, folder))
         )
         drop_from_cache(plain, *folder.glob("*/*"))
         for name in ("load from disk", "load from cache"):
@@ -71,3 +76,35 @@ def test_checkpoint_beside_plain_files(cluster, backend, tmp_path, capsys):
             print(
                 f"{name}: {size_bytes / ours_s / 1e6:.0f} MB/s, {plain_s / ours_s:.2f} times plain"
             )
+
+
+def test_a_save_of_few_changes_beside_a_whole_one(cluster, backend, tmp_path, capsys):
+    rows, group, rng = 8_000_000, cluster.everyone, np.random.default_rng(0)
+    source = Holding(Store.private([SPEC], backend))
+    table = source.store.sparse["rows"]
+    table.find_or_insert(mix(np.arange(rows, dtype=np.uint64)), np.empty(rows, np.int64))
+
+    def newest_bytes():
+        generation = tmp_path / Manifest.read(tmp_path).generation
+        files = [tmp_path / "manifest.json", *generation.iterdir()]
+        return sum(path.stat().st_size for path in files)
+
+    sizes, pauses, wholes_s = [], [], []
+    for _ in range(ROUNDS):
+        wholes_s.append(seconds(saved_whole, group, source, tmp_path))
+        whole_bytes, changed = newest_bytes(), rng.choice(rows, rows // 100, replace=False)
+        table.update(changed, np.ones((len(changed), SPEC.width), "f4"), 1.0, Step(1, 1, 1.0, ()))
+        started = time.perf_counter()
+        finish = save(group, source, tmp_path, TRAINING)
+        pauses.append((time.perf_counter() - started) / wholes_s[-1])
+        finish()
+        sizes.append(newest_bytes() / whole_bytes)
+
+    target = Holding(Store.private([SPEC], backend))
+    load(group, target, tmp_path, Manifest.read(tmp_path), True)
+    np.testing.assert_equal(target.store.contents(), source.store.contents())
+    with capsys.disabled():
+        print(
+            f"\n1% of {whole_bytes / 1e6:.0f} MB changed: {max(sizes):.4f} of all bytes; "
+            f"training pauses for {spread(pauses)} of its {np.median(wholes_s):.2f} s"
+        )

@@ -1,4 +1,4 @@
-"""Converting Criteo text into the cache, beside pandas merely reading it."""
+"""Converting Criteo text into the cache, beside pandas reading it, and beside other formats."""
 
 import shutil
 import subprocess
@@ -8,11 +8,13 @@ import time
 import numpy as np
 import pandas as pd
 
+from benchmarks.criteo import FEW_ROWS, write_criteo
+from helpers import spread
 from psbench.data.dataset import Dataset
 from psbench.data.prepare import prepared
 from psbench.data.source import DataOptions
 
-FEW_ROWS, ROWS, ROUNDS = 100_000, 1_000_000, 3
+ROWS, ROUNDS = 1_000_000, 3
 
 # A process of its own, whose peak memory is that of one conversion.
 CONVERT = """
@@ -22,24 +24,6 @@ from psbench.data.prepare import prepared
 with prepared(DataOptions(data=sys.argv[1], cache_dir=sys.argv[2])):
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-
-
-def write_criteo(path, rows):
-    """Counts with a long tail, Zipfian ids from 10 to 10 million a slot, and empty fields."""
-    rng = np.random.default_rng(0)
-    with path.open("w") as file:
-        for _ in range(rows // FEW_ROWS):
-            columns = [map(str, (rng.random(FEW_ROWS) < 0.25).astype(int).tolist())]
-            for at in range(39):
-                if at < 13:
-                    values, form = rng.lognormal(2, 2, FEW_ROWS).astype(int) - 1, "d"
-                else:
-                    ids = rng.zipf(1.1, FEW_ROWS) % 10 ** (1 + at % 7)
-                    values, form = (ids + at) * 2654435761 % 2**32, "08x"
-                values[rng.random(FEW_ROWS) < at % 3 / 10] = -2
-                columns.append([format(x, form) if x != -2 else "" for x in values.tolist()])
-            file.writelines("\t".join(row) + "\n" for row in zip(*columns, strict=True))
-    return path
 
 
 def test_conversion_beside_pandas(benchmark, tmp_path, capsys):
@@ -87,3 +71,36 @@ def test_conversion_beside_pandas(benchmark, tmp_path, capsys):
             f"ten times the rows: {ratios['time_growth']:.1f} times the time, "
             f"{ratios['memory_growth']:.2f} times the memory ({large_mib:.0f} MiB)"
         )
+
+
+LINES = {
+    "csv": lambda y, ids: ",".join([y, *ids]),
+    "libsvm": lambda y, ids: " ".join([y, *(f"{own}:1" for own in ids)]),
+    "libffm": lambda y, ids: " ".join([y, *(f"{at}:{own}:1" for at, own in enumerate(ids))]),
+    "slot:id": lambda y, ids: " ".join([f"click:{y}", *(f"{n}:{i}" for n, i in enumerate(ids))]),
+    "multislot": lambda y, ids: " ".join(f"1 {own}" for own in (y, *ids)),
+}
+OPTIONS = {"csv": {"label": "1", "categorical": "2..27"}, "multislot": {"slots": "y,C1..C26"}}
+
+
+def test_sparse_text_beside_csv(tmp_path, capsys):
+    """Every file holds the same 26 ids a row."""
+    rng, cache = np.random.default_rng(0), tmp_path / "cache"
+    labels, ids = rng.integers(2, size=3 * FEW_ROWS), rng.zipf(1.1, (3 * FEW_ROWS, 26))
+    rows = list(zip(map(str, labels), (ids * 2654435761 % 2**24).astype(str).tolist(), strict=True))
+    for name, line in LINES.items():
+        (tmp_path / name).write_text("".join(line(*row) + "\n" for row in rows))
+    times_s = {name: [] for name in LINES}
+    for _ in range(1 + ROUNDS):  # the first compiles
+        for name, own in times_s.items():
+            options = DataOptions(data=tmp_path / name, cache_dir=cache, **OPTIONS.get(name, {}))
+            started = time.perf_counter()
+            with prepared(options) as folder:
+                own.append(time.perf_counter() - started)
+                dataset = Dataset.open(folder)
+            assert len(dataset.train.keys) + len(dataset.test.keys) == ids.size
+            shutil.rmtree(cache)
+    with capsys.disabled():
+        print(f"\ncsv: {ids.size / np.median(times_s['csv'][1:]) / 1e6:.1f} million keys/s")
+        for name, own in times_s.items():
+            print(f"{name}: {spread(np.divide(times_s['csv'], own)[1:])} of that")

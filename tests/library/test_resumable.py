@@ -37,8 +37,6 @@ def test_each_batch_counts_once_across_a_restart_on_other_workers(folder, name, 
             assert worker.get_state()["rows"]["rows"]["keys"].tolist() == [*range(BATCHES)]
             return worker.validate([0], lambda _: ({"batches": len(trained)}, 1)), worker.workers
 
-    if name == "single":
-        pytest.skip("one worker cannot be uneven")
     on_workers(program, name, steps=8)
     counts, workers = program("allreduce")
     assert 0 < counts["batches"] * workers <= BATCHES - 6

@@ -219,14 +219,14 @@ def test_saving_by_the_clock_trains_each_sample_once(
         pytest.skip("one strategy of each kind will do")
     placed_or_skip(small_plan(cluster, backend), STRATEGIES[name])
     given = {"strategy": name, "data": str(VERSION_1 / "clicks.csv"), "model": "fm"}
-    given |= {"batch_size": 4, "pass_steps": 2, "ranks_per_trainer": ranks_per_trainer}
+    given |= {"batch_size": 4, "epochs": 5, "pass_steps": 2, "ranks_per_trainer": ranks_per_trainer}
     seen, lines, samples = [], [], Dataset.samples
     with monkeypatch.context() as patch:
         patch.setattr(Dataset, "samples", lambda *a: seen.extend(range(*a[1:3])) or samples(*a))
         often = {"checkpoint": folder / "often", "save_every": "0.000001s"}
-        train(cluster, given | often | {"epochs": 3}, lambda line, _: lines.append(line))
-    assert sorted(n for own in cluster.everyone.allgather(seen) for n in own) == [*range(240)]
-    assert cluster.everyone.broadcast(sum("saving" in line for line in lines)) >= 10
+        train(cluster, given | often, lambda line, _: lines.append(line))
+    assert sorted(n for own in cluster.everyone.allgather(seen) for n in own) == [*range(400)]
+    assert cluster.everyone.broadcast(sum("saving" in line for line in lines)) > 10  # the reports
     if STRATEGIES[name].synchronous:
-        train(cluster, given | {"checkpoint": folder / "once", "epochs": 3}, quiet)
+        train(cluster, given | {"checkpoint": folder / "once"}, quiet)
         np.testing.assert_equal(saved_tables(folder / "often"), saved_tables(folder / "once"))
