@@ -270,6 +270,9 @@ def test_a_sweep_resumes_and_refuses_other_settings(folder, capsys):
     assert Record.read(kept) == before
     assert Record.read(cut).complete
     assert "batch size 32" in capsys.readouterr().out
+    cut.write_bytes(cut.read_bytes()[:500])
+    assert invoke(*flags) == 0
+    assert Record.read(cut).complete
     with pytest.raises(InputError, match="other settings: seed was the default and is 5"):
         invoke(*flags, "--seed", 5)
 

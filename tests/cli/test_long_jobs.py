@@ -182,3 +182,10 @@ def test_an_exit_in_a_model_file_on_one_rank_ends_all(tmp_path):
     )
     done = launch("--model", "mine:task", ranks=2, cwd=tmp_path)
     assert "mine.py, line 2 called sys.exit(0)" in the_message(done, 1)
+
+
+def test_without_threads_in_mpi_it_saves_and_heeds_signals_all_the_same(tmp_path, unbroken):
+    env, deed = {"MPI4PY_RC_THREAD_LEVEL": "funneled"}, "rank or os.kill(os.getpid(), 15)"
+    assert "by a signal" in the_message(planted(tmp_path, deed, "--save-every", 40, env=env), 75)
+    assert launch(*TRAIN, "--resume", ranks=3, cwd=tmp_path, env=env).returncode == 0
+    np.testing.assert_equal(saved_tables(tmp_path / "model"), unbroken)

@@ -223,3 +223,27 @@ def test_compression_is_shown_beside_its_plain_twin(table):
     done, record = compare(table, *flags, *QUICK, ranks=2)
     assert [r["compress"] for r in record["results"]] == [None, None, "fp16"]
     assert re.search(r"fp16 on allreduce: bytes -\d+%, AUC [-+]0\.00", done.stdout)
+
+
+def test_a_full_disk_still_shows_the_table_and_names_the_record(table):
+    program = (
+        "import psbench.cli, psbench.record\n"
+        "def full(path): raise OSError(28, 'No space left on device')\n"
+        "psbench.record.replacing = full\n"
+        "psbench.cli.main()"
+    )
+    flags = "--data", table, "--strategies", "single", "--samples", 64, "--out", "r.json"
+    done = launch(*flags, cwd=table.parent, program=("-c", program))
+    assert "cannot write r.json: No space left" in the_message(done, 1)
+    assert re.search(r"^single .* ok$", done.stdout, re.MULTILINE)
+
+
+def test_a_switch_may_be_false_a_timeout_endless_and_a_batch_short(table, capsys):
+    config, out = table.with_name("c.toml"), table.with_name("r.json")
+    config.write_text('table = "ctr"\ncvm = false\ntimeout = inf\nglobal-batch = 400')
+    flags = "--data", table, "--strategies", "single", "--samples", 6, "--repeats", 1
+    invoke("run", *flags, "--config", config, "--out", out, "--html", "none", "--simulate", "none")
+    assert strict_json(out)["config"]["cvm"] == "off"
+    assert "1 update of 6 " in capsys.readouterr().out
+    with pytest.raises(InputError, match="--target-auc is nan, which is not a number"):
+        invoke("run", *flags, "--target-auc", "nan")
