@@ -7,7 +7,7 @@ from contextlib import suppress
 from psbench.errors import DivergedError, InputError, StalledError
 
 ALIVE = "alive"
-SAVED = "saved"  # a checkpoint or a measurement, so the job has got further
+SAVED = "saved"  # a checkpoint or a sweep's point, so the job has got further
 PREEMPTED = "preempted"
 FINAL = "final"  # a failure that would only repeat
 FAILED = "failed"  # one that may

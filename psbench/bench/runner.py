@@ -8,7 +8,6 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from psbench import events
 from psbench.bench import MeasuringOptions, RunPlan, RunSettings, core_each, footprint, tuning
 from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples, seconds_of
 from psbench.bench.checks import audit, check
@@ -148,7 +147,6 @@ class _Race:
         if plan.cluster.rank == 0:
             with suppress(SaveError):  # the measurements are worth going on with, and showing
                 record.write(Path(plan.settings.out or ""))
-                events.tell(events.SAVED)
         return record
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from psbench import events
 from psbench.bench import RunSettings, runner
 from psbench.bench.recording import network_label
 from psbench.cluster.hardware import KEYS, hardware_of, number_or_text, with_keys
@@ -199,3 +200,5 @@ def _sizes(settings: RunSettings, part: Cluster) -> Values:
 def _run(settings: RunSettings, progress: Progress, at: Sweep, part: Cluster) -> None:
     record = runner.run(part, settings, quiet if part.rank else progress, at)
     runner.require_saved(part, record)
+    if part.rank == 0:
+        events.tell(events.SAVED)

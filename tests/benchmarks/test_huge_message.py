@@ -1,4 +1,4 @@
-"""A message, an allreduce, a gather and a broadcast of more than 2 GiB. It needs two ranks and about 7 GB:
+"""Messages and collectives of more than 2 GiB. It needs two ranks and about 12 GB:
 
 mpirun -n 2 python -m mpi4py -m pytest --with-mpi tests/benchmarks/test_huge_message.py
 """
