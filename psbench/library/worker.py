@@ -275,12 +275,12 @@ class Worker(Member):
         finished = False
         while not finished:
             self._pause = pause = Pause(in_step, every_s)
-            steps, seen = 0, self._running.steps
+            steps, seen = 0, self._pushes
             for number, batch in batches:
                 position.taken.append(number)
                 yield batch
-                if self._running.steps > seen:  # otherwise gradients are accumulating
-                    steps, seen = steps + 1, self._running.steps
+                if self._pushes != seen:  # otherwise gradients are accumulating
+                    steps, seen = steps + 1, self._pushes
                     if pause.is_due() or steps >= (every_steps or math.inf):
                         if self._meet(_PAUSE):
                             leaving = False
@@ -308,6 +308,10 @@ class Worker(Member):
         assert self._job.team.members is not None
         self._running.pause()
         self._job.team.members.broadcast((command, argument))
+
+    @property
+    def _pushes(self) -> int:
+        return self._running.meter.tally.pushes_sent
 
     @property
     def _running(self) -> Strategy:

@@ -205,7 +205,6 @@ class Strategy(ABC):
         self.lookahead = 1  # how many steps' pulls it wants open at a time
         self.open_pulls: list[Pull] = []
         self.overlap = job.overlap
-        self.steps = 0  # that this worker has ended
         self._sparse_tables = {table.name for table in job.tables if table.sparse}
         self._step_grads: dict[str, Array] = {}
         self._step_pulls: dict[str, Pull] = {}
@@ -253,7 +252,6 @@ class Strategy(ABC):
         """With an `lr_scale` of SKIP, the update that this step is part of changes nothing."""
         grads, pulls, samples = self._step_grads, self._step_pulls, self._samples
         self._step_grads, self._step_pulls, self._samples, self._withdrawn = {}, {}, 0, False
-        self.steps += 1
         self.meter.tally.pushes_sent += 1
         self.meter.tally.samples += samples
         ids = {name: pull.id for name, pull in pulls.items()}

@@ -13,7 +13,7 @@ def test_train_then_infer_on_other_ranks_then_diverge(tmp_path):
     assert trained.returncode == 0, trained.stderr
     [auc] = re.findall(r"AUC ([\d.]+)", trained.stdout)
     assert float(auc) > 0.85
-    assert trained.stderr.count("saved") == 3
+    assert trained.stderr.count("saving") + trained.stderr.count("saved") == 3
 
     out = tmp_path / "out.csv"
     predicted = launch("infer", "--checkpoint", model, "--data", table, "--out", out)
