@@ -185,6 +185,12 @@ def unlink_mpich_segments() -> None:
         Path(segment).unlink(missing_ok=True)
 
 
+def return_free_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap, until it is asked."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
+
+
 def reset_peak_memory() -> None:
     with contextlib.suppress(OSError):  # elsewhere the peak is the process's, not a measurement's
         Path("/proc/self/clear_refs").write_text("5")

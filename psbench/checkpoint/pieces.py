@@ -9,6 +9,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,7 @@ from typing import TypeVar
 import numpy as np
 import safetensors.numpy
 
+from psbench import machine
 from psbench.checkpoint.folder import Piece, SavedTable, Shape, damaged, piece_name
 from psbench.errors import DivergedError, InputError
 from psbench.tables.dense import DenseTable
@@ -56,6 +58,7 @@ class Writer:
         self._threads = ThreadPoolExecutor(_PIECES_IN_FLIGHT)
         self._held: deque[tuple[Future[Piece], int]] = deque()
         self._pieces: dict[str, list[Future[Piece]]] = {}
+        self._diverged: str | None = None
 
     def add(self, table: Table, number: int, shard: int, shards: int, only: Array | None) -> None:
         """All that is held here of table `number`, or `only` these rows. It may then change."""
@@ -67,9 +70,23 @@ class Writer:
             chunks = ({"planes": planes} for planes in table.export(rows))
         pieces = self._pieces[table.spec.name] = []
         for tensors in chunks:
-            name = piece_name(number, shard, len(pieces))
-            pieces.append(self._threads.submit(self._write, table, name, shard, shards, tensors))
-            self._held.append((pieces[-1], sum(tensor.nbytes for tensor in tensors.values())))
+            values = tensors["rows" if table.spec.sparse else "planes"]
+            if not np.isfinite(values).all():
+                self._diverged = table.spec.name
+                return
+            # Made here and not in the threads, whose allocators would each keep the memory.
+            content = safetensors.numpy.save(tensors)
+            piece = Piece(
+                generation=self._generation.name,
+                file=piece_name(number, shard, len(pieces)),
+                shard=shard,
+                shards=shards,
+                rows=values.size // table.columns,
+                size_bytes=len(content),
+                crc32=0,
+            )
+            pieces.append(self._threads.submit(self._write, piece, content))
+            self._held.append((pieces[-1], len(content)))
             while sum(size for _, size in self._held) > self._most_held_bytes:
                 if self._held.popleft()[0].exception():
                     return
@@ -77,26 +94,17 @@ class Writer:
     def written(self) -> dict[str, list[Piece]]:
         """Once all are on the disk. It refuses values that are not finite."""
         self._threads.shutdown()
+        machine.return_free_memory()
+        if self._diverged is not None:
+            raise DivergedError(f"table {self._diverged!r} holds values that are not finite")
         return {name: [own.result() for own in pieces] for name, pieces in self._pieces.items()}
 
-    def _write(self, table: Table, name: str, shard: int, shards: int, tensors: Tensors) -> Piece:
-        values = tensors["rows" if table.spec.sparse else "planes"]
-        if not np.isfinite(values).all():
-            raise DivergedError(f"table {table.spec.name!r} holds values that are not finite")
-        content = safetensors.numpy.save(tensors)
-        with (self._generation / name).open("xb") as file:
+    def _write(self, piece: Piece, content: bytes) -> Piece:
+        with (self._generation / piece.file).open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        return Piece(
-            generation=self._generation.name,
-            file=name,
-            shard=shard,
-            shards=shards,
-            rows=values.size // table.columns,
-            size_bytes=len(content),
-            crc32=zlib.crc32(content),
-        )
+        return replace(piece, crc32=zlib.crc32(content))
 
 
 def row_bytes(table: Table) -> int:
