@@ -75,7 +75,8 @@ class _Sparse(Reader):
 
     def read_file(self, path: Path, most_rows: int) -> Iterator[Cells]:
         column_of, width = {name: at for at, name in enumerate(self.names)}, len(self.names)
-        for tokens, entries in _parsed(self.format, self.parse, path, most_rows, width):
+        for tokens in blocks_of(path, most_rows, self.format in _WEIGHTED, width):
+            entries = _parsed(self.format, self.parse, path, tokens)
             columns = np.array([column_of.get(name, -1) for name in entries.names])[entries.slots]
             kept = np.s_[:] if columns.min(initial=0) >= 0 else columns >= 0
             cells = (entries.rows * width + columns)[kept]
@@ -91,17 +92,14 @@ class _Sparse(Reader):
             )
 
 
-def _parsed(
-    format: str, parse: Parser, path: Path, most_rows: int, width: int = 1
-) -> Iterator[tuple[Tokens, Entries]]:
-    for tokens in blocks_of(path, most_rows, format in _WEIGHTED, width):
-        try:
-            yield tokens, parse(tokens)
-        except BrokenLineError as error:
-            raise InputError(
-                f"{path}, line {error.line}: {error}. Correct or remove the line, or give "
-                f"--format if the file is not {format}."
-            ) from error
+def _parsed(format: str, parse: Parser, path: Path, tokens: Tokens) -> Entries:
+    try:
+        return parse(tokens)
+    except BrokenLineError as error:
+        raise InputError(
+            f"{path}, line {error.line}: {error}. Correct or remove the line, or give "
+            f"--format if the file is not {format}."
+        ) from error
 
 
 def _schema(text: str | None) -> dict[str, bool]:
@@ -138,14 +136,16 @@ def _find_slots(source: Source, format: str, parse: Parser) -> dict[str, bool]:
     dense = {LABEL: False} if format in _WEIGHTED else {}
     rows_left = source.options.max_rows or sys.maxsize
     for number, path in enumerate(source.files):
-        for tokens, entries in ahead(_parsed(format, parse, path, rows_left)):
+        for tokens in ahead(blocks_of(path, rows_left, format in _WEIGHTED)):
+            entries = _parsed(format, parse, path, tokens)
             for name in entries.names:
                 dense.setdefault(name, name.lower().startswith("dense"))
             unsure = ~np.array([dense[name] for name in entries.names], bool)[entries.slots]
             unsure &= ~are_digits(entries.values)
-            values, slots = entries.values[unsure], entries.slots[unsure]
-            fractions = where(values, _may_be_fractions(values), _is_fraction)
-            dense |= {entries.names[slot]: True for slot in np.unique(slots[fractions])}
+            if unsure.any():
+                values, slots = entries.values[unsure], entries.slots[unsure]
+                fractions = where(values, _may_be_fractions(values), _is_fraction)
+                dense |= {entries.names[slot]: True for slot in np.unique(slots[fractions])}
             if len(dense) > _MOST_SLOTS:
                 raise InputError(
                     f"{path} has over {_MOST_SLOTS:,} slots when read as {format}. If its ids and "

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ class Tokens:
     colons: Array  # [words, 3]: where the first three are, or else the word's end
     offsets: Array
     lines: Array
+    next_line: int  # after the block's last
     share_read: float
 
     def __len__(self) -> int:
@@ -49,21 +50,22 @@ class Tokens:
     def cut(self, start: int, stop: int) -> "Tokens":
         offsets = self.offsets[start : stop + 1]
         own = np.s_[offsets[0] : offsets[-1]]
-        words, lines = self.words[own], self.lines[start:stop]
-        return Tokens(words, self.colons[own], offsets - offsets[0], lines, self.share_read)
+        words, colons, lines = self.words[own], self.colons[own], self.lines[start:stop]
+        return replace(self, words=words, colons=colons, offsets=offsets - offsets[0], lines=lines)
 
 
 def tokens_of(text: str, first_line: int, comments: bool, share: float = 1.0) -> Tokens:
     """A line that starts with # is no row. With `comments`, any # ends its line."""
     text = text if text.isascii() else _OTHER_SPACES.sub(" ", text)
     data = np.frombuffer(text.encode() + b"\n", np.uint8)
-    most_words, most_rows = len(data) // 2 + 1, text.count("\n") + 1
+    most_words, most_rows = len(data) // 2 + 1, int(np.count_nonzero(data == _NEWLINE))
     starts, ends = np.empty((2, most_words), np.int64)
     colons = np.empty((most_words, 3), np.int64)
     offsets, lines = np.zeros(most_rows + 1, np.int64), np.empty(most_rows, np.int64)
     rows = _tokenize(data, comments, starts, ends, colons, offsets, lines)
     words, own = Values(data, starts, ends)[: offsets[rows]], colons[: offsets[rows]]
-    return Tokens(words, own, offsets[: rows + 1], lines[:rows] + first_line, share)
+    next_line = first_line + most_rows - 1
+    return Tokens(words, own, offsets[: rows + 1], lines[:rows] + first_line, next_line, share)
 
 
 def blocks_of(path: Path, most_rows: int, comments: bool, width: int = 1) -> Iterator[Tokens]:
@@ -73,7 +75,7 @@ def blocks_of(path: Path, most_rows: int, comments: bool, width: int = 1) -> Ite
         while most_rows and (text := file.read(_BLOCK_CHARACTERS) + file.readline()):
             sound = text[: text.rfind("\n", 0, text.index("\0")) + 1] if "\0" in text else text
             tokens = tokens_of(sound, line, comments, share_read(file))
-            count, line = min(len(tokens), most_rows), line + sound.count("\n")
+            count, line = min(len(tokens), most_rows), tokens.next_line
             for start in range(0, count, step):
                 yield tokens.cut(start, min(start + step, count))
             if (most_rows := most_rows - count) and len(sound) < len(text):
@@ -134,9 +136,12 @@ def _tokenize(
             at += 1
             continue
         starts[words], found = at, 0
-        while not (_is_space(text[at]) or (comments and text[at] == _HASH)):
-            if text[at] == _COLON and found < 3:
-                colons[words, found] = at
+        while True:
+            byte = text[np.uint64(at)]
+            if byte <= _HASH and (_is_space(byte) or (comments and byte == _HASH)):
+                break
+            if byte == _COLON and found < 3:
+                colons[np.uint64(words), np.uint64(found)] = at
                 found += 1
             at += 1
         for missing in range(found, 3):

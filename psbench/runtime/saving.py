@@ -34,7 +34,7 @@ Finish = Callable[[], None]
 _WHOLE = (0, 1)
 # A table is written whole again before its pieces hold this many times its rows, or would be of
 # more generations than this. Both bound the disk that it takes, and the time to load it.
-_MOST_STORED, _MOST_GENERATIONS = 1.5, 64
+_MOST_STORED, _MOST_GENERATIONS = 2, 64
 _HELD_SHARE = 1 / 4  # of a rank's tables, and of the free memory: the most that waits as copies
 
 

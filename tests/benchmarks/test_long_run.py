@@ -20,7 +20,7 @@ from benchmarks.jobs import has_ended, ranks_of, started
 from helpers import saved_tables
 from psbench.checkpoint.folder import Manifest
 
-FAULTS, FAILURE_EVERY_S, UNBROKEN_S = 50, 60, 200
+FAULTS, FAILURE_EVERY_S, UNBROKEN_S = 50, 60, 180
 
 
 def seconds_of(process, log, meanwhile=lambda: None, every_s=1e9):
@@ -57,14 +57,13 @@ def test_fifty_kills_and_stops_change_no_weight(tmp_path, capsys):
 def test_speed_with_a_failure_every_minute(tmp_path, capsys):
     """Both go on from one checkpoint. The unbroken run saves only at its end."""
     log, first = tmp_path / "log", tmp_path / "first"
-    flags = "--data", write_criteo(tmp_path / "rows", 1_000_000), "--strategy", "sharded"
-    flags += "--width", 40, "--resume", "--checkpoint"
+    flags = "--data", write_criteo(tmp_path / "rows", 5_000_000), "--strategy", "sharded"
+    flags += "--resume", "--checkpoint"
     seconds_of(started(2, *flags, first, "--epochs", 1, log=log), log)
     table_bytes = sum(piece.size_bytes for piece in Manifest.read(first).pieces)
-    seconds_of(started(2, *flags, first, "--epochs", 2, log=log), log)
     times_s = [int(found) for found in re.findall(r"(\d+) s  [\d,]+ of", log.read_text())]
-    epoch_s = (times_s[-2] - times_s[0]) * 5 / (len(times_s) - 2)
-    more = "--epochs", 2 + round(UNBROKEN_S / max(epoch_s, 1))
+    epoch_s = (times_s[-2] - times_s[0]) * (len(times_s) - 1) / (len(times_s) - 2)
+    more = "--epochs", 1 + round(UNBROKEN_S / epoch_s)
     for name in ("unbroken", "broken"):
         shutil.copytree(first, tmp_path / name)
     os.sync()

@@ -179,7 +179,7 @@ def test_a_save_adds_only_changed_rows_until_it_compacts(cluster, backend, folde
     rows = random_rows(400, ids=3000)
     plan = small_plan(cluster, backend, rows, model="fm", optimizer="adam")
     placement, model = placed_or_skip(plan, STRATEGIES[name]), plan.model()
-    members, spans = placement.team.members, [(0, 300), (290, 310), (0, 10), (0, 400)]
+    members, spans = placement.team.members, [(0, 380), (370, 390), (0, 30), (0, 400)]
 
     def learn(span, strategy):
         bounds = loop.turns(strategy, *span, placement.global_batch)
