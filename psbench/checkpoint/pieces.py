@@ -4,7 +4,6 @@ A sparse piece holds `keys` and their `rows`. A dense piece holds `planes`: a ru
 below it one line for each part of their state.
 """
 
-import os
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +19,7 @@ import safetensors.numpy
 from psbench import machine
 from psbench.checkpoint.folder import Piece, SavedTable, Shape, damaged, piece_name
 from psbench.errors import DivergedError, InputError
+from psbench.files import sync
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import even_slices, slices
 from psbench.tables.sparse import SparseTable
@@ -49,13 +49,15 @@ def shape_of(table: Table) -> Shape:
 class Writer:
     """Copies tables piece by piece, and leaves the writing to threads.
 
-    It waits for them only while it holds more than `most_held_bytes` of copies.
+    It waits for them only while it holds more than `most_held_bytes` of copies. A copy is dropped
+    once the system's file cache has it, so nobody waits for the disk before `written`.
     """
 
     def __init__(self, generation: Path, piece_bytes: int, most_held_bytes: int) -> None:
         self._generation, self._piece_bytes = generation, piece_bytes
         self._most_held_bytes = max(most_held_bytes, _PIECES_IN_FLIGHT * piece_bytes)
-        self._threads = ThreadPoolExecutor(_PIECES_IN_FLIGHT)
+        self._threads, self._syncer = ThreadPoolExecutor(_PIECES_IN_FLIGHT), ThreadPoolExecutor(2)
+        self._syncs: list[Future[None]] = []
         self._held: deque[tuple[Future[Piece], int]] = deque()
         self._pieces: dict[str, list[Future[Piece]]] = {}
         self._diverged: str | None = None
@@ -95,15 +97,18 @@ class Writer:
         """Once all are on the disk. It refuses values that are not finite."""
         self._threads.shutdown()
         machine.return_free_memory()
+        self._syncer.shutdown()
         if self._diverged is not None:
             raise DivergedError(f"table {self._diverged!r} holds values that are not finite")
+        for own in self._syncs:
+            own.result()
         return {name: [own.result() for own in pieces] for name, pieces in self._pieces.items()}
 
     def _write(self, piece: Piece, content: bytes) -> Piece:
-        with (self._generation / piece.file).open("xb") as file:
+        path = self._generation / piece.file
+        with path.open("xb") as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        self._syncs.append(self._syncer.submit(sync, path))
         return replace(piece, crc32=zlib.crc32(content))
 
 

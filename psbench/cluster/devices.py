@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from types import ModuleType
 
+import numba
+
 from psbench.cluster.group import Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
@@ -140,6 +142,8 @@ def gpu_for(place: int, gpus: int, share: bool) -> int | None:
 def load_device() -> tuple[ModuleType | None, str | None]:
     """The module that drives GPUs, or else what is missing and its remedy."""
     try:
+        if not numba.config.ENABLE_CUDASIM:
+            importlib.import_module("cupy")  # first, as the kernels take a second to import
         device = importlib.import_module("psbench_kernels.cuda.device")
     except ImportError as error:
         return None, (

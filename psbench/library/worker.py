@@ -4,32 +4,29 @@ import atexit
 import math
 import os
 import sys
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
-import numpy as np
-
 from psbench.checkpoint.folder import claimed, has_checkpoint
 from psbench.cluster.preemption import announce_preemption, heeded, warning
 from psbench.errors import InputError, Preempted, ServerDone
-from psbench.library.member import Member, hosting
+from psbench.library.meetings import LAST_PAUSE, PAUSE, Attendee
+from psbench.library.member import hosting
 from psbench.library.position import Batches, Position
 from psbench.library.seating import Blueprint, Seat
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.pausing import Pause, interval
 from psbench.runtime.state import State, read_state
-from psbench.runtime.trees import decoded, encoded
-from psbench.strategies.base import Job, Strategy
+from psbench.strategies.base import Job
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
 
 _POSITION = "psbench.position"
-_PAUSE, _LAST_PAUSE = "paused to save", "ran out of batches"
 
 
 class Stateful(Protocol):
@@ -44,7 +41,7 @@ def checked_samples(samples: Any) -> int:
     return int(samples)
 
 
-class Worker(Member):
+class Worker(Attendee):
     """One worker of a distributed training. Each framework has a subclass.
 
     Every rank constructs one. On servers, and on ranks that the strategy leaves idle, the
@@ -54,9 +51,6 @@ class Worker(Member):
     Between them, workers may make unequally many steps.
     """
 
-    index: int  # of this worker, from 0
-    workers: int
-    _open = False
     _resumed: Generator[Any, None, None] | None = None
     _pause: Pause | None = None
 
@@ -189,10 +183,6 @@ class Worker(Member):
         if error is None:
             self.close()
 
-    def _refresh(self, train: bool = True) -> None:
-        """Pull the dense weights, and hand them to the framework."""
-        raise NotImplementedError
-
     def _pull_weights(self, train: bool) -> dict[str, Array]:
         dense = self._pull_dense(train)
         return {n: w for b in self._bundles for n, w in b.views(dense[b.name]).items()}
@@ -282,14 +272,14 @@ class Worker(Member):
                 if self._pushes != seen:  # otherwise gradients are accumulating
                     steps, seen = steps + 1, self._pushes
                     if pause.is_due() or steps >= (every_steps or math.inf):
-                        if self._meet(_PAUSE):
+                        if self._meet(PAUSE):
                             leaving = False
                             break
                         self._refresh()
             else:
                 leaving = True
                 pause.leave()
-                self._meet(_LAST_PAUSE)
+                self._meet(LAST_PAUSE)
             self._pause = None
             pause.settle()
             facts = self._running.workers.allgather([leaving, warning.anywhere])
@@ -303,87 +293,6 @@ class Worker(Member):
                 self._release(preempted=True)
                 raise Preempted
         self._finish_saving()
-
-    def _command(self, command: str, argument: object = "") -> None:
-        assert self._job.team.members is not None
-        self._running.pause()
-        self._job.team.members.broadcast((command, argument))
-
-    @property
-    def _pushes(self) -> int:
-        return self._running.meter.tally.pushes_sent
-
-    @property
-    def _running(self) -> Strategy:
-        if not self._open:
-            raise InputError("this training is closed. Do that before close().")
-        assert self._session.strategy is not None
-        return self._session.strategy
-
-    def _meet(self, call: str) -> bool:
-        return self._meet_for(call if call in (_PAUSE, _LAST_PAUSE) else f"called {call}()")
-
-    def _meet_for(self, deed: str) -> bool:
-        """False for a pause while others do something else, which this worker has yet to reach."""
-        while True:
-            self._running.flush()
-            deeds = self._running.workers.allgather(deed)
-            if set(deeds) <= {_PAUSE, _LAST_PAUSE}:
-                return True
-            if _PAUSE not in deeds:
-                break
-            if deed == _PAUSE:
-                return False
-        if other := next((i for i, theirs in enumerate(deeds) if theirs != deeds[0]), 0):
-            raise InputError(
-                f"worker 0 {deeds[0]} where worker {other} {deeds[other]}. Every worker must do "
-                "these things, in the same order."
-            )
-        return True
-
-    def _get(self, call: str | None) -> State:
-        """All but the sparse rows. Without a `call`, the workers have just met."""
-        if call:
-            self._meet(call)
-        self._command("get")
-        state = self._from_first(self._state.get())
-        self._refresh()
-        return state
-
-    def _rows(self, names: Collection[str]) -> Iterator[tuple[str, Array, Array]]:
-        """After a meeting: these embeddings' ids and whole rows, a few at a time."""
-        self._command("rows", list(names))
-        yield from self._state.rows(list(names))
-        self._refresh()
-
-    def _whole_rows(self, names: Collection[str]) -> dict[str, tuple[Array, Array]]:
-        """As `_rows`, but whole and by rising key."""
-        tables = self._state.sparse
-        blank = {n: np.empty((0, tables[n].row_width), tables[n].dtype) for n in names}
-        chunks = {name: [(np.empty(0, np.uint64), blank[name])] for name in names}
-        for name, keys, rows in self._rows(names):
-            chunks[name].append((keys, rows))
-        whole = {}
-        for name, parts in chunks.items():
-            keys, rows = map(np.concatenate, zip(*parts, strict=True))
-            order = np.argsort(keys)
-            whole[name] = keys[order], rows[order]
-        return whole
-
-    def _put(self, states: Iterable[State]) -> None:
-        """After a meeting: replace parts of the state with the first worker's.
-
-        All workers have as many parts.
-        """
-        for state in states:
-            self._command("put")
-            self._state.put(state if self.index == 0 else {})
-        self._refresh()
-
-    def _from_first(self, tree: Any) -> Any:
-        workers = self._running.workers
-        content = workers.together(lambda: encoded(tree) if self.index == 0 else b"")
-        return decoded(workers.broadcast_bytes(content))
 
     def _registered_state(self) -> State:
         return {name: stateful.state_dict() for name, stateful in self._registered.items()}

@@ -57,7 +57,7 @@ def test_fifty_kills_and_stops_change_no_weight(tmp_path, capsys):
 def test_speed_with_a_failure_every_minute(tmp_path, capsys):
     """Both go on from one checkpoint. The unbroken run saves only at its end."""
     log, first = tmp_path / "log", tmp_path / "first"
-    flags = "--data", write_criteo(tmp_path / "rows", 5_000_000), "--strategy", "sharded"
+    flags = "--data", write_criteo(tmp_path / "rows", 5_500_000), "--strategy", "sharded"
     flags += "--resume", "--checkpoint"
     seconds_of(started(2, *flags, first, "--epochs", 1, log=log), log)
     table_bytes = sum(piece.size_bytes for piece in Manifest.read(first).pieces)
