@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from types import ModuleType
 
-import numba
-
 from psbench.cluster.group import Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
@@ -141,6 +139,8 @@ def gpu_for(place: int, gpus: int, share: bool) -> int | None:
 
 def load_device() -> tuple[ModuleType | None, str | None]:
     """The module that drives GPUs, or else what is missing and its remedy."""
+    import numba  # Commands that train nothing do not pay for it.
+
     try:
         if not numba.config.ENABLE_CUDASIM:
             importlib.import_module("cupy")  # first, as the kernels take a second to import
