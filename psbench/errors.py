@@ -1,8 +1,16 @@
 """Failures that psbench explains in one message, which names the cause and the remedy."""
 
+import textwrap
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def gist(error: BaseException) -> str:
+    """Another library's error, short enough to quote in a sentence."""
+    text = textwrap.shorten(str(error).partition("\n\n")[0], 300, placeholder=" ...")
+    return f"{type(error).__name__}: {text}".rstrip(".: ")
 
 
 class PsbenchError(Exception):

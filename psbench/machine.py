@@ -66,6 +66,11 @@ def processor_name() -> str:
     return named[1] if named else platform.machine()
 
 
+def has_nvidia_device() -> bool:
+    """Whether the kernel offers one, whatever libraries there are to use it."""
+    return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
 def memory_bytes() -> int:
     """Physical memory, or the container's or job's limit where that is lower."""
     limits = _cgroup_values("memory.max") + _cgroup_values("memory.limit_in_bytes")

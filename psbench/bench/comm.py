@@ -215,6 +215,7 @@ def benchmark(
     if cluster.size < 2:
         raise InputError("comm needs ranks to talk: start 2 or more (mpirun -n).")
     devices = choose_devices(cluster, settings)
+    devices.announce(cluster)
     backend, results = devices.backend(cluster.rank), list[CommResult]()
     needed = _COPIES * max(sizes) * len(cluster.host)
     if any(cluster.everyone.allgather(needed > backend.free_bytes())):

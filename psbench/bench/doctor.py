@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from psbench import machine
-from psbench.cluster.devices import Devices, choose_devices, load_device
+from psbench.cluster.devices import Devices, choose_devices, nccl_obstacle
 from psbench.cluster.launch import library_name
 from psbench.cluster.meter import Meter
 from psbench.cluster.topology import Cluster, RoleOptions, with_servers
 from psbench.cluster.transport import Transfers
+from psbench.cluster.windows import GpuWindows
 from psbench.errors import CannotRunError, counted
 from psbench.runtime.settings import Settings
 
@@ -57,19 +58,20 @@ def examine(cluster: Cluster, settings: Settings) -> Iterator[Finding]:
     remedy = "hogwild may run out. Enlarge /dev/shm (with Docker: --shm-size)."
     yield Finding("shared memory", fact, remedy if shared_bytes < _ENOUGH_SHARED_BYTES else None)
 
-    yield from _gpus(devices)
+    yield from _gpus(cluster, devices)
     yield _messages(cluster, settings, devices)
 
 
-def _gpus(devices: Devices) -> Iterator[Finding]:
+def _gpus(cluster: Cluster, devices: Devices) -> Iterator[Finding]:
+    unused = devices.unused_because and f"A GPU is not used: {devices.unused_because}."
     if not devices.gpu_of:
-        lack = load_device()[1]
-        yield Finding("GPUs", "none in use", lack and f"To use one: {lack}.")
+        yield Finding("GPUs", "none in use", unused)
         yield Finding("CUDA-aware MPI", "not needed")
         return
     fact = f"{devices.gpus} × {devices.model}, for {counted(len(devices.gpu_of), 'rank')}"
-    remedy = "Ranks take turns on a GPU. Give each worker its own."
-    yield Finding("GPUs", fact, remedy if len(devices.gpu_of) > devices.gpus else None)
+    shared = len(devices.gpu_of) > devices.gpus
+    remedies = [unused, "Ranks take turns on a GPU. Give each worker its own." if shared else None]
+    yield Finding("GPUs", fact, " ".join(filter(None, remedies)))
 
     remedy = (
         "Messages go through the host. Load a CUDA-aware MPI, and switch it on (Open MPI: "
@@ -78,8 +80,42 @@ def _gpus(devices: Devices) -> Iterator[Finding]:
     aware = devices.mpi_says_aware
     yield Finding("CUDA-aware MPI", "yes") if aware else Finding("CUDA-aware MPI", "no", remedy)
 
-    remedy = "For NCCL, install it and give each rank a GPU of its own."
-    yield Finding("collectives", "NCCL") if devices.nccl else Finding("collectives", "MPI", remedy)
+    yield _nccl(cluster, devices)
+    remedy = "For NCCL, give each rank a GPU of its own." if shared else ""
+    yield Finding("collectives", "NCCL" if devices.nccl else "MPI", remedy)
+    yield _ipc(cluster, devices)
+
+
+def _nccl(cluster: Cluster, devices: Devices) -> Finding:
+    """One rank of each GPU takes part in a sum."""
+    ranks = sorted({name: rank for rank, name in devices.gpu_of.items()}.values())
+    if obstacle := nccl_obstacle(cluster, ranks, devices.number):
+        return Finding("NCCL", "does not work", f"{obstacle}.")
+    return Finding("NCCL", f"an allreduce works on {counted(len(ranks), 'GPU')}")
+
+
+def _ipc(cluster: Cluster, devices: Devices) -> Finding:
+    """The first rank of each GPU writes, and the others read, as they would under hogwild."""
+    if len(devices.gpu_of) == devices.gpus:
+        return Finding("CUDA IPC", "not tried, as no ranks share a GPU")
+    own, backend = devices.gpu_of.get(cluster.rank), devices.backend(cluster.rank)
+    sharers, problem = [rank for rank, name in devices.gpu_of.items() if name == own], None
+    if group := cluster.everyone.subgroup(sharers, cluster.everyone.waiter):
+        memory, pattern = GpuWindows(group), np.arange(_MESSAGE_VALUES)
+        try:
+            shared = memory.zeros(pattern.shape, pattern.dtype)
+            if group.rank == 0:
+                shared[:] = backend.to_device(pattern)
+            backend.synchronize()
+            group.barrier()
+            if (backend.to_host(shared) != pattern).any():
+                problem = "its workers do not see each other's writes. Try --device cpu"
+        except CannotRunError as error:
+            problem = str(error)
+        memory.free()
+    if problem := next(filter(None, cluster.everyone.allgather(problem)), None):
+        return Finding("CUDA IPC", "does not work", f"hogwild cannot run: {problem}.")
+    return Finding("CUDA IPC", "works between the ranks of a GPU")
 
 
 def _messages(cluster: Cluster, settings: RoleOptions, devices: Devices) -> Finding:

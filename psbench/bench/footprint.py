@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from psbench.bench import RunPlan
+from psbench.cluster.devices import Devices
 from psbench.data.batch import Batch
 from psbench.errors import CannotRunError
 from psbench.models.base import Model
@@ -86,7 +87,8 @@ def _held_bytes(placement: Placement, job: Job, sizes: dict[str, float]) -> floa
 
 def table_facts(plan: RunPlan) -> list[TableFacts]:
     """Collective. Only the first rank gets them."""
-    plan = replace(plan, checking=True).but(compress=None)
+    plan = replace(plan, checking=True, backend=cpu_backend(), devices=Devices())
+    plan = plan.but(compress=None, server_device="auto")
     placement = plan.place("single", _Spy)
     return plan.cluster.everyone.on_first(partial(_table_facts, plan, placement)) or []
 

@@ -195,9 +195,9 @@ def _of_the_gpus(plan: RunPlan) -> list[str]:
         "Gradients were compressed on the host, which understates compression on GPUs.": ranks > 0
         and plan.settings.compress is not None,
         "The data did not fit on the GPU, so each batch was copied there on the clock. "
-        "Use fewer rows.": ranks > 0 and plan.dataset.resident is None,
+        "Use fewer rows.": plan.copies_batches,
     }
-    return [weakness for weakness, applies in weaknesses.items() if applies]
+    return devices.warnings + [weakness for weakness, applies in weaknesses.items() if applies]
 
 
 def _of_the_data(plan: RunPlan) -> list[str]:

@@ -16,7 +16,7 @@ from psbench.cluster.hardware import Hardware
 from psbench.cluster.launch import launch, start_mpi
 from psbench.cluster.topology import Cluster, RoleOptions, starting
 from psbench.config import COMMON, Option, Options, flag, read_config
-from psbench.data.source import Progress, progress_line, quiet
+from psbench.data.source import Progress, progress_line
 from psbench.errors import InputError, InterruptedRunError
 from psbench.runtime.settings import overlay
 
@@ -77,7 +77,7 @@ def taken(kind: type[Taken], given: dict[str, Any]) -> Taken:
 
 @contextmanager
 def on_all_ranks(timeout_s: float) -> Iterator[tuple[Cluster, Progress]]:
-    """The cluster, and a way to report progress that only the first rank heeds."""
+    """The cluster, and a way to report progress that only its speaker heeds."""
     timeout_s = RoleOptions(timeout=timeout_s).timeout
     with starting(timeout_s):
         cluster = Cluster.of(world := start_mpi(), timeout_s)
@@ -108,10 +108,13 @@ def on_ranks(
 
 
 def _progress(cluster: Cluster) -> Progress:
-    if cluster.rank:
-        return quiet
-    from psbench.report.terminal import console
+    started = time.monotonic()
 
     # A line for each step: under mpirun output is a pipe, where redrawing would be noise.
-    show, started = console(stderr=True).print, time.monotonic()
-    return lambda doing, done: show(progress_line(doing, done, started))
+    def show(doing: str, done: float) -> None:
+        if cluster.rank == cluster.speaker:
+            from psbench.report.terminal import console
+
+            console(stderr=True).print(progress_line(doing, done, started))
+
+    return show

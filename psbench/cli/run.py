@@ -122,12 +122,12 @@ def train(given: dict[str, Any]) -> None:
         from psbench.training.train import Score, Stopped, train
 
         score = train(cluster, given, progress)
-        if cluster.everyone.broadcast(isinstance(score, Stopped)):
-            if score and cluster.rank == 0:
+        if any(cluster.everyone.allgather(isinstance(score, Stopped))):
+            if score and cluster.rank == cluster.speaker:
                 announce_preemption(f"{score.samples:,} samples", given["checkpoint"])
             cluster.everyone.barrier()
             raise Preempted
-        if isinstance(score, Score) and cluster.rank == 0:
+        if isinstance(score, Score) and cluster.rank == cluster.speaker:
             why = " (one class)" if score.score is None and not score.metric.own else ""
             print(
                 f"{score.metric.at(score.score)}{why}, {score.loss_name} {score.loss:.4f}, on "

@@ -1,13 +1,12 @@
 """Which ranks get a GPU, and how device arrays travel between them."""
 
 import ctypes
-import importlib
 import os
 import sys
 from dataclasses import dataclass, field
-from functools import cached_property
-from types import ModuleType
+from functools import cache, cached_property
 
+from psbench.cluster.gpu import GpuError, ask_driver, gpu_device, is_simulated, take_gpu
 from psbench.cluster.group import Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
@@ -33,6 +32,10 @@ class DeviceOptions(Options):
     )
     collectives: str = option("auto", "Between GPUs.", choices=("auto", "nccl", "mpi"))
 
+    @property
+    def needs_gpus(self) -> bool:
+        return "cuda" in (self.device, self.server_device) or self.collectives == "nccl"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Devices:
@@ -41,9 +44,31 @@ class Devices:
     kind: str = "cpu"  # or cuda, or cuda-sim
     model: str | None = None
     gpu_of: dict[int, str] = field(default_factory=dict)  # by rank; the same GPU has the same name
+    number: int | None = None  # of this rank's GPU, among those that it sees
     direct: bool = False  # whether MPI is handed device memory
     mpi_says_aware: bool = False
     nccl: bool = False
+    # Each is a cause and its remedy, without the last full stop.
+    unused_because: str | None = None  # if a host has a GPU that the job does without
+    no_nccl_because: str | None = None  # if each rank has a GPU of its own
+
+    @property
+    def warnings(self) -> list[str]:
+        causes = {
+            "A GPU is not used": self.unused_because,
+            "Collectives go by MPI": self.no_nccl_because,
+        }
+        return [f"{what}: {cause}." for what, cause in causes.items() if cause]
+
+    def announce(self, cluster: Cluster) -> None:
+        """Now, since a long job should not have to end before the user learns of them."""
+        for warning in self.warnings:
+            _warn(cluster.rank, warning)
+
+    def enter(self) -> None:
+        """A new thread starts on GPU 0, whichever its rank has."""
+        if self.number is not None:
+            gpu_device().use_device(self.number)
 
     @property
     def gpus(self) -> int:
@@ -60,9 +85,7 @@ class Devices:
         """This rank's part of a quarter of its GPU's free memory; the rest is for tables."""
         if rank not in self.gpu_of:
             return -1
-        from psbench_kernels.cuda import device
-
-        return device.free_bytes() // 4 // list(self.gpu_of.values()).count(self.gpu_of[rank])
+        return gpu_device().free_bytes() // 4 // list(self.gpu_of.values()).count(self.gpu_of[rank])
 
     def transport(
         self, group: Group, meter: Meter, backend: Backend, collective: bool
@@ -85,74 +108,71 @@ def choose_devices(cluster: Cluster, settings: DeviceOptions, chosen: int | None
     """Collective. Gives each rank its GPU, unless it has `chosen` one, if there are any."""
     if settings.device == "cpu" or cluster.simulated:
         return Devices()
-    device, lack = load_device()
-    if device and device.SIMULATED and settings.device == "auto":
-        device = None
-    own = None
-    if device:
+    driver, number, lack, own = ask_driver(), None, None, None
+    try:
+        if settings.device == "auto" and is_simulated():
+            raise GpuError("NUMBA_ENABLE_CUDASIM is set. Unset it, or simulate with --device cuda")
         place = cluster.host.index(cluster.rank)
-        number = gpu_for(place, device.device_count(), settings.share_gpus == "on")
-        number = number if chosen is None else chosen
-        if number is not None:
-            device.use_device(number)
-            own = f"{cluster.places[cluster.rank].host}/{device.bus_id()}"
-    names, lacks = zip(*cluster.everyone.allgather([own, lack]), strict=True)
-    if names[0] is None:
-        if "cuda" in (settings.device, settings.server_device) or settings.collectives == "nccl":
-            raise InputError(
-                f"there is no usable GPU: {lacks[0] or 'add --device cuda for the simulator'}."
-            )
-        return Devices()
+        number = take_gpu(driver, place, settings.share_gpus == "on", chosen)
+    except GpuError as error:
+        lack = str(error)
+    if number is not None:
+        name = f"{cluster.places[cluster.rank].host}/{gpu_device().bus_id()}"
+        own = [name, gpu_device().device_name(), is_simulated(), mpi_is_cuda_aware()]
+    facts, lacks, has_gpu = zip(
+        *cluster.everyone.allgather([own, lack, driver.has_gpu]), strict=True
+    )
+    unused = next((rank for rank, lack in enumerate(lacks) if lack and has_gpu[rank]), None)
+    cause = None if unused is None else lacks[unused]
+    if cause and len(cluster.hosts) > 1:
+        cause = f"on {cluster.places[unused or 0].host}, {cause}"
+    if not any(facts):
+        if settings.needs_gpus:
+            raise InputError(f"there is no usable GPU: {cause or lacks[0]}.")
+        return Devices(unused_because=cause)
 
-    gpu_of = {rank: name for rank, name in enumerate(names) if name}
+    gpu_of = {rank: own[0] for rank, own in enumerate(facts) if own}
+    _, models, simulated, aware = zip(*filter(None, facts), strict=True)
     own_gpus = len(set(gpu_of.values())) == len(gpu_of)
-    wants_nccl = own_gpus and settings.collectives != "mpi"
-    own_facts = [None, None, True, True]
-    if device and own:
-        nccl = wants_nccl and importlib.import_module("psbench.cluster.nccl").library() is not None
-        own_facts = [device.SIMULATED, device.device_name(), mpi_is_cuda_aware(), nccl]
-    simulated, models, aware, has_nccl = zip(*cluster.everyone.allgather(own_facts), strict=True)
-    if settings.collectives == "nccl" and not all(has_nccl):
-        cause = "NCCL is not installed beside CuPy" if own_gpus else "ranks share a GPU"
-        raise InputError(f"--collectives nccl cannot run: {cause}. Use --collectives mpi.")
-    if settings.cuda_aware == "on" and not all(aware) and cluster.rank == 0:
-        print(
-            "Warning: --cuda-aware on, but the MPI library does not say that it can take GPU "
-            "memory. If the run crashes, use --cuda-aware off.",
-            file=sys.stderr,
-            flush=True,
+    if settings.collectives == "nccl" and not own_gpus:
+        raise InputError("--collectives nccl cannot run: ranks share a GPU. Use --collectives mpi.")
+    wants_nccl = own_gpus and len(gpu_of) > 1 and settings.collectives != "mpi"
+    no_nccl = nccl_obstacle(cluster, list(gpu_of), number) if wants_nccl else None
+    if settings.collectives == "nccl" and no_nccl:
+        raise InputError(f"--collectives nccl cannot run: {no_nccl}, or use --collectives mpi.")
+    if settings.cuda_aware == "on" and not all(aware):
+        _warn(
+            cluster.rank,
+            "--cuda-aware on, but the MPI library does not say that it can take GPU memory. If the "
+            "run crashes, use --cuda-aware off.",
         )
     return Devices(
         kind="cuda-sim" if simulated[0] else "cuda",
         model=models[0],
         gpu_of=gpu_of,
+        number=number,
         direct=all(aware) if settings.cuda_aware == "auto" else settings.cuda_aware == "on",
         mpi_says_aware=all(aware),
-        nccl=all(has_nccl),
+        nccl=wants_nccl and not no_nccl,
+        unused_because=cause,
+        no_nccl_because=no_nccl,
     )
 
 
-def gpu_for(place: int, gpus: int, share: bool) -> int | None:
-    """The GPU of a machine's `place`-th rank. Ranks share only if asked to, or if there is one."""
-    return place % gpus if place < gpus or gpus == 1 or share else None
+def nccl_obstacle(cluster: Cluster, ranks: list[int], number: int | None) -> str | None:
+    """Collective. Why NCCL cannot make a sum among these ranks, which have a GPU each."""
+    own = None
+    if group := cluster.without([rank for rank in range(cluster.size) if rank not in ranks]):
+        from psbench.cluster import nccl
+
+        own = nccl.obstacle(group, number or 0)
+    return cluster.everyone.allgather(own)[ranks[0]]
 
 
-def load_device() -> tuple[ModuleType | None, str | None]:
-    """The module that drives GPUs, or else what is missing and its remedy."""
-    import numba  # Commands that train nothing do not pay for it.
-
-    try:
-        if not numba.config.ENABLE_CUDASIM:
-            importlib.import_module("cupy")  # first, as the kernels take a second to import
-        device = importlib.import_module("psbench_kernels.cuda.device")
-    except ImportError as error:
-        return None, (
-            f"{error.name or 'a CUDA library'} cannot be imported. Install psbench's extra cuda12 "
-            "or cuda13, whichever your driver supports"
-        )
-    if device.device_count() == 0:
-        return None, "CUDA sees no device. Check nvidia-smi, the driver and CUDA_VISIBLE_DEVICES"
-    return device, None
+@cache  # a run chooses its devices several times
+def _warn(rank: int, warning: str) -> None:
+    if rank == 0:
+        print(f"Warning: {warning}", file=sys.stderr, flush=True)
 
 
 def mpi_is_cuda_aware() -> bool:

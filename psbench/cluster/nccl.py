@@ -5,15 +5,23 @@ had stopped, the next plain wait for the device would never return, whatever --t
 """
 
 import functools
+import threading
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench.cluster.transport import GpuStaging, Lane, Transport
+from psbench.errors import gist
 from psbench_kernels import Array
 from psbench_kernels.cuda import device
+
+_MOST_TRIAL_S = 60.0
+_TRIAL_VALUES = 2**16
 
 
 def library() -> Any:
@@ -24,6 +32,61 @@ def library() -> Any:
         from cupy.cuda import nccl
 
     return nccl if nccl.available else None
+
+
+@functools.cache
+def obstacle(group: Group, gpu: int) -> str | None:
+    """Collective. Tries a small allreduce, and returns the cause and the remedy if that fails."""
+    if not all(group.allgather(library() is not None)):
+        return "NCCL is not installed beside CuPy. Install psbench's extra cuda12 or cuda13"
+    limit_s = min(group.waiter.timeout_s, _MOST_TRIAL_S)
+    shared_id, failure = "", None
+    try:
+        shared_id = library().get_unique_id().hex() if group.rank == 0 else ""
+    except Exception as error:
+        failure = gist(error)
+    if shared_id := group.broadcast(shared_id):
+        failure = _try_sum(group, gpu, bytes.fromhex(shared_id), limit_s)
+    failures = group.allgather(failure)
+    if failures == [None] * group.size:
+        return None
+    # One rank's error leaves the others waiting, so it says more than their silence.
+    cause = next(filter(None, failures), f"no answer in {limit_s:.0f} s")
+    if group.size > 1 and max(group.allgather(device.device_count())) == 1:
+        return (
+            f"NCCL failed ({cause}), and each rank sees only its own GPU. Let ranks see all GPUs "
+            "of their node (srun --gpus-per-node, not --gpus-per-task), or see NCCL_DEBUG=WARN"
+        )
+    return f"NCCL failed ({cause}). Set NCCL_DEBUG=WARN to see where"
+
+
+def _try_sum(group: Group, gpu: int, shared_id: bytes, limit_s: float) -> str | None:
+    """What went wrong, which is empty if time ran out. Connecting blocks, so a thread does it."""
+    deadline, outcomes = time.monotonic() + limit_s, list[str | None]()
+
+    def attempt() -> None:
+        nccl, gpus = library(), None
+        try:
+            device.use_device(gpu)
+            ones = device.to_device(np.ones(_TRIAL_VALUES, np.float32))
+            gpus = nccl.NcclCommunicator(group.size, shared_id, group.rank)
+            at, stream = device.address(ones), device.stream_handle()
+            gpus.allReduce(at, at, ones.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
+            while not device.is_idle() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            if device.is_idle():
+                right = (device.to_host(ones) == group.size).all()
+                gpus.destroy()
+                outcomes.append(None if right else "its sum was wrong")
+                return
+        except Exception as error:
+            outcomes.append(gist(error))
+        if gpus:
+            gpus.abort()  # or its kernel would hold the GPU for ever
+
+    threading.Thread(target=attempt, daemon=True).start()
+    group.waiter.until(lambda: outcomes or time.monotonic() > deadline, "a trial of NCCL")
+    return outcomes[0] if outcomes else ""
 
 
 @functools.cache

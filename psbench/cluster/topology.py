@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -72,6 +72,22 @@ def with_servers(
     return Roles(workers, tuple(sorted(candidates[:count])))
 
 
+def on_gpus(roles: Roles, with_gpu: Collection[int], pinned: Collection[int]) -> Roles:
+    """A worker without a GPU trades places with a rank that has one and is not `pinned`, or else
+    it sleeps."""
+    lacking = [rank for rank in roles.workers if rank not in with_gpu]
+    others = [rank for rank in sorted(with_gpu) if rank not in (*roles.workers, *pinned)]
+    trades = dict(zip(others, lacking, strict=False))
+    workers = sorted([*(rank for rank in roles.workers if rank in with_gpu), *trades])
+    if not workers:
+        raise CannotRunError(
+            "only its servers have GPUs. Drop --server-nodes and --server-device, or use "
+            "--device cpu"
+        )
+    servers = sorted(trades.get(rank, rank) for rank in roles.servers)
+    return replace(roles, workers=tuple(workers), servers=tuple(servers))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Place:
     node: int  # the first rank that this one can share memory with
@@ -103,6 +119,7 @@ class Cluster:
     ) -> None:
         self.everyone, self.places, self.simulated = everyone, places, simulated
         self.rank, self.size = everyone.rank, everyone.size
+        self.speaker = 0  # the rank that reports progress
         self._teams: dict[Roles, Team] = {}
         self._without: dict[tuple[int, ...], Group | None] = {(): everyone}
         nodes: dict[int, list[int]] = {}

@@ -117,6 +117,10 @@ class _StandIn(Member):
     def _rearrange(self, description: Any) -> None:
         self._bundles, self._job = self._arrange(description)
 
+    def _serve(self) -> bool:
+        self._seat.placement.devices.enter()
+        return super()._serve()
+
 
 def _host(program: Program, tags: Sequence[int], until: Callable[[], bool]) -> None:
     """Stand in for this rank in each training that it is invited to."""

@@ -87,6 +87,7 @@ def seat_of(
                 f"the strategy {name} has no GPU path. Choose another, or train on the CPU."
             )
         devices = choose_devices(cluster, DeviceOptions(device="cuda", share_gpus="on"), gpu)
+        devices.announce(cluster)
     backend = devices.backend(cluster.rank)
     with required(name):
         try:

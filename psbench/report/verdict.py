@@ -51,7 +51,7 @@ def verdict(record: Record) -> str:
     if cluster.gpus and cluster.collectives != "nccl" and understated:
         return (
             f"{_race(record)} Collective strategies ({_listed(understated)}) are understated: they "
-            "ran on MPI, and NCCL needs a GPU for each rank."
+            "ran on MPI, and not on NCCL, which needs a GPU for each rank."
         )
     return _race(record)
 

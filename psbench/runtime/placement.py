@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from psbench.cluster.codecs import compression
 from psbench.cluster.devices import Devices
-from psbench.cluster.topology import Cluster, RoleOptions, Team
+from psbench.cluster.topology import Cluster, RoleOptions, Team, on_gpus
 from psbench.config import choose, listed
 from psbench.errors import CannotRunError, InputError
 from psbench.runtime.settings import Settings
@@ -99,8 +99,9 @@ def place(
     roles = kind.roles(cluster, settings)
     roles = replace(roles, workers=tuple(rank for rank in roles.workers if rank not in absent))
     devices = devices if kind.runs_on_gpus else Devices()
-    if devices.gpu_of:  # ranks without a GPU serve, or sleep
-        roles = replace(roles, workers=tuple(r for r in roles.workers if r in devices.gpu_of))
+    if devices.gpu_of:
+        servers_stay = roles.servers and (settings.server_nodes or settings.server_device == "cuda")
+        roles = on_gpus(roles, devices.gpu_of, range(cluster.size) if servers_stay else absent)
     if settings.server_device == "cuda" and not devices.gpu_of.keys() >= set(roles.servers):
         raise CannotRunError("a server has no GPU. Use --server-device auto, or --share-gpus on")
     if roles.servers and settings.ranks_per_trainer > 1:

@@ -54,6 +54,7 @@ class Plan(Generic[AnySettings]):
     dataset: Dataset
     backend: Backend  # this rank's GPU, if it has one
     devices: Devices = field(default_factory=Devices)
+    copies_batches: bool = False  # whether the training rows do not fit on some rank's GPU
     task: Task | None = None  # the user's own model
     checking: bool = False
 
@@ -120,6 +121,7 @@ def make_plan(
         if (note := cluster.everyone.together(lambda: task._note)) and note not in dataset.notes:
             dataset = replace(dataset, notes=[*dataset.notes, note])
     devices = choose_devices(cluster, settings)
+    devices.announce(cluster)
     settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
     if devices.kind == "cuda-sim" and not settings.samples:  # it is slow, and there to check
         settings = replace(settings, epochs=settings.epochs or 1)
@@ -130,12 +132,14 @@ def make_plan(
     settings = replace(settings, validation_rows=len(dataset.validation))
     if dataset.train.size_bytes <= devices.room_for_data_bytes(cluster.rank):
         dataset = replace(dataset, resident=dataset.train.on(backend))
+    copies_batches = cluster.rank in devices.gpu_of and dataset.resident is None
     plan = Plan(
         cluster=cluster,
         settings=settings,
         dataset=dataset,
         backend=backend,
         devices=devices,
+        copies_batches=any(cluster.everyone.allgather(copies_batches)),
         task=task,
     )
     cluster.everyone.together(plan.model)

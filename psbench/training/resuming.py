@@ -125,9 +125,11 @@ def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
 
 
 def place_strategy(plan: Plan[TrainSettings], name: str) -> Placement:
-    """Collective."""
+    """Collective. From now on its first worker reports progress, as rank 0 may have no role."""
     with required(f"--strategy {name}"):
-        return plan.place(name, STRATEGIES[name])
+        placement = plan.place(name, STRATEGIES[name])
+    plan.cluster.speaker = placement.team.roles.workers[0]
+    return placement
 
 
 def in_session(
