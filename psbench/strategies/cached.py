@@ -9,20 +9,16 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-import numpy as np
-
 from psbench.config import Option
 from psbench.ps import Flag
 from psbench.strategies.base import Interval, Job, Pull, Strategy
 from psbench.strategies.downpour import Downpour
 from psbench.tables.cache import Lookup, RowCache
-from psbench.tables.keys import slices
 from psbench.tables.spec import NO_PULL, Params, Push
 from psbench_kernels import Array
 
 
 class Cached(Downpour):
-    runs_on_gpus = False  # the cache has no kernels of its own
     defaults: ClassVar = {
         "cache_steps": Interval(help="ps-cached: the most steps that a row is kept.", usual=128),
         "cache_mb": Option(64, "ps-cached: the memory of a worker's cache.", least=1, most=65_536),
@@ -47,7 +43,7 @@ class Cached(Downpour):
         keys = dict(pull.keys)
         for name in self._cached(pull):
             lookup = self._caches[name].look_up(keys[name], pull.id, ahead)
-            self._lookups[name, pull.id], keys[name] = lookup, lookup.keys[lookup.missed]
+            self._lookups[name, pull.id], keys[name] = lookup, lookup.missed_keys
         return keys
 
     def finish_pull(self, pull: Pull) -> Params:
@@ -55,7 +51,8 @@ class Cached(Downpour):
         self.meter.switch("pull")
         rows, keys = dict(params.rows), dict(params.keys)
         for name in self._cached(pull):
-            (lookup := self._lookups[name, pull.id]).fill(rows[name])
+            lookup = self._lookups[name, pull.id]
+            self._caches[name].fill(lookup, rows[name])
             rows[name], keys[name] = lookup.rows, lookup.keys
         return Params(params.dense, rows, keys)
 
@@ -75,8 +72,8 @@ class Cached(Downpour):
         super().commit(self._with(push, leaving))
 
     def finish(self, flags: Flag) -> None:
-        drained = {name: [cache.drain()] for name, cache in self._caches.items()}
-        if any(len(keys) for [(keys, _)] in drained.values()):
+        drained = {name: cache.drain() for name, cache in self._caches.items()}
+        if any(len(keys) for keys, _ in drained.values()):
             self.send_unsent()
             self.unsent = self._with(self._last_step, drained)
         super().finish(flags)
@@ -84,17 +81,13 @@ class Cached(Downpour):
     def _cached(self, pull: Pull) -> Iterable[str]:
         return self._caches.keys() & pull.keys.keys() if pull.train else ()
 
-    def _with(self, push: Push, leaving: Mapping[str, list[tuple[Array, Array]]]) -> Push:
+    def _with(self, push: Push, leaving: Mapping[str, tuple[Array, Array]]) -> Push:
         """With these keys' gradients in place of the cached tables'."""
         grads = {name: grad for name, grad in push.grads.items() if name not in leaving}
-        for name, parts in leaving.items():
-            keys = np.concatenate([own for own, _ in parts])
+        for name, (keys, sums) in leaving.items():
             if len(keys):
                 values, inverse = self.client.deal(name, keys).rows
-                grads[name] = total = np.zeros_like(values)  # the last may be in flight
-                places = slices([len(own) for own, _ in parts])
-                for (_, sums), place in zip(parts, places, strict=True):
-                    self.backend.kernels.merge(
-                        sums[:, None], inverse[place], None, None, 1.0, total
-                    )
+                # A new array, since the last may be in flight.
+                grads[name] = total = self.backend.xp.zeros(values.shape, values.dtype)
+                self.backend.kernels.merge(sums[:, None], inverse, None, None, 1.0, total)
         return push._replace(grads=grads, pulls={**push.pulls, **dict.fromkeys(leaving, NO_PULL)})

@@ -65,6 +65,17 @@ def call_every_twin(real, gap):
     twins.ctr_push(rows, numbers, rows, *[0.5] * 7)
     for width in (2, 5000):
         twins.rowwise_adagrad(rows, numbers, array(real, 4, width), 0.5, 0.1, 1e-8)
+    call_cache_twins(real)
+
+
+def call_cache_twins(real):
+    keys, slots, uses = array(np.uint64, 4), array(np.int64, 4), array(np.int32, 4)
+    ring, rows = (keys, array(np.uint8, 4), uses), array(real, 4, 2)
+    twins.cache_find(ring, keys, 0, 1, slots, slots, keys, slots)
+    twins.cache_fill(rows, uses, slots, rows)
+    twins.cache_commit(ring, keys, uses, 0, 1, 2, slots, uses, slots, slots, slots)
+    twins.cache_leave(ring, rows, keys, rows, slots, keys, rows)
+    twins.cache_enter(ring, rows, rows, 0, slots, keys, uses, rows, rows)
 
 
 def launches(real, gap=0):

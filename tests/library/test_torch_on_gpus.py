@@ -5,6 +5,7 @@ import pytest
 from backends.cuda_twins import usable_device
 from library.workers import on_workers
 from psbench.errors import InputError
+from psbench.strategies import STRATEGIES
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.mpi, pytest.mark.cuda]
@@ -42,13 +43,14 @@ def test_parameters_on_a_gpu_equal_one_process(cluster, strategy):
         torch.testing.assert_close(ours, trained(lambda plain, _: plain))
 
 
-def test_a_strategy_without_a_gpu_path_is_refused_by_name(cluster):
+def test_a_strategy_without_a_gpu_path_is_refused_by_name(cluster, monkeypatch):
     from numba import config
 
     from psbench.torch import DistributedOptimizer
 
     if not config.ENABLE_CUDASIM:
         pytest.skip("the simulator covers this")
+    monkeypatch.setattr(STRATEGIES["ps-cached"], "runs_on_gpus", False)
     model = torch.nn.Linear(2, 1)
     plain = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.raises(InputError, match="ps-cached has no GPU path"):

@@ -3,6 +3,7 @@
 from psbench_kernels.cpu import deepfm as deepfm
 from psbench_kernels.cpu import threads as threads
 from psbench_kernels.cpu.bags import interact, interact_backward, merge, pool
+from psbench_kernels.cpu.cache import cache_commit, cache_enter, cache_fill, cache_find, cache_leave
 from psbench_kernels.cpu.ctr import ctr_push
 from psbench_kernels.cpu.index import find, find_or_insert, gather, reindex
 from psbench_kernels.cpu.keys import deduplicate, split_by_shard
@@ -20,6 +21,11 @@ __all__ = [
     "adagrad",
     "adam",
     "bias_relu",
+    "cache_commit",
+    "cache_enter",
+    "cache_fill",
+    "cache_find",
+    "cache_leave",
     "ctr_push",
     "deduplicate",
     "find",

@@ -10,6 +10,13 @@ bits from run to run. `device` has all else that a program needs from a GPU.
 
 from psbench_kernels.cuda import deepfm as deepfm
 from psbench_kernels.cuda.bags import interact, interact_backward, merge, pool
+from psbench_kernels.cuda.cache import (
+    cache_commit,
+    cache_enter,
+    cache_fill,
+    cache_find,
+    cache_leave,
+)
 from psbench_kernels.cuda.ctr import ctr_push
 from psbench_kernels.cuda.index import find, find_or_insert, gather, reindex
 from psbench_kernels.cuda.keys import deduplicate, split_by_shard
@@ -27,6 +34,11 @@ __all__ = [
     "adagrad",
     "adam",
     "bias_relu",
+    "cache_commit",
+    "cache_enter",
+    "cache_fill",
+    "cache_find",
+    "cache_leave",
     "ctr_push",
     "deduplicate",
     "find",

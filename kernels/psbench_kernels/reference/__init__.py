@@ -2,6 +2,13 @@
 
 from psbench_kernels.reference import deepfm as deepfm
 from psbench_kernels.reference.bags import interact, interact_backward, merge, pool
+from psbench_kernels.reference.cache import (
+    cache_commit,
+    cache_enter,
+    cache_fill,
+    cache_find,
+    cache_leave,
+)
 from psbench_kernels.reference.ctr import ctr_push
 from psbench_kernels.reference.index import find, find_or_insert, gather, reindex
 from psbench_kernels.reference.keys import deduplicate, split_by_shard
@@ -19,6 +26,11 @@ __all__ = [
     "adagrad",
     "adam",
     "bias_relu",
+    "cache_commit",
+    "cache_enter",
+    "cache_fill",
+    "cache_find",
+    "cache_leave",
     "ctr_push",
     "deduplicate",
     "find",
