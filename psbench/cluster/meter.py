@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from psbench.cluster.clock import clock as rank_clock
 
 if TYPE_CHECKING:
-    from psbench_kernels.cuda.device import Clock
+    from psbench_kernels.cuda.clock import Clock
 
 PHASES = ("compute", "pull", "push", "wait", "update")
 _TIMED_STEPS = 4096  # so many steps' compute times are kept

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from psbench.config import COMMON, Options, option
-from psbench.models.additive import Additive, FusedDeepFm
+from psbench.models.additive import Additive
 from psbench.models.base import Design, Model
+from psbench.models.deepfm import CpuDeepFm, GpuDeepFm
 from psbench.models.dlrm import Dlrm
 from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
@@ -29,7 +31,7 @@ def fm(design: Design) -> Model:
 
 def deepfm(design: Design) -> Model:
     if design.backend.fuses and design.example.slots > 1 and not design.objective.shape:
-        return FusedDeepFm(design)
+        return (CpuDeepFm if design.backend.on_host else GpuDeepFm)(design)
     return Additive(design, linear=True, pairs=True, hidden=(HIDDEN, TOP))
 
 
@@ -38,10 +40,14 @@ def mlp(design: Design) -> Model:
     return Additive(design, hidden=(2048, 1536, 512))
 
 
+def _built(make: Callable[[Design], Model], design: Design) -> Model:
+    if design.backend.on_host:
+        return make(design)
+    from psbench.models.replayed import Replayed  # it needs CUDA
+
+    return Replayed(make(design), design)
+
+
 MODELS: dict[str, Callable[[Design], Model]] = {
-    "logistic": logistic,
-    "fm": fm,
-    "deepfm": deepfm,
-    "dlrm": Dlrm,
-    "mlp": mlp,
+    make.__name__.lower(): partial(_built, make) for make in (logistic, fm, deepfm, Dlrm, mlp)
 }

@@ -71,13 +71,13 @@ class Design:
 
 
 def head_backward(
-    xp: Any, inputs: Array, head: Array, logit_grads: Array, head_grads: Array, out: Array
+    backend: Backend, inputs: Array, head: Array, logit_grads: Array, head_grads: Array, out: Array
 ) -> Array:
     """For `logits = inputs @ head`: fill `head_grads`, and return the inputs' gradient in `out`."""
-    xp.matmul(inputs.T, logit_grads, out=head_grads)
+    backend.matmul(inputs.T, logit_grads, out=head_grads)
     if head.ndim > 1:
-        return xp.matmul(logit_grads, head.T, out=out)
-    return xp.multiply(logit_grads.reshape(len(inputs), 1), head, out=out)
+        return backend.matmul(logit_grads, head.T, out=out)
+    return backend.xp.multiply(logit_grads.reshape(len(inputs), 1), head, out=out)
 
 
 def bias_backward(logit_grads: Array, bias_grads: Array) -> None:
@@ -105,14 +105,14 @@ class Perceptron:
 
     def __init__(self, name: str, sizes: Sequence[int], backend: Backend, dtype: str) -> None:
         """`sizes` starts with the input's."""
-        self._xp, self._kernels, self._matmul = backend.xp, backend.kernels, backend.matmul
+        self._kernels, self._matmul = backend.kernels, backend.matmul
         self._names = [(f"{name}{i}.weight", f"{name}{i}.bias") for i in range(len(sizes) - 1)]
         self.shapes: dict[str, tuple[int, ...]] = {}
         for (weight, bias), shape in zip(self._names, pairwise(sizes), strict=True):
             self.shapes |= {weight: shape, bias: shape[1:]}
         self._outputs = [Buffer(backend, dtype) for _ in self._names]
         self._input_grads = [Buffer(backend, dtype) for _ in self._names]
-        self._ones = backend.xp.ones(0, dtype)
+        self._ones, self._ones_filled = Buffer(backend, dtype), 0
         self._activations: list[Array] = []
 
     def initialise(
@@ -124,9 +124,11 @@ class Perceptron:
             weights[bias_name][:] = bias
 
     def ones(self, count: int) -> Array:
-        if count > len(self._ones):
-            self._ones = self._xp.ones(count, self._ones.dtype)
-        return self._ones[:count]
+        ones = self._ones.empty(count)
+        if count > self._ones_filled:
+            ones.fill(1)
+            self._ones_filled = count
+        return ones
 
     def forward(self, weights: Mapping[str, Array], inputs: Array) -> Array:
         self._activations = [inputs]
@@ -144,12 +146,12 @@ class Perceptron:
 
         It overwrites `upstream`.
         """
-        xp, ones = self._xp, self.ones(len(upstream))
+        ones = self.ones(len(upstream))
         for layer, (weight, bias) in reversed(list(enumerate(self._names))):
             below, outputs = self._activations[layer : layer + 2]
             self._kernels.relu_backward(outputs, upstream)
             self._matmul(below.T, upstream, out=grads[weight])
-            xp.matmul(ones, upstream, out=grads[bias])  # a column sum, at BLAS's speed
+            self._matmul(ones, upstream, out=grads[bias])  # a column sum, at BLAS's speed
             wanted = weights[weight] if layer else weights[weight][:inputs]
             out = self._input_grads[layer].empty(len(upstream), len(wanted))
             upstream = self._matmul(upstream, wanted.T, out=out)

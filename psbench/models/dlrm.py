@@ -41,7 +41,7 @@ class Dlrm:
         self._named_grads = self._layout.views(self._dense_grads)
         self._features, self._stacked, self._transposed, self._products = design.buffers(4)
         self._inputs, self._upstream, self._stacked_grads = design.buffers(3)
-        self._logits, self._logit_grads = design.buffers(2)
+        self._logits, self._logit_grads, self._term = design.buffers(3)
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         flat, rng = np.zeros(self._layout.size, np.float32), np.random.default_rng(seed)
@@ -65,7 +65,7 @@ class Dlrm:
         vectors[:, -1] = inputs[:, : self._width] = self._bottom.forward(weights, features)
         inputs[:, self._width :] = self._dot_products(vectors)
         self._last = self._top.forward(weights, inputs)
-        logits += self._xp.matmul(self._last, weights["head"])
+        logits += self._backend.matmul(self._last, weights["head"], self._term.empty(*logits.shape))
         return logits
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
@@ -75,7 +75,9 @@ class Dlrm:
         grads = self._named_grads
         bias_backward(logit_grads, grads["bias"])
         upstream = self._upstream.empty(*self._last.shape)
-        head_backward(xp, self._last, weights["head"], logit_grads, grads["head"], upstream)
+        head_backward(
+            self._backend, self._last, weights["head"], logit_grads, grads["head"], upstream
+        )
         input_grads = self._top.backward(weights, upstream, grads, self._width + self._pairs)
         vector_grads = self._dot_products_backward(input_grads)
         upstream = self._upstream.empty(samples, self._width)

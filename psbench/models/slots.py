@@ -9,7 +9,7 @@ import math
 
 from psbench.data.batch import Batch
 from psbench.models.base import Design
-from psbench.tables.spec import Params, TableSpec
+from psbench.tables.spec import Params, TableSpec, counted
 from psbench_kernels import Array
 from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, W, X
 
@@ -21,7 +21,7 @@ class Slots:
     def __init__(self, design: Design, linear: bool) -> None:
         """CTR rows have a linear weight whatever `linear` says: it is all that a rare key has."""
         example, backend, width, ctr = design.example, design.backend, design.width, design.ctr
-        self._xp, self._kernels = backend.xp, backend.kernels
+        self._backend, self._xp, self._kernels = backend, backend.xp, backend.kernels
         self._outputs = math.prod(design.objective.shape)
         self.count = example.slots
         self.width = width if self.count else 0
@@ -72,10 +72,16 @@ class Slots:
         """The embeddings and the linear weights of these rows."""
         return rows[:, self._embedding], rows[:, self._weight]
 
-    def blank_grads(self, params: Params, batch: Batch) -> Array:
-        """Zeros, but for the counts of a CTR row."""
-        values, inverse = params.rows[TABLE]
-        grads = self._grads.zeros(*values.shape)
+    def weights(self, rows: Array) -> tuple[Array, int]:
+        """Both of `columns` side by side, and where the embedding starts there."""
+        return (rows[:, W:], X - W) if self._ctr else (rows, 0)
+
+    def blank_grads(self, params: Params, batch: Batch, overwritten: bool = False) -> Array:
+        """Zeros, but for the counts of a CTR row, and for weights that will be `overwritten`."""
+        values, inverse = rows = params.rows[TABLE]
+        grads = self._grads.empty(*values.shape)
+        if self._ctr or not overwritten:
+            self._backend.clear(counted(grads, rows))
         if self._ctr:
             self._count_occurrences(inverse, batch, grads)
         return grads

@@ -12,6 +12,7 @@ from psbench.tables.backend import Buffer
 from psbench.tables.keys import Merger, slices
 from psbench.tables.optimizers import Step, agreed_scale, clipping
 from psbench.tables.store import Store
+from psbench_kernels.buffers import Padded
 
 
 class Averager:
@@ -23,11 +24,11 @@ class Averager:
         """If it `streams`, the pushes may still be arriving, and all of them will get a reply."""
         self._meter, self._streams, backend = meter, streams, store.backend
         self._clip_norm, self._servers = clip_norm, servers
-        self._store, self._kernels = store, backend.kernels
+        self._store, self._backend = store, backend
         self._mergers = {name: Merger(table.spec, backend) for name, table in store.sparse.items()}
         self._tables = in_table_order(table.spec for table in store.tables.values())
         self._numbers = Buffer(backend, np.int64)
-        self._first_row = backend.xp.zeros(1, np.int32)
+        self._first_row = backend.xp.zeros(1, np.int64)
 
     def apply(self, peers: Sequence[Peer]) -> None:
         # A worker that only joins a step may be behind in its schedule.
@@ -69,19 +70,15 @@ class Averager:
         # Summing into the first push spares a pass over the weights.
         first, *others = pushers
         total = first.grads[name][piece]
-        for peer in others:
-            grads = peer.grads[name][piece].reshape(1, 1, len(total))
-            out = total.reshape(1, len(total))
-            self._kernels.merge(
-                grads,
-                self._first_row,
-                None,
-                None,
-                peer.request.samples / first.request.samples,
-                out,
-            )
-        scale = first.request.samples / step.samples
-        self._store.dense[name].update(total, scale, step, piece.start)
+        with self._backend.graph():
+            for peer in others:
+                grads, weight = (
+                    peer.grads[name][piece],
+                    peer.request.samples / first.request.samples,
+                )
+                self._backend.kernels.sgd(total[None], self._first_row, grads[None], weight, -1.0)
+            scale = first.request.samples / step.samples
+            self._store.dense[name].update(total, scale, step, piece.start)
 
     def _apply_sparse(
         self, name: str, places: list[slice], pushers: list[Peer], step: Step, continues: bool
@@ -97,10 +94,16 @@ class Averager:
         numbers = self._numbers.empty(sum(map(len, rows)))
         for part, place in zip(rows, slices(list(map(len, rows))), strict=True):
             numbers[place] = part
-        distinct, sums = self._mergers[name].merge(
-            numbers.view(np.uint64), grads, weights, padded=True
-        )
-        table.update(distinct.view(np.int64), sums, 1.0, step, continues)
+        merger, keys = self._mergers[name], numbers.view(np.uint64)
+        if self._backend.on_host or step.held is not None:  # a norm must not include padding
+            distinct, sums = merger.merge(keys, grads, weights)
+            table.update(distinct.view(np.int64), sums, 1.0, step, continues)
+            return
+        with self._backend.graph():
+            padded, sums = merger.merge_padded(keys, grads, weights)
+            table.update(
+                Padded(padded.array.view(np.int64), padded.count), sums, 1.0, step, continues
+            )
 
 
 def _pushers(name: str, peers: Sequence[Peer]) -> list[Peer]:

@@ -189,11 +189,12 @@ class Peer:
         else:
             table, own = self._store.sparse[name], joined(pieces)
             numbers = self._located[name, self.request.pull].numbers
-            if name in self._keys:
-                locate = table.find_or_insert if Flag.TRAIN in self.request.flags else table.find
-                locate(self._keys[name][own], numbers[own])
             weights = self._weights[name].empty(len(numbers), table.spec.width)
-            table.read(numbers[own], weights[own])
+            locate = table.find_or_insert if Flag.TRAIN in self.request.flags else table.find
+            with self._store.backend.graph():
+                if name in self._keys:
+                    locate(self._keys[name][own], numbers[own])
+                table.read(numbers[own], weights[own])
         for piece in pieces:
             self._send(weights[piece])
 

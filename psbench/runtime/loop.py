@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
 from typing import Any, TypeVar
@@ -28,20 +28,28 @@ def train(
     """One step for each batch, with a schedule's factor on the learning rate for each."""
     meter, scales = strategy.meter, iter(lr_scales)
     pulled = getattr(model, "pulled", partial(_pulled, strategy, model))
+    step = _whole_step(strategy, model)
     with _attached(model, strategy):
         meter.enter("pull")
         for batch, pull in pulled(batches):
-            params = pull.wait()
-            meter.enter("compute")
-            _, grads = model.gradients(params, batch)
-            meter.enter("push")
-            strategy.push(grads, pull, samples=len(batch))
-            strategy.end_step(next(scales), getattr(model, "hyperparameters", ()))
-            pull.close()
+            with step:
+                params = pull.wait()
+                meter.enter("compute")
+                _, grads = model.gradients(params, batch)
+                meter.enter("push")
+                strategy.push(grads, pull, samples=len(batch))
+                strategy.end_step(next(scales), getattr(model, "hyperparameters", ()))
+                pull.close()
             meter.enter("pull")
     strategy.flush()
     strategy.backend.synchronize()
     meter.enter(None)
+
+
+def _whole_step(strategy: Strategy, model: Model) -> AbstractContextManager[None]:
+    """One graph, if the classes of both promise it. Their heirs and wrappers may do anything."""
+    promised = all(vars(type(part)).get("only_launches") for part in (strategy, model))
+    return strategy.backend.graph() if promised else nullcontext()
 
 
 def _pulled(

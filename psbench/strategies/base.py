@@ -151,6 +151,8 @@ class Strategy(ABC):
     crosses_nodes: ClassVar[bool] = True
     sends_gradients: ClassVar[bool] = True
     runs_on_gpus: ClassVar[bool] = True
+    # Whether its step sends no message, and gives a GPU nothing but the tables' kernels.
+    only_launches: ClassVar[bool] = False
     uses_collectives: ClassVar[bool] = False
     uses_servers: ClassVar[bool] = False
     # Its options, beside those that it inherits: each a default, or an `Option`. An `Option` of a

@@ -108,7 +108,7 @@ class Geo(ParameterServer):
             return super().finish_pull(pull)
         if not self._in_touch:
             self._exchange(Flag(0))
-        params = self._own.pull(pull.keys, True, pull.id, exact=True)
+        params = self._own.pull(pull.keys, True, pull.id)
         for name, distinct in params.keys.items():
             self._pulled[name, pull.id] = distinct
             self._touched[name].append(distinct.copy())

@@ -20,7 +20,7 @@ _TURNS, _APPLIED, _UPDATES = 0, 1, 2
 
 class Hogwild(Strategy):
     synchronous = False
-    racy = True
+    racy = only_launches = True
     crosses_nodes = sends_gradients = False
 
     @classmethod

@@ -8,7 +8,7 @@ from psbench.tables.store import Holding, Store
 
 
 class Single(Strategy):
-    synchronous = True
+    synchronous = only_launches = True
     crosses_nodes = sends_gradients = False
 
     @classmethod

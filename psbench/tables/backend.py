@@ -5,6 +5,7 @@ A table that would pass the memory limit is refused, before the system kills its
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -15,12 +16,14 @@ from psbench import machine
 from psbench.errors import PsbenchError
 from psbench_kernels import Array, reference
 from psbench_kernels.buffers import Buffer as Buffer
+from psbench_kernels.buffers import Padded
 
 Task = Callable[[], object]
 
 STEP_BYTES = 16 * 2**20  # what a table may take between two looks at the free memory
 _SPARE_BYTES = 8 * STEP_BYTES  # for batches, and for the steps of the node's other ranks
 _UNCHECKED_BYTES = 2**20  # a look costs more than allocating this
+_NOTHING = nullcontext()
 
 
 class Backend:
@@ -33,7 +36,7 @@ class Backend:
     def __init__(self, kernels: ModuleType, fuses: bool = False) -> None:
         """If it `fuses`, DeepFM runs on `kernels.deepfm`, and otherwise on the general kernels."""
         self.kernels, self.fuses = kernels, fuses
-        self.matmul = self.xp.matmul
+        self.matmul: Callable[..., Array] = np.matmul
 
     def to_device(self, array: Array) -> Array:
         return array
@@ -59,6 +62,33 @@ class Backend:
     def clock(self) -> Any:
         """For a meter, if work is queued and done later."""
         return None
+
+    def graph(self) -> AbstractContextManager[None]:
+        """Inside, a GPU's kernels are held back, and then replayed as one graph. Blocks may nest.
+
+        An operation of `xp` would overtake them, so it needs `outside_graph`.
+        """
+        return _NOTHING
+
+    def outside_graph(self) -> AbstractContextManager[None]:
+        return _NOTHING
+
+    def in_graph(self) -> bool:
+        return False
+
+    def graph_failure(self) -> str | None:
+        """Why this thread's kernels are launched one by one, if a capture has failed."""
+        return None
+
+    def clear(self, rows: Array | Padded) -> None:
+        """Set contiguous rows to zero."""
+        assert not isinstance(rows, Padded)
+        rows.reshape(-1).view(np.uint8).fill(0)  # NumPy fills only bytes by memset
+
+    def mark(self, marks: Array, numbers: Array | Padded) -> None:
+        """Set the numbered marks. The last stands for all numbers that have none of their own."""
+        assert not isinstance(numbers, Padded)
+        marks[np.minimum(numbers, len(marks) - 1)] = 1
 
     def free_bytes(self) -> int:
         """The memory that new arrays can still take."""

@@ -4,11 +4,12 @@
 """
 
 from dataclasses import dataclass
-from types import ModuleType
 
 from psbench.config import Options, option
+from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Step
 from psbench_kernels import Array
+from psbench_kernels.buffers import Padded
 from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, STATE_WIDTH, UNSEEN
 
 
@@ -27,9 +28,9 @@ class Ctr:
 
     def apply(
         self,
-        kernels: ModuleType,
+        backend: Backend,
         rows: Array,
-        numbers: Array,
+        numbers: Array | Padded,
         grads: Array,
         scale: float,
         step: Step,
@@ -44,7 +45,7 @@ class Ctr:
             self.embedx_threshold,
             self.init_range,
         )
-        kernels.ctr_push(rows, numbers, grads, *map(float, arguments))
+        backend.kernels.ctr_push(rows, numbers, grads, *map(float, arguments))
 
     def age(self, rows: Array) -> Array:
         """Decay these whole rows in place, and return for each whether to evict it."""

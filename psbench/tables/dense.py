@@ -43,20 +43,21 @@ class DenseTable:
             update = partial(self.update, grads, start=start)
             step.held.append(Held(update, grads[self.spec.usage_flags :], scale))
         elif self.framework_optimizer:
-            self.framework_optimizer.update(grads, scale, step)
+            with self._backend.outside_graph():
+                self.framework_optimizer.update(grads, scale, step)
         elif len(grads) == len(self.weights):
             self._apply(self._row, grads, scale, step)
         else:  # a kernel wants the state right behind the weights
             scattered = self.planes[:, start : start + len(grads)]
             piece = self._piece.empty(*scattered.shape)
-            piece[:] = scattered
-            self._apply(piece.reshape(1, piece.size), grads, scale, step)
-            scattered[:] = piece
+            with self._backend.outside_graph():
+                piece[:] = scattered
+                self._apply(piece.reshape(1, piece.size), grads, scale, step)
+                scattered[:] = piece
 
     def _apply(self, row: Array, grads: Array, scale: float, step: Step) -> None:
         if len(grads):
-            kernels, grads = self._backend.kernels, grads.reshape(1, len(grads))
-            self._optimizer.apply(kernels, row, self._number, grads, scale, step)
+            self._optimizer.apply(self._backend, row, self._number, grads[None], scale, step)
 
     @property
     def planes(self) -> Array:

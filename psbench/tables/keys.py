@@ -8,6 +8,7 @@ import numpy as np
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
+from psbench_kernels.buffers import Padded
 
 
 def slices(sizes: Sequence[int]) -> list[slice]:
@@ -45,28 +46,28 @@ class Deduplicator:
         distinct, inverse = self._deduplicate(keys)
         return distinct[: self._backend.to_host(self._count)[0]], inverse
 
-    def padded(self, keys: Array) -> tuple[Array, Array, Array | None]:
-        """As `distinct`, with their count on the device. Past it, keys are -1 if read as int64."""
-        if self._backend.on_host:
-            return *self.distinct(keys), None
-        self._distinct.empty(len(keys)).view(np.int64).fill(-1)
-        return *self._deduplicate(keys), self._count
+    def padded(self, keys: Array) -> tuple[Padded, Array]:
+        """As `distinct`, but the host need not wait for their count."""
+        distinct, inverse = self._deduplicate(keys)
+        return Padded(distinct, self._count), inverse
 
     def by_shard(self, keys: Array, shards: int) -> tuple[Array, Array, list[slice]]:
         """As `distinct`, shard after shard, with each shard's slice."""
-        distinct, inverse = self._deduplicate(keys)
         grouped, counts = self._grouped.empty(len(keys)), self._counts.empty(shards)
-        scratch = self._scratch.empty(len(keys))
-        self._backend.kernels.split_by_shard(
-            distinct, self._count, inverse, scratch, grouped, counts
-        )
+        with self._backend.graph():
+            distinct, inverse = self._deduplicate(keys)
+            scratch = self._scratch.empty(len(keys))
+            self._backend.kernels.split_by_shard(
+                distinct, self._count, inverse, scratch, grouped, counts
+            )
         parts = slices(self._backend.to_host(counts).tolist())
         return grouped[: parts[-1].stop], inverse, parts
 
     def _deduplicate(self, keys: Array) -> tuple[Array, Array]:
         scratch = self._scratch.empty(1 << (2 * len(keys)).bit_length())
         distinct, inverse = self._distinct.empty(len(keys)), self._inverse.empty(len(keys))
-        self._backend.kernels.deduplicate(keys, scratch, distinct, inverse, self._count)
+        with self._backend.graph():
+            self._backend.kernels.deduplicate(keys, scratch, distinct, inverse, self._count)
         return distinct, inverse
 
 
@@ -74,21 +75,31 @@ class Merger:
     """Sums several workers' gradient rows by key. Each result lasts until the next call."""
 
     def __init__(self, spec: TableSpec, backend: Backend) -> None:
-        self._kernels, self._width, self._on_host = backend.kernels, spec.width, backend.on_host
+        self._backend, self._width = backend, spec.width
         self._deduplicator, self._sums = Deduplicator(backend), Buffer(backend, spec.dtype)
 
     def merge(
-        self, keys: Array, grads: Sequence[Array], weights: Sequence[float], padded: bool = False
+        self, keys: Array, grads: Sequence[Array], weights: Sequence[float]
     ) -> tuple[Array, Array]:
-        """The distinct keys and their weighted sums. `keys` lists all parts' keys end to end."""
-        distinct, inverse, *_ = (
-            self._deduplicator.padded if padded else self._deduplicator.distinct
-        )(keys)
-        sums = self._sums.zeros(len(distinct), self._width)
-        places = slices([len(part) for part in grads])
-        for part, place, weight in zip(grads, places, weights, strict=True):
-            bags = part.reshape(len(part), 1, self._width)
-            self._kernels.merge(bags, inverse[place], None, None, weight, sums)
+        """The distinct keys and their weighted sums.
+
+        `keys` lists all parts' keys end to end. If there are several, none repeats within a part.
+        """
+        distinct, inverse = self._deduplicator.distinct(keys)
+        sums = self._sums.empty(len(distinct), self._width)
+        with self._backend.graph():
+            self._backend.clear(sums)
+            self._add(inverse, grads, weights, sums)
+        return distinct, sums
+
+    def merge_padded(
+        self, keys: Array, grads: Sequence[Array], weights: Sequence[float]
+    ) -> tuple[Padded, Array]:
+        """As `merge`, on a GPU, without a wait."""
+        distinct, inverse = self._deduplicator.padded(keys)
+        sums = self._sums.empty(len(keys), self._width)
+        self._backend.clear(Padded(sums, distinct.count))
+        self._add(inverse, grads, weights, sums)
         return distinct, sums
 
     def merge_joined(
@@ -96,6 +107,17 @@ class Merger:
     ) -> tuple[Array, Array]:
         """As `merge`, for parts of these sizes that lie end to end."""
         # One call does for equal weights. A GPU would add in any order, and set replicas apart.
-        if self._on_host and len(set(weights)) == 1:
+        if self._backend.on_host and len(set(weights)) == 1:
             return self.merge(keys, [grads], weights[:1])
         return self.merge(keys, [grads[part] for part in slices(counts)], weights)
+
+    def _add(
+        self, inverse: Array, grads: Sequence[Array], weights: Sequence[float], sums: Array
+    ) -> None:
+        kernels, places = self._backend.kernels, slices([len(part) for part in grads])
+        for part, place, weight in zip(grads, places, weights, strict=True):
+            if len(grads) > 1 and not self._backend.on_host:  # distinct rows need no sorting
+                kernels.sgd(sums, inverse[place], part, weight, -1.0)
+            else:
+                bags = part.reshape(len(part), 1, self._width)
+                kernels.merge(bags, inverse[place], None, None, weight, sums)

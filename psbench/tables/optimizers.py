@@ -7,14 +7,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from types import ModuleType
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from psbench.config import Options, option
 from psbench.errors import InputError
+from psbench.tables.backend import Backend
 from psbench_kernels import Array
+from psbench_kernels.buffers import Padded
 
 _EPSILON = 1e-6  # as in PyTorch's clip_grad_norm_
 
@@ -83,9 +84,9 @@ class Optimizer:
 
     def apply(
         self,
-        kernels: ModuleType,
+        backend: Backend,
         rows: Array,
-        numbers: Array,
+        numbers: Array | Padded,
         grads: Array,
         scale: float,
         step: Step,
@@ -95,13 +96,15 @@ class Optimizer:
             self.lr if self.lr_place is None else step.hyperparameters[self.lr_place]
         )
         scheduled = self if lr == self.lr else replace(self, lr=lr)
+        kernels = backend.kernels
         if self.weight_decay:
-            weights = np.zeros_like(grads)
-            kernels.gather(rows, numbers, weights)
-            if self.decoupled:
-                kernels.sgd(rows, numbers, weights, self.weight_decay, lr)
-            else:
-                grads, scale = grads * scale + weights * self.weight_decay, 1.0
+            with backend.outside_graph():
+                weights = np.zeros_like(grads)
+                kernels.gather(rows, numbers, weights)
+                if self.decoupled:
+                    kernels.sgd(rows, numbers, weights, self.weight_decay, lr)
+                else:
+                    grads, scale = grads * scale + weights * self.weight_decay, 1.0
         kernel = getattr(kernels, self.name.replace("-", "_"))
         kernel(rows, numbers, grads, scale, *RULES[self.name].arguments(scheduled, step.number))
 

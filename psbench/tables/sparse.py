@@ -9,6 +9,7 @@ from psbench.tables.backend import STEP_BYTES, Backend, refusal, require_room, t
 from psbench.tables.optimizers import Held, Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
+from psbench_kernels.buffers import Padded
 from psbench_kernels.ctr_row import SEED_WIDTH, UNSEEN
 from psbench_kernels.hashing import DRAW_RANGE, FIRST_ROW
 
@@ -60,7 +61,7 @@ class SparseTable:
             self._index, self._size, drawn, keys, count, numbers, *self._making
         )
 
-    def read(self, numbers: Array, out: Array) -> None:
+    def read(self, numbers: Array | Padded, out: Array) -> None:
         """Copy as many leading columns as `out` has: the weights, or their state too."""
         self._backend.kernels.gather(self._rows, numbers, out)
 
@@ -70,7 +71,12 @@ class SparseTable:
         self._mark(numbers)
 
     def update(
-        self, numbers: Array, grads: Array, scale: float, step: Step, continues: bool = False
+        self,
+        numbers: Array | Padded,
+        grads: Array,
+        scale: float,
+        step: Step,
+        continues: bool = False,
     ) -> None:
         """It `continues` if the same step has updated other rows already."""
         if not step.number:
@@ -82,7 +88,7 @@ class SparseTable:
         if self.spec.optimizer.counts_own_steps:
             step = step._replace(number=self.updates)
         rule = self.spec.ctr or self.spec.optimizer
-        rule.apply(self._backend.kernels, self._rows, numbers, grads, scale, step)
+        rule.apply(self._backend, self._rows, numbers, grads, scale, step)
         self._mark(numbers)
 
     def shrink(self) -> int:
@@ -176,9 +182,9 @@ class SparseTable:
         rows = self._backend.to_host(self._rows[: len(self)])[states - FIRST_ROW]
         return Contents(keys, rows[:, : self.spec.width], rows[:, self.spec.width :])
 
-    def _mark(self, numbers: Array) -> None:
-        if self._changed is not None:  # padding, which is -1, falls on the last mark too
-            self._changed[self._backend.xp.minimum(numbers, len(self._changed) - 1)] = 1
+    def _mark(self, numbers: Array | Padded) -> None:
+        if self._changed is not None:
+            self._backend.mark(self._changed, numbers)
 
     def _remove(self, evicted: Array) -> None:
         """The last rows that stay move into the gaps, so that all free rows lie at the end."""
@@ -202,6 +208,10 @@ class SparseTable:
         self._size_at_most += more
         if self._size_at_most <= min(len(self._index) * MAX_LOAD, self._affordable_rows):
             return
+        with self._backend.outside_graph():
+            self._enlarge(more, ahead)
+
+    def _enlarge(self, more: int, ahead: int) -> None:
         size = len(self)
         self._size_at_most = size + more
         if ahead:

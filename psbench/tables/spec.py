@@ -10,6 +10,7 @@ import numpy as np
 from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import FrameworkOptimizer, Optimizer
 from psbench_kernels import Array, ctr_row
+from psbench_kernels.buffers import Padded
 
 Kept = TypeVar("Kept")
 
@@ -68,6 +69,23 @@ class Rows(NamedTuple):
 
     values: Array
     inverse: Array
+
+
+class PaddedRows(Rows):
+    """On a GPU: `values` has room for more rows than `count_on_device[0]`, which are real."""
+
+    count_on_device: Array
+
+    @classmethod
+    def of(cls, values: Array, inverse: Array, count: Array) -> "PaddedRows":
+        rows = cls(values, inverse)
+        rows.count_on_device = count
+        return rows
+
+
+def counted(array: Array, rows: Rows) -> Array | Padded:
+    """An array that has a row for each of these, with their padding if they have any."""
+    return Padded(array, rows.count_on_device) if isinstance(rows, PaddedRows) else array
 
 
 class Params(NamedTuple):

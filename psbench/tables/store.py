@@ -12,41 +12,48 @@ from psbench.tables.dense import DenseTable
 from psbench.tables.keys import Deduplicator, Merger, joined
 from psbench.tables.optimizers import Step, agreed_scale
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import NO_PULL, ByPull, Contents, Params, Push, Rows, TableSpec
+from psbench.tables.spec import NO_PULL, ByPull, Contents, PaddedRows, Params, Push, Rows, TableSpec
 from psbench_kernels import Array
+from psbench_kernels.buffers import Padded, unpacked
 
 
 class Reader:
     """One pull's view of a sparse table. It keeps row numbers from a read for the update."""
 
     def __init__(self, table: SparseTable, backend: Backend) -> None:
-        self.table = table
+        self.table, self._backend = table, backend
         self._numbers, self._values = Buffer(backend, np.int64), Buffer(backend, table.spec.dtype)
         self.numbers = self._numbers.empty(0)
+        self._real: Array | Padded = self.numbers
 
-    def locate(self, keys: Array, create: bool = True, count: Array | None = None) -> None:
+    def locate(self, keys: Array | Padded, create: bool = True) -> None:
+        """Padded keys are always created."""
+        keys, count = unpacked(keys)
         self.numbers = self._numbers.empty(len(keys))
+        self._real = self.numbers if count is None else Padded(self.numbers, count)
         if create:
             self.table.find_or_insert(keys, self.numbers, count)
         else:
             self.table.find(keys, self.numbers)
 
     def read(self, keys: Array, create: bool) -> Array:
-        self.locate(keys, create)
-        return self.located()
+        with self._backend.graph():
+            self.locate(keys, create)
+            return self.located()
 
     def located(self) -> Array:
         """The present weights of the rows that it last located."""
         values = self._values.empty(len(self.numbers), self.table.spec.width)
-        self.table.read(self.numbers, values)
+        self.table.read(self._real, values)
         return values
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
-        self.table.update(self.numbers, grads, scale, step)
+        self.table.update(self._real, grads, scale, step)
 
     def update_keys(self, keys: Array, grads: Array, step: Step) -> None:
-        self.locate(keys)
-        self.update(grads, 1.0, step)
+        with self._backend.graph():
+            self.locate(keys)
+            self.update(grads, 1.0, step)
 
     def add(self, changes: Array) -> None:
         self.table.add(self.numbers, changes)
@@ -106,31 +113,29 @@ class Store:
     def dense_weights(self) -> dict[str, Array]:
         return {name: table.weights for name, table in self.dense.items()}
 
-    def pull(
-        self, keys: Mapping[str, Array], create: bool, pull: int = 0, exact: bool = False
-    ) -> Params:
+    def pull(self, keys: Mapping[str, Array], create: bool, pull: int = 0) -> Params:
         """The rows last until the next pull with this id.
 
-        Unless `exact`, a GPU pads the distinct keys and their rows, and so need not stop.
+        Within a graph, a wait for their count would cut it in two. There the distinct keys, their
+        rows and so their gradients are padded, with anything.
         """
-        return self.locate(keys, create, pull, exact)()
+        return self.locate(keys, create, pull)()
 
-    def locate(
-        self, keys: Mapping[str, Array], create: bool, pull: int, exact: bool = False
-    ) -> Callable[[], Params]:
+    def locate(self, keys: Mapping[str, Array], create: bool, pull: int) -> Callable[[], Params]:
         """The half of a pull that reads no weights. Calling the result does the other half."""
-        distinct, inverses = {}, {}
+        found, pads = {}, create and self.backend.in_graph()
         for name, wanted in keys.items():
-            deduplicator, count = self._deduplicators[name, pull], None
-            if create and not exact:
-                distinct[name], inverses[name], count = deduplicator.padded(wanted)
-            else:
-                distinct[name], inverses[name] = deduplicator.distinct(wanted)
-            self.readers[name, pull].locate(distinct[name], create, count)
+            deduplicator = self._deduplicators[name, pull]
+            found[name] = deduplicator.padded(wanted) if pads else deduplicator.distinct(wanted)
+            self.readers[name, pull].locate(found[name][0], create)
 
         def read() -> Params:
-            rows = {n: Rows(self.readers[n, pull].located(), own) for n, own in inverses.items()}
-            return Params(self.dense_weights(), rows, distinct)
+            params = Params(self.dense_weights(), {}, {})
+            for name, (distinct, inverse) in found.items():
+                params.keys[name], count = unpacked(distinct)
+                rows = self.readers[name, pull].located(), inverse
+                params.rows[name] = Rows(*rows) if count is None else PaddedRows.of(*rows, count)
+            return params
 
         return read
 
@@ -144,9 +149,10 @@ class Store:
 
     def update(self, grads: Mapping[str, Array], step: Step, pulls: Mapping[str, int] = {}) -> None:
         """Apply gradients to dense tables, and to the rows of the pulls that they belong to."""
-        for name, grad in grads.items():
-            target = self.dense.get(name) or self.readers[name, pulls.get(name, 0)]
-            target.update(grad, 1.0, step)
+        with self.backend.graph():
+            for name, grad in grads.items():
+                target = self.dense.get(name) or self.readers[name, pulls.get(name, 0)]
+                target.update(grad, 1.0, step)
 
     def apply_mean(self, pushes: Sequence[tuple[Push, Mapping[str, Array]]]) -> None:
         """One update from pushes, weighted by samples. Each comes with its rows' keys."""

@@ -28,7 +28,7 @@ def test_sparse_update_beside_numpy(benchmark, backend, capsys):
 
     def ours(keys):
         touched, sums = merger.merge(keys.view(np.uint64), [grads], [1.0])
-        adagrad.apply(backend.kernels, rows, touched.view(np.int64), sums, 1.0, Step(1))
+        adagrad.apply(backend, rows, touched.view(np.int64), sums, 1.0, Step(1))
 
     def numpy_first():
         """The rival takes each batch just before we do, so that noise meets both alike."""

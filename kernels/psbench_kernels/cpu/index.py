@@ -75,7 +75,6 @@ def find_or_insert(
     scale: float,
 ) -> None:
     if count is not None:
-        numbers[count[0] :] = -1
         keys, numbers = keys[: count[0]], numbers[: count[0]]
     _find_or_insert(index, size, rows, keys, numbers, width, seed, scale)
 

@@ -9,7 +9,7 @@ bits from run to run. `device` has all else that a program needs from a GPU.
 """
 
 from psbench_kernels.cuda import deepfm as deepfm
-from psbench_kernels.cuda.bags import interact, interact_backward, merge, pool
+from psbench_kernels.cuda.bags import interact, interact_backward, pool
 from psbench_kernels.cuda.cache import (
     cache_commit,
     cache_enter,
@@ -21,6 +21,7 @@ from psbench_kernels.cuda.ctr import ctr_push
 from psbench_kernels.cuda.index import find, find_or_insert, gather, reindex
 from psbench_kernels.cuda.keys import deduplicate, split_by_shard
 from psbench_kernels.cuda.layers import bias_relu, relu_backward
+from psbench_kernels.cuda.merging import merge
 from psbench_kernels.cuda.optimizers import (
     adagrad,
     adam,

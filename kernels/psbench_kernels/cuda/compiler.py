@@ -10,6 +10,8 @@ from cuda.core import Linker, LinkerOptions, ObjectCode
 from psbench_kernels.cuda.grids import THREADS
 from psbench_kernels.cuda.jit import cuda
 
+FROM_TABLE = "_from_table"
+
 
 def flatten(args: tuple[Any, ...], array_type: Any, parameters: list[Any]) -> tuple[Any, ...]:
     """Append the machine-level parameters for `args`, and return the kind of each argument.
@@ -19,9 +21,11 @@ def flatten(args: tuple[Any, ...], array_type: Any, parameters: list[Any]) -> tu
     """
     kinds: list[Any] = []
     for arg in args:
-        if isinstance(arg, array_type):
+        if type(arg) is array_type:
             # Numba's array: two pointers that kernels never follow, and then these fields.
-            parameters += (0, 0, arg.size, arg.itemsize, arg.data.ptr, *arg.shape, *arg.strides)
+            parameters += (0, 0, arg.size, arg.itemsize, arg.data.ptr)
+            parameters += arg.shape
+            parameters += arg.strides
             kinds.append(("array", arg.dtype, arg.ndim, "C" if arg.flags.c_contiguous else "A"))
         elif arg is None:
             parameters.append(0)
@@ -36,12 +40,52 @@ def flatten(args: tuple[Any, ...], array_type: Any, parameters: list[Any]) -> tu
     return tuple(kinds)
 
 
+def table_format(kinds: tuple[Any, ...]) -> str:
+    """For `struct`: the parameters as a table, with eight bytes to each."""
+    fields = []
+    for kind in kinds:
+        match kind:
+            case ("array", _, ndim, _):
+                fields.append("q" * (5 + 2 * ndim))
+            case ("scalar", scalar_type):
+                dtype = np.dtype(scalar_type)
+                fields.append({"f": "f4x", "d": "d"}.get(dtype.char, "qQ"[dtype.kind == "u"]))
+            case ("tuple", parts):
+                fields.append(table_format(parts))
+            case _:
+                fields.append("q")
+    return "".join(fields)
+
+
 def to_ptx(function: Callable[..., None], kinds: tuple[Any, ...], cc: tuple[int, int]) -> str:
-    """Compile for a compute capability. The entry point has the function's name."""
+    """Compile for a compute capability.
+
+    One entry point has the function's name. Another has `FROM_TABLE` after that name, and takes
+    only the address of a table of the parameters.
+    """
     signature = tuple(map(_numba_type, kinds))
     ptx, _ = cuda.compile_ptx(function, signature, cc=cc, launch_bounds=THREADS)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
-    return ptx.replace(mangled, function.__name__)
+    ptx = ptx.replace(mangled, function.__name__)
+    return ptx + _reading_a_table(ptx, function.__name__)
+
+
+def _reading_a_table(ptx: str, name: str) -> str:
+    """A copy of the entry point, whose loads of parameter `n` go to byte `8 * n` of the table."""
+    entry = re.search(rf"\.entry {name}\(.*?\)(.*?)\{{", ptx, re.DOTALL)
+    assert entry is not None
+    bounds, body, depth = entry[1], ptx[entry.end() :], 1
+    for brace in re.finditer("[{}]", body):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            body = body[: brace.end()]
+            break
+    body = re.sub(
+        rf"ld\.param(\S+\s+[^;\[]+)\[{name}_param_(\d+)(?:\+(\d+))?\]",
+        lambda load: f"ld.global.nc{load[1]}[%table+{8 * int(load[2]) + int(load[3] or 0)}]",
+        body,
+    )
+    start = ".reg .b64 %table;\nld.param.u64 %table, [table];\ncvta.to.global.u64 %table, %table;"
+    return f"\n.visible .entry {name}{FROM_TABLE}(\n.param .u64 table\n){bounds}{{\n{start}{body}\n"
 
 
 def to_cubin(ptx: str, cc: tuple[int, int]) -> tuple[bytes, str]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from psbench_kernels import Array
+from psbench_kernels.buffers import Padded, unpacked
 from psbench_kernels.ctr_row import (
     CLICK,
     HAS_X,
@@ -22,6 +23,7 @@ from psbench_kernels.cuda.grids import over_items
 from psbench_kernels.cuda.jit import cuda, device_function
 from psbench_kernels.cuda.kernel import Kernel
 from psbench_kernels.cuda.keys import mix
+from psbench_kernels.cuda.padding import real_length
 from psbench_kernels.hashing import DRAW_RANGE, GOLDEN
 
 _ZERO = np.float32(0)  # takes the precision of what it meets
@@ -29,7 +31,7 @@ _ZERO = np.float32(0)  # takes the precision of what it meets
 
 def ctr_push(
     rows: Array,
-    numbers: Array,
+    numbers: Array | Padded,
     grads: Array,
     scale: float,
     lr: float,
@@ -42,15 +44,21 @@ def ctr_push(
     real = rows.dtype.type
     terms = tuple(map(real, (lr, initial_squares, bound)))
     making = tuple(map(real, (miss_score, threshold, init_range / DRAW_RANGE)))
-    _ctr_push(over_items(len(numbers)), rows, numbers, grads, real(scale), terms, making)
+    _ctr_push(over_items(len(grads)), rows, *unpacked(numbers), grads, real(scale), terms, making)
 
 
 @Kernel
 def _ctr_push(
-    rows: Array, numbers: Array, grads: Array, scale: float, terms: Any, making: Any
+    rows: Array,
+    numbers: Array,
+    count: Array | None,
+    grads: Array,
+    scale: float,
+    terms: Any,
+    making: Any,
 ) -> None:
     width, (miss_score, threshold, unit) = grads.shape[1], making
-    for i in range(cuda.grid(1), len(numbers), cuda.gridsize(1)):
+    for i in range(cuda.grid(1), real_length(numbers, count), cuda.gridsize(1)):
         shows = _whole(grads[i, SHOW] * scale)
         if numbers[i] < 0 or shows == _ZERO:
             continue

@@ -5,20 +5,19 @@
 
 import importlib
 import os
-import time
-from collections import deque
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
 from psbench_kernels import Array
+from psbench_kernels.cuda import graphs
 from psbench_kernels.cuda.jit import SIMULATED as SIMULATED
 
 if SIMULATED:
-    from psbench_kernels.cuda.simulator.stream import Event, UnsynchronisedError, stream
+    from psbench_kernels.cuda.simulator.stream import UnsynchronisedError, stream
 
 xp: Any = importlib.import_module("psbench_kernels.cuda.simulator.xp" if SIMULATED else "cupy")
-Label = TypeVar("Label")
+matmul = (xp if SIMULATED else importlib.import_module("psbench_kernels.cuda.blas")).matmul
 
 
 def device_count() -> int:
@@ -55,7 +54,16 @@ def address(array: Any) -> int:
     return array.memory.ctypes.data if SIMULATED else array.data.ptr
 
 
+def widened(array: Any, length: int) -> Any:
+    """The same memory, as if it had this many rows. Those past its own must not be touched."""
+    shape = length, *array.shape[1:]
+    if SIMULATED:
+        return xp.ndarray(np.lib.stride_tricks.as_strided(array.memory, shape))
+    return xp.ndarray(shape, array.dtype, array.data, array.strides)
+
+
 def stream_handle() -> int:
+    graphs.flush()
     return 0 if SIMULATED else xp.cuda.get_current_stream().ptr
 
 
@@ -68,6 +76,7 @@ def free_bytes() -> int:
 
 def synchronize() -> None:
     """Wait for all kernels, array operations and copies issued so far."""
+    graphs.flush()
     if SIMULATED:
         stream.busy = False
         stream.wait()
@@ -77,46 +86,10 @@ def synchronize() -> None:
 
 def is_idle() -> bool:
     """Whether all that was issued is done. Asking until it is makes a wait that can time out."""
+    graphs.flush()
     if SIMULATED:
         synchronize()
     return SIMULATED or xp.cuda.get_current_stream().done
-
-
-class Clock(Generic[Label]):
-    """Finds out, by CUDA events and without waiting, when the device passed points of its queue.
-
-    Times are on the scale of `time.perf_counter`, if the device was idle at the first point.
-    """
-
-    def __init__(self) -> None:
-        self._pending: deque[tuple[Label, Any]] = deque()
-        self._last_event: Any = None
-        self._last_s = 0.0
-
-    def mark(self, label: Label) -> list[tuple[Label, float]]:
-        """Put a point behind all that was issued. Returns the points newly passed, and when."""
-        event = Event() if SIMULATED else xp.cuda.get_current_stream().record()
-        if self._last_event is None:
-            self._last_event, self._last_s = event, time.perf_counter()
-        self._pending.append((label, event))
-        return self._passed()
-
-    def finish(self) -> list[tuple[Label, float]]:
-        """Wait for the device, and return the remaining points."""
-        synchronize()
-        return self._passed()
-
-    def _passed(self) -> list[tuple[Label, float]]:
-        points = []
-        while self._pending and self._pending[0][1].done:
-            label, event = self._pending.popleft()
-            if SIMULATED:
-                self._last_s += event.at_s - self._last_event.at_s
-            else:
-                self._last_s += xp.cuda.get_elapsed_time(self._last_event, event) / 1000
-            self._last_event = event
-            points.append((label, self._last_s))
-        return points
 
 
 def shared_block(nbytes: int, handle: str | None = None) -> Any:
@@ -164,6 +137,7 @@ def to_device(host: Array) -> Any:
 def to_host(array: Any) -> Array:
     """A new contiguous host array. Waits for the device."""
     _require_device_array(array)
+    graphs.flush()
     if not SIMULATED:
         return array.get()
     stream.wait()
@@ -173,6 +147,7 @@ def to_host(array: Any) -> Array:
 def copy_to_host(array: Any, host_out: Array) -> None:
     """Copy between contiguous arrays of one dtype, or to uint8. Waits for the device."""
     _require_same_bytes(array, host_out)
+    graphs.flush()
     if SIMULATED:
         stream.wait()
         _bytes(host_out)[:] = _bytes(array.memory)
@@ -185,6 +160,7 @@ def copy_to_host(array: Any, host_out: Array) -> None:
 def start_copy_to_host(array: Any, pinned_out: Array) -> None:
     """Like `copy_to_host`, but only queued: the bytes are there after the host's next wait."""
     _require_same_bytes(array, pinned_out)
+    graphs.flush()
     if SIMULATED:
         stream.download(_bytes(array.memory), _bytes(pinned_out))
     elif array.size:
@@ -197,10 +173,10 @@ def copy_to_device(host: Array, out: Any) -> None:
     `host` must stay alive and unchanged until the host next waits for the device.
     """
     _require_same_bytes(out, host)
+    graphs.flush()
     if SIMULATED:
-        stream.issue()
         stream.uploads.append((host, host.tobytes()))
-        _bytes(out.memory)[:] = _bytes(host)
+        stream.operations += stream.submit(lambda: np.copyto(_bytes(out.memory), _bytes(host)))
     elif out.size:
         _bytes(out).set(_bytes(host))
 

@@ -5,15 +5,21 @@ array through DLPack, at tens of microseconds apiece. Here an array travels as i
 and strides, so a new slice costs nothing, and kernels follow CuPy's current device and stream.
 """
 
+import contextlib
+import ctypes
 import fcntl
 import functools
 import hashlib
-from collections.abc import Callable
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import cupy
 import numba_cuda
+import numpy as np
 
 from psbench_kernels.cpu.jit import cache_folder
 from psbench_kernels.cuda import compiler
@@ -21,20 +27,69 @@ from psbench_kernels.cuda.grids import Grid
 
 _PAGE_BYTES = 2 * 2**20  # smaller allocations may share a page, and so an IPC handle
 
+device = cupy.cuda.runtime.getDevice
+
+
+def flatten(args: tuple[Any, ...], parameters: list[Any]) -> tuple[Any, ...]:
+    return compiler.flatten(args, cupy.ndarray, parameters)
+
 
 def launch(function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> None:
     parameters: list[Any] = []
-    kinds = compiler.flatten(args, cupy.ndarray, parameters)
-    if 0 not in grid.blocks:
-        kernel = _load(function, kinds, cupy.cuda.runtime.getDevice())
-        kernel(grid.blocks, grid.threads, tuple(parameters))
+    kernel = _load(function, flatten(args, parameters), device())
+    kernel(grid.blocks, grid.threads, tuple(parameters))
+
+
+class Graph:
+    """Launches, each as (function, kinds, grid), and work that is captured as it is."""
+
+    def __init__(self, steps: Sequence[Any]) -> None:
+        launches = [step for step in steps if not callable(step)]
+        formats = [compiler.table_format(kinds) for _, kinds, _ in launches]
+        self._layout, self._uploaded = struct.Struct("<" + "".join(formats)), b""
+        self._table = cupy.empty(self._layout.size, np.uint8)
+        self._memory: list[Any] = []  # of the work's temporary arrays
+        places = accumulate((struct.calcsize("<" + own) for own in formats), initial=0)
+        kernels = iter([_load(*own[:2], device(), compiler.FROM_TABLE) for own in launches])
+        # The default stream cannot capture. Other threads may go on using it meanwhile.
+        stream = _capturing_stream(device(), threading.get_ident())
+        with stream, cupy.cuda.using_allocator(self._allocate):
+            stream.begin_capture()
+            try:
+                for step in steps:
+                    if callable(step):
+                        step()
+                    else:
+                        next(kernels)(*step[2], (self._table.data.ptr + next(places),))
+            except BaseException:
+                with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+                    stream.end_capture()
+                raise
+            self._graph = stream.end_capture()
+
+    def replay(self, parameters: list[Any]) -> None:
+        table = self._layout.pack(*parameters)
+        if table != self._uploaded:
+            # CUDA has taken a copy of pageable memory when this returns, and does not wait.
+            self._uploaded, at = table, ctypes.cast(table, ctypes.c_void_p).value
+            self._table.data.copy_from_host_async(at, len(table))
+        self._graph.launch()
+
+    def _allocate(self, nbytes: int) -> Any:
+        self._memory.append(cupy.get_default_memory_pool().malloc(nbytes))
+        return self._memory[-1]
 
 
 @functools.cache
-def _load(function: Callable[..., None], kinds: tuple[Any, ...], device: int) -> Any:
+def _capturing_stream(device: int, thread: int) -> Any:
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+@functools.cache
+def _load(function: Callable[..., None], kinds: Any, device: int, suffix: str = "") -> Any:
     cc = divmod(int(cupy.cuda.Device(device).compute_capability), 10)
     module = cupy.RawModule(path=str(_cubin_file(function, kinds, cc)))
-    return module.get_function(function.__name__)
+    return module.get_function(function.__name__ + suffix).kernel
 
 
 def _cubin_file(function: Callable[..., None], kinds: tuple[Any, ...], cc: tuple[int, int]) -> Path:

@@ -1,5 +1,6 @@
 """How work is dealt to threads. The simulator starts a Python thread for each, so it gets few."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from psbench_kernels.cuda.jit import SIMULATED
@@ -14,16 +15,19 @@ class Grid(NamedTuple):
     threads: tuple[int, int]
 
 
+@lru_cache
 def over_items(count: int) -> Grid:
     """For a kernel that strides over items, a thread to each."""
     return Grid((min(_parts(count, THREADS), _MAX_BLOCKS), 1), (THREADS, 1))
 
 
+@lru_cache
 def over_tiles(count: int) -> Grid:
     """For a kernel in which each block takes `TILE` neighbouring items."""
     return Grid((_parts(count, TILE), 1), (THREADS, 1))
 
 
+@lru_cache
 def over_cells(rows: int, width: int, rows_a_thread: int = 1) -> Grid:
     """For a kernel that strides over columns along x, and over rows along y.
 
@@ -35,6 +39,19 @@ def over_cells(rows: int, width: int, rows_a_thread: int = 1) -> Grid:
     across = min(_parts(width, lanes), _MAX_BLOCKS)
     down = min(_parts(rows, groups * rows_a_thread), _MAX_BLOCKS // max(across, 1))
     return Grid((across, down), (lanes, groups))
+
+
+def over_tiles_of_cells(rows: int, width: int) -> Grid:
+    """Blocks as in `over_cells`. Along x each takes `TILE` rows; along y they share the columns."""
+    (across, _), threads = over_cells(rows, width)
+    return Grid((_parts(rows, TILE), across), threads)
+
+
+@lru_cache
+def rounded(grid: Grid) -> Grid:
+    """With powers of two of blocks, so that batches of about one size share a graph."""
+    across, down = (1 << (blocks - 1).bit_length() for blocks in grid.blocks)
+    return Grid((across, down), grid.threads)
 
 
 def _parts(count: int, size: int) -> int:

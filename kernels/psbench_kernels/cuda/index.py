@@ -1,7 +1,7 @@
 """From keys to row numbers by linear probing, and from row numbers to weights.
 
-Threads may race for an entry, also from several processes: one claims it, writes the key, fills in
-the row, and only then publishes the row number. `reindex` needs both indexes to itself.
+Threads may race for an entry, also from several processes: one claims it, its block fills in
+the row, and only then it publishes the row number. `reindex` needs both indexes to itself.
 """
 
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from psbench_kernels import Array
-from psbench_kernels.cuda.grids import over_cells, over_items
+from psbench_kernels.buffers import Padded, unpacked
+from psbench_kernels.cuda.grids import THREADS, over_cells, over_items
 from psbench_kernels.cuda.jit import cuda, device_function
 from psbench_kernels.cuda.kernel import Kernel
 from psbench_kernels.cuda.keys import home, mix
+from psbench_kernels.cuda.padding import real_length
 from psbench_kernels.hashing import CLAIMED, DRAW_RANGE, EMPTY, FIRST_ROW, GOLDEN
 
 _ZERO = np.uint64(0)
@@ -63,41 +65,63 @@ def _find_or_insert(
     seed: np.uint64,
     unit: float,
 ) -> None:
-    real = len(keys) if count is None else count[0]
-    for i in range(cuda.grid(1), len(keys), cuda.gridsize(1)):
-        numbers[i] = _enter(index, size, rows, keys[i], width, seed, unit) if i < real else -1
+    """A block makes its new rows together: they are neighbours, and take one atomic to reserve.
+
+    It publishes every entry that it has claimed before it looks again at those of other blocks, so
+    two blocks never wait for each other.
+    """
+    counters = cuda.shared.array(THREADS, np.uint64)  # that the new rows are drawn from
+    made = cuda.shared.array(1, np.int32)
+    first_new = cuda.shared.array(1, np.int64)
+    thread, real = cuda.threadIdx.x, real_length(keys, count)
+    for start in range(cuda.blockIdx.x * THREADS, real, cuda.gridsize(1)):
+        i = start + thread
+        key = keys[min(i, real - 1)]
+        slot, state = home(key, len(index)), CLAIMED if i < real else FIRST_ROW
+        while True:
+            if state == CLAIMED:
+                slot, state = _probe(index, key, slot)
+            if thread == 0:
+                made[0] = 0
+            if not cuda.syncthreads_or(np.int32(state < FIRST_ROW)):
+                break
+            place = 0
+            if state == EMPTY:
+                place = cuda.atomic.add(made, 0, 1)
+                counters[place] = mix(key ^ seed)
+            cuda.syncthreads()
+            if thread == 0 and made[0]:
+                first_new[0] = cuda.atomic.add(size, 0, made[0])
+            cuda.syncthreads()
+            for cell in range(thread, made[0] * width, THREADS):
+                row = cell // width
+                column = cell - row * width
+                bits = mix(counters[row] + GOLDEN * np.uint64(column + 1))
+                draw = np.int64(bits >> np.uint64(40)) - DRAW_RANGE
+                rows[first_new[0] + row, column] = np.float32(draw) * unit
+            if state == EMPTY:
+                index[slot, 0] = key
+            cuda.threadfence()  # the key and the row before the state
+            cuda.syncthreads()
+            if state == EMPTY:
+                state = np.uint64(first_new[0] + place) + FIRST_ROW
+                cuda.atomic.exch(index, (slot, 1), state)
+        if i < real:
+            numbers[i] = np.int64(state - FIRST_ROW)
 
 
 @device_function
-def _enter(
-    index: Array, size: Array, rows: Array, key: np.uint64, width: int, seed: np.uint64, unit: float
-) -> Any:
-    """The key's row number.
-
-    A thread that claims an entry publishes it without waiting for any other. Those that spin
-    on it may be in its warp, which is safe because threads are scheduled apart since sm_70.
-    """
-    slot, done = home(key, len(index)), False
-    state = EMPTY
-    while not done:
+def _probe(index: Array, key: np.uint64, slot: int) -> Any:
+    """The slot at which it stopped, and that entry's state: the key's row, EMPTY if this thread
+    has claimed it, or CLAIMED if another has, whose key is not known yet."""
+    while True:
         # A plain load may be out of date, but a published state never changes.
         state = index[slot, 1]
         if state < FIRST_ROW:
             state = cuda.atomic.cas(index, (slot, 1), EMPTY, CLAIMED)
-        if state == EMPTY:
-            number, counter = cuda.atomic.add(size, 0, 1), mix(key ^ seed)
-            for column in range(width):
-                counter += GOLDEN
-                draw = np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE
-                rows[number, column] = np.float32(draw) * unit
-            index[slot, 0], state = key, np.uint64(number) + FIRST_ROW
-            cuda.threadfence()  # the key and the row before the state
-            cuda.atomic.exch(index, (slot, 1), state)
-            done = True
-        elif state != CLAIMED:
-            done = _published_key(index, slot) == key
-            slot = (slot + 1) & (len(index) - 1)
-    return np.int64(state - FIRST_ROW)
+        if state < FIRST_ROW or _published_key(index, slot) == key:
+            return slot, state
+        slot = (slot + 1) & (len(index) - 1)
 
 
 @device_function
@@ -126,24 +150,25 @@ def _reindex(old: Array, new: Array) -> None:
             new[slot, 0] = key
 
 
-def gather(rows: Array, numbers: Array, out: Array) -> None:
-    count, width = out.shape
-    _gather(over_cells(count, width, _IN_FLIGHT), rows, numbers, out)
+def gather(rows: Array, numbers: Array | Padded, out: Array) -> None:
+    _gather(over_cells(*out.shape, _IN_FLIGHT), rows, *unpacked(numbers), out)
 
 
 @Kernel
-def _gather(rows: Array, numbers: Array, out: Array) -> None:
-    count, width = out.shape
+def _gather(rows: Array, numbers: Array, limit: Array | None, out: Array) -> None:
+    count, width = real_length(out, limit), out.shape[1]
     (x, y), (x_step, y_step) = cuda.grid(2), cuda.gridsize(2)
     # These become registers, as the loops over them unroll.
     wanted = cuda.local.array(_IN_FLIGHT, np.int64)
     loaded = cuda.local.array(_IN_FLIGHT, out.dtype)
     for column in range(x, width, x_step):
-        for i in range(y, count, _IN_FLIGHT * y_step):
+        # A block takes neighbouring rows, so that those which get only padding end at once.
+        first = (y - cuda.threadIdx.y) * _IN_FLIGHT + cuda.threadIdx.y
+        for i in range(first, count, _IN_FLIGHT * y_step):
             for k in range(_IN_FLIGHT):
-                wanted[k] = numbers[min(i + k * y_step, count - 1)]
+                wanted[k] = numbers[min(i + k * cuda.blockDim.y, count - 1)]
             for k in range(_IN_FLIGHT):
                 loaded[k] = rows[wanted[k], column] if wanted[k] >= 0 else np.float32(0)
             for k in range(_IN_FLIGHT):
-                if i + k * y_step < count:
-                    out[i + k * y_step, column] = loaded[k]
+                if i + k * cuda.blockDim.y < count:
+                    out[i + k * cuda.blockDim.y, column] = loaded[k]

@@ -22,8 +22,8 @@ def home(key: np.uint64, capacity: int) -> Any:
 
 
 def deduplicate(keys: Array, scratch: Array, distinct: Array, inverse: Array, count: Array) -> None:
-    # A lasting scratch array may be far larger than this batch needs.
-    capacity = min(len(scratch), 1 << (2 * len(keys)).bit_length())
+    # Most keys repeat, and a small table is quicker to clear and more of it stays in the cache.
+    capacity = 1 << (len(keys) + len(keys) // 8).bit_length()
     _clear_firsts(over_items(capacity), scratch, capacity, count)
     grid = over_items(len(keys))
     _elect_firsts(grid, keys, scratch, capacity, distinct, inverse, count)

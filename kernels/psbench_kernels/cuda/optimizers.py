@@ -7,22 +7,28 @@ from typing import Any
 import numpy as np
 
 from psbench_kernels import Array, rules
+from psbench_kernels.buffers import Padded, unpacked
 from psbench_kernels.cuda.grids import THREADS, over_cells
 from psbench_kernels.cuda.jit import cuda, device_function
 from psbench_kernels.cuda.kernel import Kernel
+from psbench_kernels.cuda.padding import clear, real_length
+
+Numbers = Array | Padded
 
 
 def _over_weights(rule: Callable[..., None], parts: int) -> Kernel:
     """A kernel for a rule whose rows have this many parts: the weights, and then its state."""
     update = device_function(rule)
 
-    def step(rows: Array, numbers: Array, grads: Array, terms: tuple[float, ...]) -> None:
+    def step(
+        rows: Array, numbers: Array, count: Array | None, grads: Array, terms: tuple[float, ...]
+    ) -> None:
         width = grads.shape[1]
         (x, y), (x_step, y_step) = cuda.grid(2), cuda.gridsize(2)
         # The rule sees a row of width 1 in registers, so that no load waits behind a store.
         row, grad = cuda.local.array(parts, rows.dtype), cuda.local.array(1, rows.dtype)
         for column in range(x, width, x_step):
-            for i in range(y, len(numbers), y_step):
+            for i in range(y, real_length(numbers, count), y_step):
                 number, grad[0] = numbers[i], grads[i, column]
                 if number < 0:
                     continue
@@ -43,28 +49,35 @@ _adam = _over_weights(rules.adam, parts=3)
 _ftrl = _over_weights(rules.ftrl, parts=3)
 
 
-def _step(kernel: Kernel, rows: Array, numbers: Array, grads: Array, *terms: float) -> None:
-    grid = over_cells(len(numbers), grads.shape[1])
-    kernel(grid, rows, numbers, grads, tuple(map(rows.dtype.type, terms)))
+def _step(kernel: Kernel, rows: Array, numbers: Numbers, grads: Array, *terms: float) -> None:
+    kernel(
+        over_cells(*grads.shape),
+        rows,
+        *unpacked(numbers),
+        grads,
+        tuple(map(rows.dtype.type, terms)),
+    )
 
 
-def sgd(rows: Array, numbers: Array, grads: Array, scale: float, lr: float) -> None:
+def sgd(rows: Array, numbers: Numbers, grads: Array, scale: float, lr: float) -> None:
     _step(_sgd, rows, numbers, grads, scale, lr)
 
 
 def momentum(
-    rows: Array, numbers: Array, grads: Array, scale: float, lr: float, decay: float
+    rows: Array, numbers: Numbers, grads: Array, scale: float, lr: float, decay: float
 ) -> None:
     _step(_momentum, rows, numbers, grads, scale, lr, decay)
 
 
-def adagrad(rows: Array, numbers: Array, grads: Array, scale: float, lr: float, eps: float) -> None:
+def adagrad(
+    rows: Array, numbers: Numbers, grads: Array, scale: float, lr: float, eps: float
+) -> None:
     _step(_adagrad, rows, numbers, grads, scale, lr, eps)
 
 
 def adam(
     rows: Array,
-    numbers: Array,
+    numbers: Numbers,
     grads: Array,
     scale: float,
     lr: float,
@@ -77,7 +90,7 @@ def adam(
 
 def ftrl(
     rows: Array,
-    numbers: Array,
+    numbers: Numbers,
     grads: Array,
     scale: float,
     lr: float,
@@ -89,18 +102,19 @@ def ftrl(
 
 
 def rowwise_adagrad(
-    rows: Array, numbers: Array, grads: Array, scale: float, lr: float, eps: float
+    rows: Array, numbers: Numbers, grads: Array, scale: float, lr: float, eps: float
 ) -> None:
     width, real = grads.shape[1], rows.dtype.type
-    grid = over_cells(len(numbers), width)
+    grid, given = over_cells(*grads.shape), (rows, *unpacked(numbers), grads)
     square_weight, rate = real(scale * scale / width), real(lr * scale)
     if width <= THREADS:
-        _rowwise_narrow(grid, rows, numbers, grads, square_weight, rate, real(eps))
+        _rowwise_narrow(grid, *given, square_weight, rate, real(eps))
         return
     # Many blocks share a wide row, and only the end of a launch tells that all have summed.
-    totals = np.zeros_like(grads, shape=(len(numbers), 2))  # NumPy hands this call to CuPy
-    _rowwise_wide_sum(grid, rows, numbers, grads, totals)
-    _rowwise_wide_step(grid, rows, numbers, grads, totals, square_weight, rate, real(eps))
+    totals = np.empty_like(grads, shape=(len(grads), 2))  # NumPy hands this call to CuPy
+    clear(totals)
+    _rowwise_wide_sum(grid, *given, totals)
+    _rowwise_wide_step(grid, *given, totals, square_weight, rate, real(eps))
 
 
 @device_function
@@ -117,15 +131,22 @@ def _sum_over_lanes(shared: Array, value: Any) -> Any:
 
 @Kernel
 def _rowwise_narrow(
-    rows: Array, numbers: Array, grads: Array, square_weight: float, rate: float, eps: float
+    rows: Array,
+    numbers: Array,
+    count: Array | None,
+    grads: Array,
+    square_weight: float,
+    rate: float,
+    eps: float,
 ) -> None:
     squares = cuda.shared.array(THREADS, rows.dtype)
     rates = cuda.shared.array(THREADS, rows.dtype)
     width, column, group = grads.shape[1], cuda.threadIdx.x, cuda.threadIdx.y
     # Threads past the last row stay in the loop, because all must reach its barriers.
-    for start in range(cuda.blockIdx.y * cuda.blockDim.y, len(numbers), cuda.gridsize(2)[1]):
+    real = real_length(numbers, count)
+    for start in range(cuda.blockIdx.y * cuda.blockDim.y, real, cuda.gridsize(2)[1]):
         i = start + group
-        number = numbers[i] if i < len(numbers) else -1
+        number = numbers[i] if i < real else -1
         grad = grads[i, column] if number >= 0 else np.float32(0)
         total = _sum_over_lanes(squares, grad * grad)
         if number >= 0 and column == 0:
@@ -137,12 +158,14 @@ def _rowwise_narrow(
 
 
 @Kernel
-def _rowwise_wide_sum(rows: Array, numbers: Array, grads: Array, totals: Array) -> None:
+def _rowwise_wide_sum(
+    rows: Array, numbers: Array, count: Array | None, grads: Array, totals: Array
+) -> None:
     """`totals[i]` receives the row's state so far, and the sum of its squared gradients."""
     squares = cuda.shared.array(THREADS, rows.dtype)
     width = grads.shape[1]
     (x, y), (x_step, y_step) = cuda.grid(2), cuda.gridsize(2)
-    for i in range(y, len(numbers), y_step):  # a block is one row high, so its threads agree
+    for i in range(y, real_length(numbers, count), y_step):  # a block is one row high
         if numbers[i] < 0:
             continue
         own = np.float32(0)
@@ -160,6 +183,7 @@ def _rowwise_wide_sum(rows: Array, numbers: Array, grads: Array, totals: Array) 
 def _rowwise_wide_step(
     rows: Array,
     numbers: Array,
+    count: Array | None,
     grads: Array,
     totals: Array,
     square_weight: float,
@@ -168,7 +192,7 @@ def _rowwise_wide_step(
 ) -> None:
     width = grads.shape[1]
     (x, y), (x_step, y_step) = cuda.grid(2), cuda.gridsize(2)
-    for i in range(y, len(numbers), y_step):
+    for i in range(y, real_length(numbers, count), y_step):
         number = numbers[i]
         if number < 0:
             continue

@@ -35,10 +35,9 @@ def find_or_insert(
 
     `size[0]` (int64) counts the rows in use; the others are zero. A new row's first `width`
     values are uniform in ±`scale`, and depend only on `seed`, the key and the column.
-    With a `count`, only the first `count[0]` keys are real, and the others get -1.
+    With a `count`, only the first `count[0]` keys are real, and only they get a number.
     """
     if count is not None:
-        numbers[count[0] :] = -1
         keys, numbers = keys[: count[0]], numbers[: count[0]]
     find(index, keys, numbers)
     new = np.unique(keys[numbers < 0])

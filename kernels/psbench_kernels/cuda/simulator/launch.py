@@ -1,7 +1,8 @@
 """Launching in Numba's simulator, on stand-in arrays."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,41 @@ from psbench_kernels.cuda.simulator.xp import DeviceArray
 _SWITCH_INTERVAL_S = 5e-5
 
 
+def device() -> int:
+    return 0
+
+
+def flatten(args: tuple[Any, ...], parameters: list[Any]) -> tuple[Any, ...]:
+    parameters.append(plain := _plain(args))
+    return tuple(getattr(arg, "dtype", type(arg)) for arg in plain)
+
+
 def launch(function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> None:
-    plain = [_plain(arg) for arg in args]  # the simulator's own array type is slow
-    if 0 in grid.blocks:
-        return
-    stream.launches += 1
-    stream.busy = True
+    stream.launches += stream.submit(partial(_run, function, grid, _plain(args)))
+
+
+class Graph:
+    """As on a GPU, it keeps the arrays and scalars that captured work had, and runs no Python."""
+
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self._nodes: list[Callable[[], object]] = []
+        with stream.capturing(self._nodes):
+            for step in steps:
+                if callable(step):
+                    step()
+                else:
+                    self._nodes.append(partial(self._launch, step[0], step[2]))
+
+    def replay(self, parameters: list[Any]) -> None:
+        self._table = iter(parameters)
+        stream.replays += stream.submit(lambda: [node() for node in self._nodes])
+
+    def _launch(self, function: Callable[..., None], grid: Grid) -> None:
+        _run(function, grid, next(self._table))
+
+
+def _run(function: Callable[..., None], grid: Grid, plain: tuple[Any, ...]) -> None:
+    stream.kernels += 1
     body = cuda.jit(function, device=True)
 
     def thread() -> None:
@@ -39,7 +69,7 @@ def launch(function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> 
 
 def _plain(arg: Any) -> Any:
     if isinstance(arg, DeviceArray):
-        return arg.memory
+        return arg.memory  # the simulator's own array type is slow
     if type(arg) is tuple:
         return tuple(map(_plain, arg))
     if arg is None or type(arg) is int or isinstance(arg, np.number):

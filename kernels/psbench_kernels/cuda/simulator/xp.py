@@ -1,6 +1,7 @@
 """A part of CuPy that raises where a GPU would fail or stall, and counts the work it is given."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,14 +19,29 @@ def on_device(function: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a NumPy function into an operation that takes and gives device arrays."""
 
     def operation(*args: Any, **options: Any) -> Any:
-        result = function(*_unwrap(args), **{k: _unwrap(v) for k, v in options.items()})
-        stream.issue()
-        if (out := options.get("out")) is not None:
-            return out[0] if isinstance(out, tuple) else out
-        # As in CuPy, a single number is an array too.
-        return None if result is None else DeviceArray(np.asarray(result))
+        work = partial(function, *_unwrap(args), **{k: _unwrap(v) for k, v in options.items()})
+        if (out := options.get("out")) is None:
+            return _new_array(work)
+        stream.operations += stream.submit(work)
+        return out[0] if isinstance(out, tuple) else out
 
     return operation
+
+
+def in_place(function: Callable[..., Any]) -> Callable[..., None]:
+    def operation(*args: Any) -> None:
+        stream.operations += stream.submit(partial(function, *_unwrap(args)))
+
+    return operation
+
+
+def _new_array(work: Callable[[], Any]) -> "DeviceArray":
+    """As in CuPy, a single number is an array too. A replay fills the same memory again."""
+    with np.errstate(all="ignore"):  # what is captured may see memory that is not yet written
+        memory = np.asarray(work())
+    again = stream.capture is not None
+    stream.operations += stream.submit(lambda: again and np.copyto(memory, work()))
+    return DeviceArray(memory)
 
 
 def _unwrap(value: Any) -> Any:
@@ -42,9 +58,10 @@ def _view_or_copy(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method that gives the device work only when it has to copy."""
 
     def call(self: "DeviceArray", *args: Any) -> "DeviceArray":
-        result = np.asarray(method(self.memory, *_unwrap(args)))
+        work = partial(method, self.memory, *_unwrap(args))
+        result = np.asarray(work())
         if result.size and not np.may_share_memory(result, self.memory):
-            stream.issue()
+            return _new_array(work)
         return DeviceArray(result)
 
     return call
@@ -79,7 +96,7 @@ class DeviceArray(NDArrayOperatorsMixin):
     astype = on_device(np.ndarray.astype)
     copy = on_device(np.ndarray.copy)
     dot = on_device(np.ndarray.dot)
-    fill = on_device(np.ndarray.fill)
+    fill = in_place(np.ndarray.fill)
     max = on_device(np.ndarray.max)
     mean = on_device(np.ndarray.mean)
     min = on_device(np.ndarray.min)
@@ -94,11 +111,11 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, value: Any) -> None:
         if isinstance(value, tuple | list):
             raise HostAccessError("A sequence was assigned to a device array. Use to_device().")
-        self.memory[_unwrap(index)] = _unwrap(value)
-        stream.issue()
+        in_place(np.ndarray.__setitem__)(self, index, value)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
-        return on_device(getattr(ufunc, method))(*args, **options)
+        wrapper = in_place if method == "at" else on_device
+        return wrapper(getattr(ufunc, method))(*args, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         if function.__name__ not in globals():
@@ -125,7 +142,7 @@ zeros_like = on_device(np.zeros_like)
 broadcast_to = _view_or_copy(np.broadcast_to)
 ascontiguousarray = on_device(np.ascontiguousarray)
 concatenate = on_device(np.concatenate)
-copyto = on_device(np.copyto)
+copyto = in_place(np.copyto)
 take = on_device(np.take)
 
 abs = on_device(np.abs)
@@ -150,12 +167,10 @@ dot = on_device(np.dot)
 sum = on_device(np.sum)
 
 
-def matmul(first: DeviceArray, second: DeviceArray, out: DeviceArray | None = None) -> DeviceArray:
-    """cuBLAS does the product, but CuPy first copies each factor that has gaps."""
-    stream.operations += (not first.flags.forc) + (not second.flags.forc)
-    stream.busy = True
-    product = np.matmul(_unwrap(first), _unwrap(second), out=_unwrap(out))
-    return DeviceArray(np.asarray(product)) if out is None else out
+def matmul(first: DeviceArray, second: DeviceArray, out: DeviceArray) -> DeviceArray:
+    """Stands for `cuda.blas.matmul`."""
+    stream.products += stream.submit(partial(np.matmul, *_unwrap((first, second, out))))
+    return out
 
 
 def empty(shape: int | tuple[int, ...], dtype: Any = float) -> DeviceArray:
@@ -165,5 +180,5 @@ def empty(shape: int | tuple[int, ...], dtype: Any = float) -> DeviceArray:
     return DeviceArray(memory)
 
 
-def empty_like(array: DeviceArray) -> DeviceArray:
-    return empty(array.shape, array.dtype)
+def empty_like(array: DeviceArray, dtype: Any = None, shape: Any = None) -> DeviceArray:
+    return empty(array.shape if shape is None else shape, dtype or array.dtype)
