@@ -45,10 +45,12 @@ class Replayed:
         if batch.offsets is not None:
             occurrences = _rounded(occurrences)
         count = rows.count_on_device if isinstance(rows, PaddedRows) else self._count
-        frozen = [params.dense["dense"], count, *(rows or ())]
+        frozen: list[Any] = []
+        for array in (params.dense["dense"], count, *(rows or ())):
+            frozen += device.address(array), array.strides
         name = (
             *(len(batch), room, occurrences, batch.offsets is None, batch.values is None),
-            *((device.address(array), array.strides) for array in frozen),
+            *frozen,
         )
 
         def work() -> tuple[Any, dict[str, Array]]:

@@ -185,5 +185,5 @@ def test_a_step_makes_few_launches_and_never_waits(device, twins, stream):
     twins.adagrad(rows, numbers, pulled, 1.0, 0.1, 1e-8)
 
     after = stream.launches, stream.operations, stream.synchronisations
-    assert np.subtract(after, before).tolist() == [11, 0, 0]
+    assert np.subtract(after, before).tolist() == [13, 0, 0]
     assert device.to_host(rows).all()

@@ -1,7 +1,9 @@
 """From a kernel and its arguments to machine code, and to the parameters which that code takes."""
 
 import re
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,12 @@ from psbench_kernels.cuda.jit import cuda
 
 FROM_TABLE = "_from_table"
 
+_SCALARS: dict[type, Any] = {np.dtype(code).type: ("scalar", np.dtype(code).type) for code in "bBhHiIlLfd"}
+_SCALARS[int] = _SCALARS[np.int64]
+_described: dict[int, tuple[Any, Any, Any]] = {}  # by id, since most arrays come back at each step
 
-def flatten(args: tuple[Any, ...], array_type: Any, parameters: list[Any]) -> tuple[Any, ...]:
+
+def flatten(array_type: Any, args: tuple[Any, ...], parameters: list[Any]) -> tuple[Any, ...]:
     """Append the machine-level parameters for `args`, and return the kind of each argument.
 
     Lengths and strides are no part of a kind, so slices share a compilation. Being contiguous is:
@@ -21,23 +27,31 @@ def flatten(args: tuple[Any, ...], array_type: Any, parameters: list[Any]) -> tu
     """
     kinds: list[Any] = []
     for arg in args:
-        if type(arg) is array_type:
-            # Numba's array: two pointers that kernels never follow, and then these fields.
-            parameters += (0, 0, arg.size, arg.itemsize, arg.data.ptr)
-            parameters += arg.shape
-            parameters += arg.strides
-            kinds.append(("array", arg.dtype, arg.ndim, "C" if arg.flags.c_contiguous else "A"))
+        kind = type(arg)
+        if kind is array_type:
+            own, described, _ = _described.get(id(arg)) or _describe(arg)
+            parameters += own
+            kinds.append(described)
+        elif kind in _SCALARS:
+            parameters.append(arg)
+            kinds.append(_SCALARS[kind])
         elif arg is None:
             parameters.append(0)
             kinds.append(("none",))
-        elif type(arg) is int or isinstance(arg, np.number):
-            parameters.append(arg)
-            kinds.append(("scalar", np.int64 if type(arg) is int else type(arg)))
-        elif type(arg) is tuple:
-            kinds.append(("tuple", flatten(arg, array_type, parameters)))
+        elif kind is tuple:
+            kinds.append(("tuple", flatten(array_type, arg, parameters)))
         else:
             raise TypeError(f"A CUDA kernel takes device arrays, not {type(arg)}.")
     return tuple(kinds)
+
+
+def _describe(array: Any) -> tuple[Any, Any, Any]:
+    shape = array.shape
+    # Numba's array: two pointers that kernels never follow, and then these fields.
+    fields = (0, 0, array.size, array.itemsize, array.data.ptr, *shape, *array.strides)
+    kind = "array", array.dtype, len(shape), "C" if array.flags.c_contiguous else "A"
+    forgetting = weakref.ref(array, partial(_described.pop, id(array)))
+    return _described.setdefault(id(array), (fields, kind, forgetting))
 
 
 def table_format(kinds: tuple[Any, ...]) -> str:

@@ -28,10 +28,7 @@ from psbench_kernels.cuda.grids import Grid
 _PAGE_BYTES = 2 * 2**20  # smaller allocations may share a page, and so an IPC handle
 
 device = cupy.cuda.runtime.getDevice
-
-
-def flatten(args: tuple[Any, ...], parameters: list[Any]) -> tuple[Any, ...]:
-    return compiler.flatten(args, cupy.ndarray, parameters)
+flatten = functools.partial(compiler.flatten, cupy.ndarray)
 
 
 def launch(function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> None:

@@ -48,9 +48,7 @@ class Queue:
         self.depth = 0
         self.flushes = 0
         self.failure: str | None = None  # why a capture failed; launches are then direct
-        self.held: list[Any] = []  # each (function, kinds of argument, grid), or None for `_work`
-        self._parameters: list[Any] = []
-        self._arguments: list[Any] = []  # keeps their memory from being reused
+        self.held: list[Any] = []  # each (function, grid, arguments), or None for `_work`
         self._work: Work | None = None
         self._graphs = self._home = dict[Any, Any]()
 
@@ -65,11 +63,8 @@ class Queue:
     def launch(self, function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> None:
         if 0 in grid.blocks:
             return
-        if self.depth and not self.failure:
-            parameters: list[Any] = []
-            self.held.append((function, _driver().flatten(args, parameters), rounded(grid)))
-            self._parameters += parameters
-            self._arguments.append(args)
+        if self.depth:
+            self.held.append((function, grid, args))
         else:
             _driver().launch(function, grid, args)
 
@@ -77,46 +72,44 @@ class Queue:
         """Hold `work`, which has run before. It is called again only to be captured."""
         if self._work:
             self.flush()
-        with self:
-            self.held.append(None)
-            self._work, self._home = work, recording.graphs
+        self.held.append(None)
+        self._work, self._home = work, recording.graphs
+        if not self.depth:
+            self.flush()
 
     def flush(self) -> None:
         """Hand all that is held to the device."""
         self.flushes += 1
         if not self.held:
             return
-        held, parameters, arguments = tuple(self.held), self._parameters, self._arguments
-        work, graphs, depth = self._work, self._home, self.depth
-        self.held, self._parameters, self._arguments, self._work = [], [], [], None
-        self._home, self.depth = self._graphs, 0
+        held, work, graphs, depth = self.held, self._work, self._home, self.depth
+        self.held, self._work, self._home, self.depth = [], None, self._graphs, 0
         try:
-            if graph := self._graph(graphs, held, work):
-                graph.replay(parameters)
+            if (work or len(held) > 1) and not self.failure and self._replayed(held, work, graphs):
                 return
-            remaining = iter(arguments)
             for launch in held:
                 if launch:
-                    _driver().launch(launch[0], launch[2], next(remaining))
+                    _driver().launch(*launch)
                 elif work:
                     work()
         finally:
             self.depth = depth
 
-    def _graph(self, graphs: dict[Any, Any], held: tuple[Any, ...], work: Work | None) -> Any:
-        if self.failure or (len(held) == 1 and not work):
-            return None
-        key = _driver().device(), held
-        if (graph := graphs.get(key)) is None:
+    def _replayed(self, held: list[Any], work: Work | None, graphs: dict[Any, Any]) -> bool:
+        driver, table = _driver(), list[Any]()
+        steps = [own and (own[0], driver.flatten(own[2], table), rounded(own[1])) for own in held]
+        name = driver.device(), *steps
+        if (graph := graphs.get(name)) is None:
             try:
-                graph = _driver().Graph([launch or work for launch in held])
+                graph = driver.Graph([step or work for step in steps])
             except Exception as error:  # if the work is at fault, it fails again when launched
                 self.failure = f"{type(error).__name__}: {error}"
-                return None
+                return False
             if len(graphs) == _MOST_KEPT:
                 del graphs[next(iter(graphs))]
-            graphs[key] = graph
-        return graph
+            graphs[name] = graph
+        graph.replay(table)
+        return True
 
 
 class _PerThread(threading.local):
