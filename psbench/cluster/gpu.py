@@ -99,7 +99,7 @@ def _compute() -> None:
 
     backend = GpuBackend()
     ones = backend.xp.ones((2, 2), np.float32)
-    backend.kernels.bias_relu(backend.matmul(ones, ones + ones), ones[0])
+    backend.kernels.bias_relu(backend.matmul(ones, ones, ones + ones), ones[0])
     backend.synchronize()
 
 

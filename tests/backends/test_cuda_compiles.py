@@ -4,11 +4,14 @@ import functools
 import importlib
 import pkgutil
 import re
+import struct
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
+
+from psbench_kernels.buffers import Padded
 
 twins = pytest.importorskip("psbench_kernels.cuda", exc_type=ImportError)
 if twins.jit.SIMULATED:
@@ -32,10 +35,6 @@ def array(dtype, *shape):
     return np.zeros(shape, dtype).view(Addressed)
 
 
-def empty(size, dtype):
-    return array(dtype, size)
-
-
 def call_every_twin(real, gap):
     keys, numbers, count = array(np.uint64, 4), array(np.int64, 4), array(np.int64, 1)
     inverse, index = array(np.int32, 4), array(np.uint64, 8, 2)
@@ -51,11 +50,8 @@ def call_every_twin(real, gap):
     for offsets, values in ((None, None), (numbers, array(np.float32, 4))):
         twins.pool(rows, inverse, offsets, values, bags)
         twins.merge(bags, inverse, offsets, values, 0.5, rows)
-    host = SimpleNamespace(xp=SimpleNamespace(empty=empty, matmul=np.matmul))
-    layer, square = twins.deepfm.FirstLayer(host, real, 1, 2), array(real, 2, 2)
-    for offsets, values in ((None, None), (numbers, array(np.float32, 4))):
-        layer.forward(rows, rows, (inverse, offsets, values), square, logits, square, logits)
-    twins.deepfm.head(square, logits, logits, logits, array(np.float32, 2), *[logits] * 4)
+    call_deepfm(real)
+    call_padding(real)
     twins.bias_relu(rows, logits)
     twins.relu_backward(rows, rows)
     twins.interact(bags, rows, logits)
@@ -66,6 +62,29 @@ def call_every_twin(real, gap):
     for width in (2, 5000):
         twins.rowwise_adagrad(rows, numbers, array(real, 4, width), 0.5, 0.1, 1e-8)
     call_cache_twins(real)
+
+
+def call_deepfm(real):
+    vector, matrix, places = array(real, 2), array(real, 2, 2), array(np.int32, 4)
+    inputs, padded = array(real, 2, 8)[:, :5], Padded(matrix, array(np.int64, 1))
+    for bags in ((places, None, None), (places, array(np.int64, 4), array(np.float32, 4))):
+        twins.deepfm.look_up(
+            padded, 0, bags, matrix, vector, inputs, matrix, vector, places, vector
+        )
+        twins.deepfm.merge(matrix, inputs, matrix, vector, matrix, 0, bags, places, padded)
+    for unit in (None, (0.5, 2.0)):
+        twins.deepfm.upper(matrix, matrix, vector, array(np.float32, 2), unit, *[vector] * 3)
+
+
+def call_padding(real):
+    rows, count, labels = array(real, 2, 2), array(np.int64, 1), array(np.float32, 2)
+    numbers, dense = Padded(array(np.int64, 2), count), array(np.float32, 2, 2)
+    twins.padding.clear(Padded(rows, count))
+    twins.padding.mark(array(np.uint8, 2), numbers)
+    twins.padding.copy(labels, labels)
+    twins.padding.stage(labels, dense, 2, (labels, dense, count))
+    twins.gather(rows, numbers, rows)
+    twins.adagrad(rows, numbers, rows, 0.5, 0.5, 0.5)
 
 
 def call_cache_twins(real):
@@ -84,7 +103,7 @@ def launches(real, gap=0):
 
     def record(kernel, grid, *args):
         parameters = []
-        found[kernel.function, compiler.flatten(args, Addressed, parameters)] = parameters
+        found[kernel.function, compiler.flatten(Addressed, args, parameters)] = parameters
 
     with mock.patch.object(Kernel, "__call__", record):
         call_every_twin(real, gap)
@@ -111,7 +130,7 @@ def ptx(function, kinds, cc):
 def test_every_kernel_is_covered():
     declared = set()
     for module in pkgutil.iter_modules(twins.__path__, "psbench_kernels.cuda."):
-        if module.name.endswith((".device", ".gpu")):
+        if module.name.endswith((".blas", ".clock", ".device", ".gpu")):
             continue  # these declare none, and need CuPy
         members = vars(importlib.import_module(module.name)).values()
         declared |= {member.function for member in members if isinstance(member, Kernel)}
@@ -136,16 +155,19 @@ def test_float32_needs_no_float64(function, kinds):
 
 @over(ALL)
 def test_parameters_are_those_that_the_code_takes(function, kinds):
-    (declared,) = re.findall(r"\.entry \w+\((.*?)\)", ptx(function, kinds, (9, 0)), re.DOTALL)
+    declared, _ = re.findall(r"\.entry \w+\((.*?)\)", ptx(function, kinds, (9, 0)), re.DOTALL)
     taken = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
     assert taken == [np.asarray(parameter).itemsize for parameter in ALL[function, kinds]]
+    assert len(struct.pack("<" + compiler.table_format(kinds), *ALL[function, kinds])) == 8 * len(
+        taken
+    )
 
 
 def test_an_array_is_passed_in_the_order_of_numbas_fields():
     from numba.cuda.descriptor import cuda_target
 
     view, parameters = array(np.float32, 6, 7)[1:, 2:5], []
-    compiler.flatten((view,), Addressed, parameters)
+    compiler.flatten(Addressed, (view,), parameters)
     values = {"nitems": [15], "itemsize": [4], "data": [view.ctypes.data]}
     values |= {"shape": [5, 3], "strides": [28, 4], "meminfo": [0], "parent": [0]}
     kind = twins.jit.cuda.types.float32[:, :]
@@ -157,4 +179,4 @@ def test_an_array_is_passed_in_the_order_of_numbas_fields():
 @pytest.mark.parametrize("arg", [np.zeros(3), 0.5, (0.5,)])
 def test_host_arrays_and_python_floats_are_refused(arg):
     with pytest.raises(TypeError, match="device arrays"):
-        compiler.flatten((arg,), Addressed, [])
+        compiler.flatten(Addressed, (arg,), [])

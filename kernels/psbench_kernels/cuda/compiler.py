@@ -14,7 +14,9 @@ from psbench_kernels.cuda.jit import cuda
 
 FROM_TABLE = "_from_table"
 
-_SCALARS: dict[type, Any] = {np.dtype(code).type: ("scalar", np.dtype(code).type) for code in "bBhHiIlLfd"}
+_SCALARS: dict[type, Any] = {
+    np.dtype(code).type: ("scalar", np.dtype(code).type) for code in "bBhHiIlLfd"
+}
 _SCALARS[int] = _SCALARS[np.int64]
 _described: dict[int, tuple[Any, Any, Any]] = {}  # by id, since most arrays come back at each step
 
