@@ -13,7 +13,7 @@ from psbench.data.batch import Batch
 from psbench.models.base import Design, Model
 from psbench.models.slots import TABLE
 from psbench.tables.backend import Buffer
-from psbench.tables.spec import PaddedRows, Params
+from psbench.tables.spec import PaddedRows, Params, Rows
 from psbench_kernels import Array
 from psbench_kernels.cuda import device, graphs, padding
 
@@ -54,7 +54,7 @@ class Replayed:
         )
 
         def work() -> tuple[Any, dict[str, Array]]:
-            own = {}
+            own: dict[str, Rows] = {}
             if rows:
                 values, inverse = map(device.widened, rows, (room, occurrences))
                 own[TABLE] = PaddedRows.of(values, inverse, count)

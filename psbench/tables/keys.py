@@ -39,7 +39,7 @@ class Deduplicator:
         self._backend = backend
         self._scratch, self._inverse = Buffer(backend, np.int32), Buffer(backend, np.int32)
         self._distinct, self._grouped = Buffer(backend, np.uint64), Buffer(backend, np.uint64)
-        self._count, self._counts = backend.xp.zeros(1, np.int64), Buffer(backend, np.int64)
+        self._count, self._counts = backend.xp.empty(1, np.int64), Buffer(backend, np.int64)
 
     def distinct(self, keys: Array) -> tuple[Array, Array]:
         """The distinct keys, and each key's place among them."""

@@ -1,6 +1,5 @@
 """Steps that are replayed as graphs, against the same steps on the NumPy reference."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -129,13 +128,13 @@ def test_an_argument_that_is_frozen_at_capture_is_noticed(cluster, driver, monke
     """The fault: the dense update keeps its first rate, or deduplication its first batch."""
     from psbench_kernels.cuda import graphs
 
-    launch, first = graphs.Queue.launch, defaultdict(dict)
+    launch, first = graphs.Queue.launch, {}
     kernel, place = {"scalar": ("_adam", -1), "array": ("_elect_firsts", 0)}[frozen]
 
     def faulty(queue, function, grid, args):
         args = list(args)
         if function.__name__ == kernel and queue.depth:
-            args[place] = first[grid].setdefault(np.shape(args[place]), args[place])
+            args[place] = first.setdefault(getattr(args[place], "shape", ()), args[place])
         launch(queue, function, grid, tuple(args))
 
     monkeypatch.setattr(graphs.Queue, "launch", faulty)

@@ -42,9 +42,16 @@ def tiny_plan(cluster, devices, **settings):
     return replace(plan, dataset=replace(plan.dataset, test=random_rows(12), resident=resident))
 
 
+def skip_on_several_gpus(cluster):
+    if len(set(cluster.everyone.allgather(usable_device().bus_id()))) > 1:
+        pytest.skip("hogwild needs its workers on one GPU")
+
+
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_every_strategy_passes_its_check_and_trains(cluster, backend, devices, name):
     plan = tiny_plan(cluster, devices)
+    if name == "hogwild":
+        skip_on_several_gpus(cluster)
     assert_passes(plan, name)
     loss = measured(plan, name).curve[-1].loss
     if STRATEGIES[name].synchronous:
@@ -69,7 +76,7 @@ def test_servers_on_the_cpu_groups_and_compression_change_nothing(cluster, devic
 
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "mlp"])
 @pytest.mark.parametrize("devices", ["staged"], indirect=True)
-def test_a_steady_step_of_single_launches_little_and_never_waits(cluster, devices, model):
+def test_a_steady_step_of_single_is_one_graph_and_never_waits(cluster, devices, model):
     if devices.kind != "cuda-sim":
         pytest.skip("only the simulator counts waits")
     stream, plan = usable_device().stream, tiny_plan(cluster, devices, model=model)
@@ -77,16 +84,16 @@ def test_a_steady_step_of_single_launches_little_and_never_waits(cluster, device
     waits, launches = [], []
 
     def batches():
-        for _ in range(4):
+        for _ in range(8):
             waits.append(stream.synchronisations)
-            launches.append(stream.launches + stream.operations)
+            launches.append(stream.launches + stream.replays + stream.products + stream.operations)
             yield plan.dataset.samples(0, 2, plan.backend)
 
     def work(strategy):
         step(strategy, {"rows": plan.backend.to_device(np.zeros(400, np.uint64))}, {})  # makes room
         train(strategy, trained, batches())
         assert waits[1] == waits[-1]
-        assert model != "deepfm" or launches[-1] - launches[-2] <= 20
+        assert launches[-1] - launches[-2] == 1
 
     meter = Meter(0, plan.backend.clock())
     run_job(placement.kind, replace(plan.job(placement, trained, seed=0), meter=meter), work)
@@ -97,11 +104,12 @@ def test_a_phase_is_charged_for_the_work_that_it_queued(cluster, devices, monkey
     if devices.kind != "cuda-sim":
         pytest.skip("only the simulator's clock can be set")
     stream, plan = usable_device().stream, tiny_plan(cluster, devices, model="logistic")
-    monkeypatch.setattr(stream, "now_s", lambda: stream.launches)  # a kernel takes a second
+    monkeypatch.setattr(stream, "now_s", lambda: stream.kernels)  # a kernel takes a second
     [tally] = measured(plan, "single").workers
     by_step = {phase: tally.wall_s[phase] / tally.pushes_sent for phase in ("compute", "update")}
-    assert by_step == pytest.approx({"compute": 2, "update": 2})  # pool, merge; and two tables
-    assert tally.wall_s["push"] == 0
+    # Two kernels stage the batch, one pools, and four merge. Two tables are updated.
+    assert by_step == pytest.approx({"compute": 7, "update": 2})
+    assert tally.wall_s["push"] == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.mpi(min_size=2)
@@ -167,6 +175,7 @@ def test_a_worker_waits_for_the_device_a_few_times_however_many_peers(cluster, d
 
 def hogwild_job(cluster, devices):
     """With two tables, so that a worker can hold a lease on one while the other has to grow."""
+    skip_on_several_gpus(cluster)
     plan = tiny_plan(cluster, devices)
     tables = [TableSpec(name=name, sparse=True, width=1, init_scale=1) for name in "ab"]
     placement = placed_or_skip(plan, STRATEGIES["hogwild"])
@@ -175,8 +184,9 @@ def hogwild_job(cluster, devices):
 
 def pull_range(strategy, start, stop):
     keys = strategy.backend.xp.arange(start, stop, dtype=np.uint64)
-    (pull := strategy.pull({"a": keys, "b": keys[::2]})).wait()
-    pull.close()
+    with strategy.backend.graph():
+        (pull := strategy.pull({"a": keys, "b": keys[::2]})).wait()
+        pull.close()
 
 
 @pytest.mark.parametrize("devices", ["staged"], indirect=True)

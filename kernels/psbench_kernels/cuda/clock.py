@@ -25,11 +25,12 @@ class Clock(Generic[Label]):
     """
 
     def __init__(self) -> None:
-        self._pending: deque[tuple[list[Label], Any]] = deque()
+        self._pending: deque[tuple[list[Label], Any, bool]] = deque()
         self._joined: list[Label] = []
         self._apart_s: dict[Label, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._last_event: Any = None
         self._last_s = 0.0
+        self._within = False  # whether the last point lay within a graph
         self._rounds = 0  # of points outside any graph
         self._flushes = -1  # of the queue at the last of those, if the next may be joined
 
@@ -37,6 +38,7 @@ class Clock(Generic[Label]):
         """Put a point behind all that was issued. Returns the points newly passed, and when."""
         queue = graphs.this_thread.queue
         self._joined.append(label)
+        touches_graph, self._within = self._within or queue.depth > 0, queue.depth > 0
         if queue.depth and queue.flushes == self._flushes and not queue.failure:
             return []
         queue.flush()
@@ -47,7 +49,7 @@ class Clock(Generic[Label]):
         event = Event() if device.SIMULATED else device.xp.cuda.get_current_stream().record()
         if self._last_event is None:
             self._last_event, self._last_s = event, time.perf_counter()
-        self._pending.append((self._joined, event))
+        self._pending.append((self._joined, event, touches_graph))
         self._joined = []
         return self._passed()
 
@@ -59,13 +61,13 @@ class Clock(Generic[Label]):
     def _passed(self) -> list[tuple[Label, float]]:
         points = []
         while self._pending and self._pending[0][1].done:
-            labels, event = self._pending.popleft()
+            labels, event, touches_graph = self._pending.popleft()
             if device.SIMULATED:
                 elapsed_s = event.at_s - self._last_event.at_s
             else:
                 elapsed_s = device.xp.cuda.get_elapsed_time(self._last_event, event) / 1000
             self._last_event = event
-            if len(labels) == 1:
+            if len(labels) == 1 and touches_graph:
                 self._apart_s[labels[0]].append(elapsed_s)
             # The least times, since the others include waits for the host.
             shares = [min(self._apart_s[label] or [0]) + 1e-12 for label in labels]

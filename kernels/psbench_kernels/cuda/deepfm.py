@@ -69,7 +69,7 @@ def _reset(owners: Array, count: Array | None, tail_grads: Array) -> None:
 
 @device_function
 def _bag_sum(
-    rows: Array, inverse: Array, offsets: Array | None, values: Array | None, bag: int, column: int
+    rows: Array, inverse: Array, offsets: Array | None, values: Array | None, bag: Any, column: Any
 ) -> Any:
     if offsets is None:
         return weighted(rows[np.uint32(inverse[bag]), column], values, bag)

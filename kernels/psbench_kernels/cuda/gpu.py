@@ -68,7 +68,7 @@ class Graph:
         table = self._layout.pack(*parameters)
         if table != self._uploaded:
             # CUDA has taken a copy of pageable memory when this returns, and does not wait.
-            self._uploaded, at = table, ctypes.cast(table, ctypes.c_void_p).value
+            self._uploaded, at = table, ctypes.c_void_p.from_buffer(ctypes.c_char_p(table)).value
             self._table.data.copy_from_host_async(at, len(table))
         self._graph.launch()
 

@@ -135,7 +135,7 @@ def merging(gradient: Callable[..., Any], adds: bool) -> Kernel:
 
         run = max((size + cuda.blockDim.y - 1) // cuda.blockDim.y, _LEAST_RUN)
         begin = np.uint32(cuda.threadIdx.y * run)
-        end = np.uint32(min(begin + run, size))
+        end: Any = np.uint32(min(begin + run, size))
         loaded = cuda.local.array(_IN_FLIGHT, out.dtype)
         start_column = cuda.blockIdx.y * cuda.blockDim.x + cuda.threadIdx.x
         for signed in range(start_column, out.shape[1], cuda.gridDim.y * cuda.blockDim.x):

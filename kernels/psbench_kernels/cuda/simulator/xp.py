@@ -39,8 +39,8 @@ def _new_array(work: Callable[[], Any]) -> "DeviceArray":
     """As in CuPy, a single number is an array too. A replay fills the same memory again."""
     with np.errstate(all="ignore"):  # what is captured may see memory that is not yet written
         memory = np.asarray(work())
-    again = stream.capture is not None
-    stream.operations += stream.submit(lambda: again and np.copyto(memory, work()))
+    refill = lambda: np.copyto(memory, work())  # noqa: E731
+    stream.operations += stream.submit(refill if stream.capture is not None else lambda: None)
     return DeviceArray(memory)
 
 
