@@ -77,14 +77,16 @@ class Bound:
 
     def edits(self) -> dict[str, torch.Tensor]:
         """The weights that were set by hand in a mere copy of the table, which is restored."""
-        edited = {}
-        for place, (parameter, view) in enumerate(zip(self.parameters, self._views, strict=False)):
+        for name, parameter, view in zip(self.names, self.parameters, self._views, strict=False):
             if parameter.data_ptr() != view.data_ptr():
-                require_alike(self.names[place], parameter, view)
+                require_alike(name, parameter, view)
                 parameter.data = view.copy_(parameter.data)
-            if self._pulled and not same_bits(view, self._pulled[place]):
-                edited[self.names[place]] = view.clone()
-                view.copy_(self._pulled[place])
+        edited = {}
+        if self._pulled and not self._all_same(self._views, self._pulled):
+            for name, view, pulled in zip(self.names, self._views, self._pulled, strict=True):
+                if not same_bits(view, pulled):
+                    edited[name] = view.clone()
+                    view.copy_(pulled)
         return edited
 
     def take(self, place: int) -> None:
@@ -95,26 +97,36 @@ class Bound:
         self.passes[place] += 1
 
     def flagged(self, used: Sequence[bool]) -> Array:
-        if self._bundle.flags:
+        if self._bundle.flags and all(used):  # a copy from the host would wait for a GPU
+            self._flat_grads[: len(used)].fill_(1)
+        elif self._bundle.flags:
             self._flat_grads[: len(used)] = torch.tensor(used)
         return self.grads
 
     def catch_up(self, on_change: Callable[[str], None]) -> tuple[list[bool], bool]:
         """Copy what is new since `take`. Returns which have a gradient, and whether any was new."""
-        used, changed = [], False
-        for place, view in enumerate(self._grad_views):
-            used.append((grad := self.parameters[place].grad) is not None)
+        grads = [None if p.grad is None else p.grad.detach().to_dense() for p in self.parameters]
+        taken = {i: grad for i, grad in enumerate(grads) if grad is not None and self.passes[i]}
+        kept = self._all_same([self._grad_views[place] for place in taken], list(taken.values()))
+        changed = False
+        for place, (view, grad) in enumerate(zip(self._grad_views, grads, strict=True)):
             if grad is None:
                 view.zero_()
-            elif self.passes[place] and same_bits(view, grad := grad.detach().to_dense()):
+            elif place in taken and (kept or same_bits(view, grad)):
                 continue
             else:
-                if self.passes[place] and not is_rescaled(view, grad):
+                if place in taken and not is_rescaled(view, grad):
                     on_change(self.names[place])
-                view.copy_(grad.detach().to_dense())
+                view.copy_(grad)
             changed = True
         self.passes = [0] * len(self.names)
-        return used, changed
+        return [grad is not None for grad in grads], changed
+
+    def _all_same(self, firsts: Sequence[torch.Tensor], seconds: Sequence[torch.Tensor]) -> bool:
+        """Each answer makes the host wait for a GPU, so there all are compared at once."""
+        if self._backend.on_host or len(firsts) < 2:
+            return all(map(same_bits, firsts, seconds))
+        return same_bits(*(torch.cat([own.ravel() for own in side]) for side in (firsts, seconds)))
 
     def _of(self, flat: Array) -> list[torch.Tensor]:
         return [as_tensor(self._backend, view) for view in self._bundle.views(flat).values()]

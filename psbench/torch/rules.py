@@ -45,7 +45,12 @@ ELEMENTWISE = (
 
 def as_tensor(backend: Backend, array: Array) -> torch.Tensor:
     """The same memory."""
-    return torch.from_numpy(array) if backend.on_host else from_dlpack(backend.lend(array))
+    if backend.on_host:
+        return torch.from_numpy(array)
+    if not array.size:  # PyTorch would look in vain for the device of a null pointer
+        one = from_dlpack(backend.lend(backend.xp.empty(1, array.dtype)))
+        return one.new_empty(array.shape)
+    return from_dlpack(backend.lend(array))
 
 
 def matching_rule(optimizer: torch.optim.Optimizer, group: ParamGroup) -> Optimizer | str:
@@ -156,6 +161,8 @@ class OwnOptimizer:
         for place, (name, view) in enumerate(self._views(grads).items()):
             self._tensors[name].grad = view if not flags or flags[place] else None
         for optimizer in self._optimizers.values():
+            if isinstance(optimizer, torch.optim.Adagrad):
+                self._start_sums(optimizer)
             optimizer.step()
 
     def state(self) -> dict[str, Array]:
@@ -175,6 +182,16 @@ class OwnOptimizer:
                 on_host = slot == "step" and not (group.get("fused") or group.get("capturable"))
                 device = "cpu" if on_host else tensor.device
                 self._state[tensor][slot] = torch.tensor(value, device=device)
+
+    def _start_sums(self, adagrad: torch.optim.Adagrad) -> None:
+        """PyTorch 2.11 makes Adagrad's state only in its constructor, which a copy has skipped."""
+        start = adagrad.defaults["initial_accumulator_value"]
+        for group in adagrad.param_groups:
+            if new := [own for own in group["params"] if not self._state.get(own)]:
+                made = torch.optim.Adagrad(
+                    new, initial_accumulator_value=start, fused=group["fused"]
+                )
+                self._state.update(made.state)
 
     def _group_of(self, name: str) -> ParamGroup:
         own = self._tensors[name]

@@ -1,5 +1,7 @@
 """Parameters on a GPU. In the simulator, tensors on the host stand for them."""
 
+from unittest import mock
+
 import pytest
 
 from backends.cuda_twins import usable_device
@@ -11,16 +13,22 @@ torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.mpi, pytest.mark.cuda]
 
 
-@pytest.mark.parametrize("strategy", ["allreduce", "ps-sync"])
-def test_parameters_on_a_gpu_equal_one_process(cluster, strategy):
+@pytest.fixture
+def gpu():
+    """Its name for PyTorch, and the wrapper's keywords."""
     from numba import config
-
-    from psbench.torch import DistributedOptimizer
 
     usable_device()
     if not (config.ENABLE_CUDASIM or torch.cuda.is_available()):
         pytest.skip("this PyTorch has no CUDA")
-    device, keywords = ("cpu", {"device": "cuda-sim"}) if config.ENABLE_CUDASIM else ("cuda", {})
+    return ("cpu", {"device": "cuda-sim"}) if config.ENABLE_CUDASIM else ("cuda", {})
+
+
+@pytest.mark.parametrize("strategy", ["allreduce", "ps-sync"])
+def test_parameters_on_a_gpu_equal_one_process(cluster, gpu, strategy):
+    from psbench.torch import DistributedOptimizer
+
+    device, keywords = gpu
 
     def trained(wrap):
         torch.manual_seed(0)
@@ -38,6 +46,50 @@ def test_parameters_on_a_gpu_equal_one_process(cluster, strategy):
     ours = on_workers(
         trained,
         lambda plain, model: DistributedOptimizer(plain, model, strategy=strategy, **keywords),
+    )
+    if ours:
+        torch.testing.assert_close(ours, trained(lambda plain, _: plain))
+
+
+@pytest.mark.parametrize("strategy", ["allreduce", "ps-sync"])
+def test_more_parameters_make_the_host_wait_no_more_often(cluster, gpu, strategy):
+    from psbench.torch import DistributedOptimizer, dense
+
+    device, keywords = gpu
+
+    def comparisons(layers):
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers))).to(device)
+        plain = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = DistributedOptimizer(plain, model, strategy=strategy, servers=1, **keywords)
+        with mock.patch.object(dense, "same_bits", wraps=dense.same_bits) as compare:
+            model(torch.ones(1, 2, device=device)).sum().backward()
+            optimizer.step()
+        optimizer.close()
+        return compare.call_count
+
+    few, many = on_workers(comparisons, 1), on_workers(comparisons, 6)
+    assert few is None or 0 < few == many <= 2
+
+
+def test_an_edit_of_one_weight_and_of_one_gradient_is_still_seen(cluster, gpu):
+    from psbench.torch import DistributedOptimizer
+
+    device, keywords = gpu
+
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)).to(device)
+        optimizer = wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+        model[0].bias.data[1] = 3
+        model(torch.ones(1, 2, device=device)).sum().backward()
+        model[1].weight.grad.data *= 2
+        optimizer.step()
+        getattr(optimizer, "close", tuple)()
+        return model.state_dict()
+
+    ours = on_workers(
+        trained,
+        lambda plain, model: DistributedOptimizer(plain, model, strategy="ps-sync", **keywords),
     )
     if ours:
         torch.testing.assert_close(ours, trained(lambda plain, _: plain))
