@@ -310,6 +310,7 @@ class Record(_JsonFile):
     own_optimizer: bool = False  # whether the model brought one, in place of the config's
     tables: list[TableFacts] = field(default_factory=list)  # once complete
     simulation_error: SimulationError | None = None  # if any of its figures is simulated
+    graph_failure: str | None = None  # why some rank could not capture a CUDA graph
 
     @property
     def raced(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from psbench import machine
 from psbench.cluster.devices import Devices, choose_devices, nccl_obstacle
+from psbench.cluster.gpu import replays_right
 from psbench.cluster.launch import library_name
 from psbench.cluster.meter import Meter
 from psbench.cluster.topology import Cluster, RoleOptions, with_servers
@@ -84,6 +85,7 @@ def _gpus(cluster: Cluster, devices: Devices) -> Iterator[Finding]:
     remedy = "For NCCL, give each rank a GPU of its own." if shared else ""
     yield Finding("collectives", "NCCL" if devices.nccl else "MPI", remedy)
     yield _ipc(cluster, devices)
+    yield _graphs(cluster, devices)
 
 
 def _nccl(cluster: Cluster, devices: Devices) -> Finding:
@@ -116,6 +118,20 @@ def _ipc(cluster: Cluster, devices: Devices) -> Finding:
     if problem := next(filter(None, cluster.everyone.allgather(problem)), None):
         return Finding("CUDA IPC", "does not work", f"hogwild cannot run: {problem}.")
     return Finding("CUDA IPC", "works between the ranks of a GPU")
+
+
+def _graphs(cluster: Cluster, devices: Devices) -> Finding:
+    """Each rank with a GPU captures one, and replays it twice."""
+    right = cluster.rank not in devices.gpu_of or replays_right()
+    own = [right, devices.backend(cluster.rank).graph_failure()]
+    rights, failures = zip(*cluster.everyone.allgather(own), strict=True)
+    if not all(rights):
+        remedy = "Training would be wrong too. Update the NVIDIA driver, or use --device cpu."
+        return Finding("CUDA graphs", "a replay gives wrong values", remedy, fatal=True)
+    if failure := next(filter(None, failures), None):
+        remedy = f"Capture fails ({failure}), so kernels are launched one by one, which is slower."
+        return Finding("CUDA graphs", "do not work", f"{remedy} Update the NVIDIA driver.")
+    return Finding("CUDA graphs", "a capture and its replays work")
 
 
 def _messages(cluster: Cluster, settings: RoleOptions, devices: Devices) -> Finding:

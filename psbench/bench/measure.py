@@ -46,6 +46,7 @@ class Measurement:
     threads: int  # the first worker's
     straggling_s: float  # by which the slowest worker's compute held up the mean worker
     timelines: list[Array]  # on the first rank, if traced: each rank's rows of phase, start, end
+    graph_failure: str | None  # why some rank could not capture a CUDA graph
 
     @property
     def seconds(self) -> float:
@@ -163,8 +164,9 @@ def measure(
         steady_per_s,
         finite,
         shortage,
+        placement.backend.graph_failure(),
     ]
-    curves, tallies, peaks, reals_s, threads, steadies, finites, shortages = zip(
+    curves, tallies, peaks, reals_s, threads, steadies, finites, shortages, failures = zip(
         *plan.cluster.everyone.allgather(own), strict=True
     )
     if any(shortages):
@@ -182,6 +184,7 @@ def measure(
         timelines=cluster.everyone.gather(_timeline(meter, bool(cluster.simulated)))
         if most_spans
         else [],
+        graph_failure=next(filter(None, failures), None),
         diverged=not all(finites)
         or any(point["loss"] is None for point in curves[roles.workers[0]]),
     )

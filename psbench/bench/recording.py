@@ -79,6 +79,8 @@ def record_of(
             samples = results[at].samples or settings.samples  # in a race, as many as it needed
             lines = recipe(entry.plan(plan).but(samples=samples), entry.placement)
             results[at] = replace(results[at], recipe=lines)
+    failures = (run.graph_failure for entry in entries for run in entry.measurements)
+    graph_failure = next(filter(None, failures), None)
     return Record(
         started=started.isoformat(timespec="seconds"),
         complete=complete,
@@ -100,11 +102,13 @@ def record_of(
         elapsed_s=max(elapsed_s, 0),
         own_optimizer=bool(plan.task and plan.task.optimizer),
         warnings=caveats(plan, results)
+        + _of_graphs(graph_failure)
         + _of_the_budget(plan, entries, elapsed_s)
         + _of_simulations(plan, entries),
         simulation_error=measured_error()
         if cluster.simulated or any(entry.core_each for entry in entries)
         else None,
+        graph_failure=graph_failure,
         results=results,
         tables=table_facts(plan) if complete and any(entry.runs for entry in entries) else [],
     )
@@ -198,6 +202,15 @@ def _of_the_gpus(plan: RunPlan) -> list[str]:
         "Use fewer rows.": plan.copies_batches,
     }
     return devices.warnings + [weakness for weakness, applies in weaknesses.items() if applies]
+
+
+def _of_graphs(failure: str | None) -> list[str]:
+    if not failure:
+        return []
+    return [
+        f"A CUDA graph could not be captured ({failure}), so from then on kernels were launched "
+        "one by one, which gives the same results more slowly."
+    ]
 
 
 def _of_the_data(plan: RunPlan) -> list[str]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from psbench import machine
 from psbench.errors import PsbenchError, gist
 
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # the driver's codes
+_ONES, _BIASES = [[1, 1], [1, 1]], [[1, 2], [5, 7]]
 
 
 class GpuError(PsbenchError):
@@ -97,10 +99,29 @@ def _compute() -> None:
     """CuPy's compiler, cuBLAS and Numba's compiler are each loaded only when first used."""
     from psbench.tables.gpu import GpuBackend
 
+    if not hasattr(np, "row_stack"):  # a cached kernel would hide that none can be compiled
+        importlib.import_module("numba.cuda.np.arrayobj")
     backend = GpuBackend()
     ones = backend.xp.ones((2, 2), np.float32)
     backend.kernels.bias_relu(backend.matmul(ones, ones, ones + ones), ones[0])
     backend.synchronize()
+
+
+def replays_right() -> bool:
+    """Try a graph as a step has it: a recorded product, then a kernel whose arguments change."""
+    from psbench.tables.gpu import GpuBackend
+    from psbench_kernels.cuda import graphs
+
+    backend, recording = GpuBackend(), graphs.Recording()
+    ones, biases = (backend.to_device(np.array(own, np.float32)) for own in (_ONES, _BIASES))
+    multiply = partial(backend.matmul, ones, ones, ones.copy())
+    product, seen = multiply(), []
+    for row in range(len(_BIASES)):
+        with backend.graph():
+            graphs.this_thread.queue.replay(recording, multiply)
+            backend.kernels.bias_relu(product, biases[row])
+        seen.append((backend.to_host(product)[0] - len(_ONES)).tolist())
+    return seen == _BIASES
 
 
 def _explained(error: BaseException, driver: Driver) -> str:

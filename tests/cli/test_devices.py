@@ -185,6 +185,51 @@ def test_doctor_tries_ipc(tmp_path, change, expected):
     assert re.search(f"CUDA IPC {expected}", " ".join(done.stdout.split()))
 
 
+def with_graphs(tmp_path, change):
+    """Two ranks, of which the second has had this change made to its graphs."""
+    prelude = f"""
+        import os
+        from unittest import mock
+        from psbench_kernels.cuda.simulator.launch import Graph
+
+        if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+            {change}
+    """
+    return started_after(tmp_path, prelude) | {"ranks": 2, "env": SIMULATOR}
+
+
+NO_CAPTURE = "Graph.__init__ = mock.Mock(side_effect=RuntimeError('refused'))"
+FROZEN_ARGUMENTS = (
+    "Graph.replay = lambda g, new, real=Graph.replay: real(g, vars(g).setdefault('old', new))"
+)
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("change", "expected", "fatal"),
+    [
+        ("pass", "a capture and its replays work", False),
+        (NO_CAPTURE, "do not work -> Capture fails (RuntimeError: refused)", False),
+        (FROZEN_ARGUMENTS, "a replay gives wrong values", True),
+    ],
+)
+def test_doctor_tries_a_graph(tmp_path, change, expected, fatal):
+    done = launch("doctor", "--device", "cuda", **with_graphs(tmp_path, change))
+    assert f"CUDA graphs {expected}" in " ".join(done.stdout.split())
+    assert bool(done.returncode) == fatal
+
+
+@needs_simulator
+def test_where_a_capture_fails_the_run_goes_on_and_its_record_says_so(tmp_path):
+    flags = *small_run(tmp_path), "--device", "cuda", "--strategies", "allreduce", "--repeats", 1
+    done = launch(*flags, "--out", "r.json", **with_graphs(tmp_path, NO_CAPTURE))
+    assert done.returncode == 0, done.stderr
+    record = strict_json(tmp_path / "r.json")
+    assert record["graph_failure"] == "RuntimeError: refused"
+    assert record["results"][0]["check"]["passed"]
+    assert "Warning: A CUDA graph could not be captured (RuntimeError: refused)" in done.stderr
+
+
 @needs_simulator
 @pytest.mark.parametrize("aware", ["auto", "on"])
 def test_a_simulated_run_says_what_it_was(tmp_path, aware):
@@ -210,6 +255,7 @@ def test_a_simulated_run_says_what_it_was(tmp_path, aware):
         aware == "on",
     )
     assert [result["device"] for result in record["results"]] == ["cuda-sim"] * 3
+    assert record["graph_failure"] is None
     assert ("staged through the host" in done.stderr) == (aware == "auto")
     assert ("--cuda-aware on, but" in done.stderr) == (aware == "on")
     assert "(heter) are understated" in " ".join(done.stdout.split())

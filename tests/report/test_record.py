@@ -11,6 +11,7 @@ def test_the_first_schema_is_read_and_survives_writing(tmp_path):
     record = Record.read(RECORD_1)
     assert record.results[1].repeats[2].curve[-1].samples == 393_216
     assert (record.cluster.network, record.sweep, record.results[3].tuning) == (None, None, [])
+    assert record.graph_failure is None
     record.write(tmp_path / "again.json")
     assert Record.read(tmp_path / "again.json") == record
 
