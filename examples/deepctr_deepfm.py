@@ -19,7 +19,9 @@ import psbench.torch
 def build(shape: psbench.DataShape) -> tuple[DeepFM, torch.optim.Optimizer]:
     columns = [SparseFeat(f"C{n}", size, 16) for n, size in enumerate(shape.vocabulary_sizes)]
     columns += [DenseFeat(f"I{n}") for n in range(shape.dense_features)]
-    model = DeepFM(columns, columns, dnn_hidden_units=(64, 32), dnn_dropout=0.1)
+    model = DeepFM(
+        columns, columns, dnn_hidden_units=(64, 32), dnn_dropout=0.1, device=shape.device
+    )
     return model, torch.optim.Adagrad(model.parameters(), lr=0.02)
 
 

@@ -35,13 +35,13 @@ class TwoTowers(nn.Module):
         slots = self.features(batch.keys, batch.offsets).view(len(ids), -1, WIDTH)
         items = self.items(ids)
         if self.training:
-            negatives = torch.randint(self.items.num_embeddings, (NEGATIVES,))
+            negatives = torch.randint(self.items.num_embeddings, (NEGATIVES,), device=ids.device)
             items = torch.cat([items, self.items(negatives)])
         return self.query(slots[:, self.query_slots].sum(dim=1)) @ items.T
 
 
 def loss(scores: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-    return nn.functional.cross_entropy(scores, torch.arange(len(scores)))
+    return nn.functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
 
 def rank(scores: np.ndarray, _: np.ndarray) -> float:

@@ -3,8 +3,10 @@
 import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +15,11 @@ import numpy as np
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from psbench.cluster.devices import Devices
 from psbench.data import batch as data
 from psbench.data.objectives import Number
 from psbench.data.vocabulary import Vocabulary
-from psbench.errors import CannotRunError, InputError
+from psbench.errors import CannotRunError, InputError, gist
 from psbench.library.seating import seated
 from psbench.library.worker import Worker
 from psbench.models import task
@@ -25,7 +28,7 @@ from psbench.models.slots import Slots
 from psbench.runtime.bundles import Bundle, Tensor, bundled
 from psbench.runtime.placement import Placement, required
 from psbench.strategies.base import Strategy
-from psbench.tables.backend import cpu_backend
+from psbench.tables.backend import Backend, cpu_backend
 from psbench.tables.optimizers import Step
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
@@ -61,6 +64,15 @@ class Structure:
     def tree(self, leaves: Mapping[str, Any]) -> Any:
         return self._tree.unflatten(leaves[name] for name in self.leaves)
 
+    def whole(self, some: Mapping[str, Any]) -> Any:
+        """With a single zero for each of the other leaves."""
+        return self.tree(
+            {
+                name: jnp.asarray(some[name] if name in some else np.zeros((1,) * t.ndim), t.dtype)
+                for name, t in self.leaves.items()
+            }
+        )
+
     def copied(self, arrays: Mapping[str, Array]) -> Any:
         """JAX takes arrays to be immutable, and a table is not."""
         return self.tree(
@@ -94,25 +106,69 @@ def dependencies(
         needed |= inputs.intersection(slots)
 
 
+class Bridge:
+    """Calls JAX's functions on a backend's arrays, and returns that backend's arrays.
+
+    On a GPU, JAX has a queue of its own, and wants inputs that are aligned and never change. So
+    each side gets copies, which stay on the GPU, and waits until the other is done.
+    """
+
+    def __init__(self, backend: Backend, devices: Devices) -> None:
+        self.backend, self._devices = backend, devices
+
+    def placed(self) -> AbstractContextManager[object]:
+        """A rank that has a GPU may still have a role on the host."""
+        aside = self.backend.on_host and self._devices.gpu_of
+        return jax.default_device("cpu") if aside else nullcontext()
+
+    def call(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        if self.backend.on_host:
+            with self.placed():
+                return jax.tree.map(np.array, function(*arrays))
+        lent = jax.tree.map(self._lent, arrays)
+        results = jax.block_until_ready(function(*lent))
+        self._devices.enter()  # JAX leaves current the GPU that it last touched
+        copies = jax.tree.map(self._copied, results)
+        self.backend.synchronize()
+        return copies
+
+    def _lent(self, array: Array) -> Any:
+        if not array.size:  # it has no address to share
+            return np.empty(array.shape, array.dtype)
+        return jnp.from_dlpack(self.backend.lend(array.copy()))
+
+    def _copied(self, result: jax.Array) -> Array:
+        if not result.size:
+            return self.backend.xp.empty(result.shape, result.dtype)
+        return self.backend.borrow(result).copy()
+
+
 class OwnOptimizer:
     """It sees the whole tree, for masks and labels, but others' leaves as single zeros."""
 
     def __init__(
-        self, optimizer: Any, structure: Structure, bundle: Bundle, weights: Array
+        self,
+        optimizer: Any,
+        structure: Structure,
+        placement: Placement,
+        bundle: Bundle,
+        weights: Array,
     ) -> None:
         self._optimizer, self._structure, self._bundle = optimizer, structure, bundle
-        self._weights = bundle.views(weights)
-        self._slots = dependencies(optimizer, structure, self._weights)[1]
+        self._weights = weights
+        backend = cpu_backend() if isinstance(weights, np.ndarray) else placement.backend
+        self._bridge = Bridge(backend, placement.devices)
+        self._slots = dependencies(optimizer, structure, bundle.views(weights))[1]
         self._state: Any = None  # made at first use, when the weights have come
-        self._step = jax.jit(self._stepped, donate_argnums=4)
 
     def update(self, grads: Array, scale: float, step: Step) -> None:
-        own = self._bundle.views(grads)
-        fresh, self._state = jax.block_until_ready(
-            self._step(self._weights, own, scale, step.lr_scale, self._current())
-        )
-        for name, view in self._weights.items():
-            view[...] = fresh[name]
+        static, state = (self._optimizer.update, self._structure, self._bundle), self._current()
+
+        def stepped(weights: Any, grads: Any) -> Any:
+            fresh, self._state = _stepped(*static, weights, grads, scale, step.lr_scale, state)
+            return fresh
+
+        self._weights[:] = self._bridge.call(stepped, self._weights, grads)
 
     def state(self) -> dict[str, Array]:
         slots = named(self._current(), "state").items()
@@ -121,32 +177,49 @@ class OwnOptimizer:
     def load(self, state: Mapping[str, Array]) -> None:
         self._state = None
         slots = named(self._current(), "state")
-        leaves = [
-            _like(v, state[s]) if s in self._slots and s in state else v for s, v in slots.items()
-        ]
+        with self._bridge.placed():
+            leaves = [
+                _like(leaf, state[slot]) if slot in self._slots and slot in state else leaf
+                for slot, leaf in slots.items()
+            ]
         self._state = jax.tree.structure(self._state).unflatten(leaves)
 
     def _current(self) -> Any:
         if self._state is None:
-            # Copies: the state is donated, so it must share memory with nothing.
-            self._state = jax.tree.map(jnp.copy, self._optimizer.init(self._whole(self._weights)))
+            own = self._bundle.views(self._bridge.backend.to_host(self._weights))
+            with self._bridge.placed():
+                state = self._optimizer.init(self._structure.whole(own))
+                # Copies: the state is donated, so it must share memory with nothing.
+                self._state = jax.block_until_ready(jax.tree.map(jnp.copy, state))
         return self._state
 
-    def _whole(self, own: Mapping[str, Any]) -> Any:
-        return self._structure.tree(
-            {
-                name: jnp.asarray(own[name] if name in own else np.zeros((1,) * t.ndim), t.dtype)
-                for name, t in self._structure.leaves.items()
-            }
-        )
 
-    def _stepped(
-        self, weights: Any, grads: Any, scale: float, lr_scale: float, state: Any
-    ) -> tuple[Any, Any]:
-        params, mean = self._whole(weights), self._whole({n: g * scale for n, g in grads.items()})
-        updates, state = self._optimizer.update(mean, state, params)
-        fresh = named(optax.apply_updates(params, jax.tree.map(lambda u: u * lr_scale, updates)))
-        return {name: fresh[name] for name in weights}, state
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=7)
+def _stepped(
+    update: Callable[..., Any],
+    structure: Structure,
+    bundle: Bundle,
+    weights: Any,
+    grads: Any,
+    scale: float,
+    lr_scale: float,
+    state: Any,
+) -> tuple[Any, Any]:
+    """It belongs to no instance, or each training would compile it again on the clock."""
+    params, mean = (structure.whole(bundle.views(flat)) for flat in (weights, grads * scale))
+    updates, state = update(mean, state, params)
+    fresh = optax.apply_updates(params, jax.tree.map(lambda own: own * lr_scale, updates))
+    return _packed(bundle, named(fresh)), state
+
+
+def _packed(bundle: Bundle, leaves: Mapping[str, Any]) -> jax.Array:
+    """As `Bundle.packed`, under jit: one array crosses the bridge faster than many."""
+    dtype = bundle.tensors[0].dtype
+    parts = [jnp.zeros(bundle.flags, dtype)]
+    for tensor, (start, stop) in zip(bundle.tensors, pairwise(bundle.starts), strict=True):
+        flat = leaves[tensor.name].ravel().astype(dtype)
+        parts.append(jnp.pad(flat, (0, stop - start - tensor.size)))
+    return jnp.concatenate(parts)
 
 
 def _portable(leaf: Any) -> Array:
@@ -178,7 +251,8 @@ def _tables(
                 "the optimizer looks at all parameters at once, so one server holds them all.",
                 stacklevel=3,
             )
-    return bundles, [bundle.spec(partial(OwnOptimizer, optimizer, structure)) for bundle in bundles]
+    own_optimizer = partial(OwnOptimizer, optimizer, structure, placement)
+    return bundles, [bundle.spec(own_optimizer) for bundle in bundles]
 
 
 def _views(bundles: Sequence[Bundle], tables: Mapping[str, Array]) -> dict[str, Array]:
@@ -250,8 +324,29 @@ class Task(task.Task):
 
     _wrapping = "psbench.jax.DistributedOptimizer(optimizer, params, {})"
 
-    def _model(self, example: data.Batch, vocabulary: Vocabulary, checking: bool) -> "_Model":
-        return _Model(self, example)
+    def _use(self, gpu: int | None) -> str | None:
+        try:
+            devices = jax.local_devices(backend="cpu" if gpu is None else "cuda")
+        except RuntimeError as error:
+            if gpu is None:  # JAX_PLATFORMS leaves it no choice
+                return None
+            return f'JAX cannot start CUDA ({gist(error)}). Install "jax[cuda13]" or "jax[cuda12]"'
+        own = [device for device in devices if gpu is None or device.local_hardware_id == gpu]
+        if not own:
+            return f"JAX does not see GPU {gpu}. Let it see all, or use CUDA_VISIBLE_DEVICES"
+        jax.config.update("jax_default_device", own[0])
+        self._learned["on a GPU"] = gpu is not None
+        return None
+
+    def _exactly(self) -> AbstractContextManager[object]:
+        """By default JAX rounds a GPU's factors to 10 bits, each process in its own way."""
+        on_gpu = self._learned["on a GPU"]
+        return jax.default_matmul_precision("highest") if on_gpu else nullcontext()
+
+    def _model(
+        self, example: data.Batch, vocabulary: Vocabulary, backend: Backend, checking: bool
+    ) -> "_Model":
+        return _Model(self, example, backend)
 
     def _own_loss(self, outputs: Array, targets: Array) -> float:
         return float(self._loss(outputs, targets))
@@ -270,39 +365,50 @@ class Task(task.Task):
     def _structure(self) -> Structure:
         return Structure(self.params)
 
+    def _applied(self, leaves: Any, embeddings: Any, inputs: Any) -> Any:
+        arguments = inputs if self.train is not None else [Batch(inputs[0], embeddings)]
+        return self.apply(self._structure.tree(leaves), *arguments)
+
     @cached_property
     def _outputs(self) -> Callable[..., Any]:
-        def outputs(leaves: Any, embeddings: Any, inputs: Any) -> Any:
-            arguments = inputs if self.train is not None else [Batch(inputs[0], embeddings)]
-            return self.apply(self._structure.tree(leaves), *arguments)
+        def outputs(bundles: Sequence[Bundle], dense: Any, embeddings: Any, inputs: Any) -> Any:
+            return self._applied(_views(bundles, dense), embeddings, inputs).astype(np.float32)
 
-        return jax.jit(outputs)
+        return jax.jit(outputs, static_argnums=0)
 
     @cached_property
     def _gradients(self) -> Callable[..., Any]:
-        def loss(leaves: Any, embeddings: Any, inputs: Any, targets: Any, shares: Any) -> Any:
-            outputs = self._outputs(leaves, embeddings, inputs)
-            return jax.vmap(self._loss)(outputs[:, None], targets[:, None]) @ shares
+        def loss(leaves: Any, embeddings: Any, inputs: Any, targets: Any, rows: int) -> Any:
+            outputs = self._applied(leaves, embeddings, inputs)
+            each = jax.vmap(self._loss)(outputs[:, None], targets[:, None])
+            return (each * (jnp.arange(len(each)) < rows)).sum() / rows
 
-        return jax.jit(jax.value_and_grad(loss, argnums=(0, 1)))
+        def gradients(bundles: Sequence[Bundle], rows: int, dense: Any, *by_row: Any) -> Any:
+            """Of the mean over the first `rows`; the others are padding."""
+            differentiated = jax.value_and_grad(loss, argnums=(0, 1))
+            mean, (leaves, embedded) = differentiated(_views(bundles, dense), *by_row, rows)
+            packed = {bundle.name: _packed(bundle, leaves) for bundle in bundles}
+            return mean.astype(np.float32), packed, embedded
+
+        return jax.jit(gradients, static_argnums=0)
 
 
 class _Model:
-    def __init__(self, owner: Task, example: data.Batch) -> None:
-        self._task, self._most_rows = owner, 0
-        self._slots = Slots(Design(example, cpu_backend(), "float32", owner.width), linear=False)
+    def __init__(self, owner: Task, example: data.Batch, backend: Backend) -> None:
+        self._task, self._backend, self._most_rows = owner, backend, 0
+        self._slots = Slots(Design(example, backend, "float32", owner.width), linear=False)
         self.tables = list(self._slots.tables)
         self.registered: dict[str, Any] = {}
 
     def arrange(self, placement: Placement, lr_factor: float) -> dict[str, Any]:
         optimizer, structure = self._task.optimizer, self._task._structure
         if optimizer:
-            self.bundles, dense = _tables(optimizer, structure, placement, "float32")
+            bundles, dense = _tables(optimizer, structure, placement, "float32")
         else:
-            self.bundles = bundled(structure.tensors("float32"), 1)
-            dense = [bundle.plain_spec() for bundle in self.bundles]
-        self.tables = [*dense, *self._slots.tables]
-        self._grads = {bundle.name: bundle.zeros() for bundle in self.bundles}
+            bundles = bundled(structure.tensors("float32"), 1)
+            dense = [bundle.plain_spec() for bundle in bundles]
+        self.bundles, self.tables = tuple(bundles), [*dense, *self._slots.tables]
+        self._bridge = Bridge(self._backend, placement.devices)
         return {}
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
@@ -312,27 +418,27 @@ class _Model:
         return self._slots.keys(batch)
 
     def logits(self, params: Params, batch: data.Batch) -> Array:
-        return np.asarray(self._task._outputs(*self._arguments(params, batch)))
+        outputs = partial(self._task._outputs, self.bundles)
+        return self._bridge.call(outputs, params.dense, *self._arguments(params, batch))
 
     def gradients(self, params: Params, batch: data.Batch) -> tuple[Array, dict[str, Array]]:
+        xp = self._backend.xp
         if not (rows := len(batch)):
-            return np.zeros(()), {}
+            return xp.zeros(()), {}
         # Each new shape would be compiled on the clock, so a short batch is padded.
         self._most_rows = most = max(self._most_rows, rows)
-        leaves, *by_row = *self._arguments(params, batch), batch.labels
+        by_row = [*self._arguments(params, batch), batch.labels]
         if rows < most:
-            by_row = jax.tree.map(lambda part: part[np.arange(most) % rows], by_row)
-        shares = ((np.arange(most) < rows) / rows).astype(np.float32)
-        loss, (dense, embedded) = self._task._gradients(leaves, *by_row, shares)
-        for name, view in _views(self.bundles, self._grads).items():
-            view[...] = dense[name]
-        sparse = self._slots.backward(params, batch, np.array(embedded)[:rows], shares)
-        return np.asarray(loss), self._grads | sparse
+            by_row = jax.tree.map(lambda part: part[xp.arange(most) % rows], by_row)
+        gradients = partial(self._task._gradients, self.bundles, rows)
+        loss, dense, embedded = self._bridge.call(gradients, params.dense, *by_row)
+        return loss, dense | self._slots.backward(params, batch, embedded[:rows], xp.empty(0))
 
-    def _arguments(self, params: Params, batch: data.Batch) -> tuple[Any, Array, list[Array]]:
-        embeddings = np.empty((len(batch), self._slots.count, self._slots.width), np.float32)
-        features = np.empty(batch.dense.shape, np.float32)
-        self._slots.forward(params, batch, embeddings, features, np.empty(0))
+    def _arguments(self, params: Params, batch: data.Batch) -> tuple[Array, list[Array]]:
+        xp = self._backend.xp
+        embeddings = xp.empty((len(batch), self._slots.count, self._slots.width), np.float32)
+        features = xp.empty(batch.dense.shape, np.float32)
+        self._slots.forward(params, batch, embeddings, features, xp.empty(0))
         inputs = batch.inputs if isinstance(batch, task.OwnRows) else [features]
         inputs = [p.astype(np.float32, copy=False) if p.dtype.kind == "f" else p for p in inputs]
-        return _views(self.bundles, params.dense), embeddings, inputs
+        return embeddings, inputs

@@ -87,7 +87,8 @@ def _held_bytes(placement: Placement, job: Job, sizes: dict[str, float]) -> floa
 
 def table_facts(plan: RunPlan) -> list[TableFacts]:
     """Collective. Only the first rank gets them."""
-    plan = replace(plan, checking=True, backend=cpu_backend(), devices=Devices())
+    backend = plan.backend if plan.task else cpu_backend()  # a user's model must run to show keys
+    plan = replace(plan, checking=True, backend=backend, devices=Devices())
     plan = plan.but(compress=None, server_device="auto")
     placement = plan.place("single", _Spy)
     return plan.cluster.everyone.on_first(partial(_table_facts, plan, placement)) or []
@@ -102,11 +103,11 @@ class _Spy(Single):
         yield from self._seen
 
     def start_pull(self, pull: Pull) -> None:
-        self._seen += [(name, keys.copy()) for name, keys in pull.keys.items()]
+        self._seen += [(name, self.backend.to_host(own).copy()) for name, own in pull.keys.items()]
 
 
 def _table_facts(plan: RunPlan, placement: Placement) -> list[TableFacts]:
-    model, rows = plan.model(cpu_backend()), plan.dataset.train
+    model, rows = plan.model(), plan.dataset.train
     job = replace(plan.job(placement, model, plan.settings.seed), initial_rows=None)
     rows = rows.slice(0, min(len(rows), _MOST_SPIED_ROWS if plan.task else _MOST_ROWS))
     stops = sorted({2**power for power in range(len(rows).bit_length())} | {len(rows)})

@@ -16,7 +16,7 @@ def recipe(plan: RunPlan, placement: Placement) -> list[str]:
     chosen = {name: own for name, own in plan.settings.flat().items() if name in defaults}
     chosen["validation_rows"] = None
     if plan.task and plan.task._lr is not None:
-        chosen |= dict.fromkeys(("optimizer", "sparse_optimizer", "sparse_lr", "device"))
+        chosen |= dict.fromkeys(("optimizer", "sparse_optimizer", "sparse_lr"))
     chosen |= {name: None for name in FLAGS if name not in declared(placement.kind)}
     own_options = {n: v for n, v in placement.options.items() if v is not None}
     chosen["strategy_options"] = (

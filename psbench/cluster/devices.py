@@ -71,6 +71,11 @@ class Devices:
             gpu_device().use_device(self.number)
 
     @property
+    def real_number(self) -> int | None:
+        """For PyTorch and JAX. In the simulator, their arrays on the host stand for a GPU's."""
+        return self.number if self.kind == "cuda" else None
+
+    @property
     def gpus(self) -> int:
         return len(set(self.gpu_of.values()))
 

@@ -1,11 +1,12 @@
 """Keys as small whole numbers, for models whose tables have a fixed size."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from psbench.data.batch import Batch
+from psbench.tables.backend import Backend
 from psbench_kernels import Array
 from psbench_kernels.hashing import mix
 
@@ -30,6 +31,7 @@ class Vocabulary:
     def __init__(self, rows: Batch, tables: Sequence[int] = ()) -> None:
         self._rows, self._tables = rows, np.array(tables or range(rows.slots), np.int64)
         self._known: _Known | None = None
+        self._on_gpu: list[Array] = []  # what `ids` reads
 
     @property
     def in_use(self) -> bool:
@@ -43,16 +45,19 @@ class Vocabulary:
     def bag_size(self) -> int:
         return int(self._counted().bag_size)
 
-    def ids(self, batch: Batch) -> Array:
-        """`[rows, slots]` or, if any training bag has several keys, `[rows, slots, bag_size]`."""
-        known, (bags, places) = self._counted(), _positions(batch)
-        ids = np.zeros((len(batch) * batch.slots, self.bag_size), np.int64)
-        if len(known.keys):
-            keys = _with_slots(batch.keys, self._tables[bags % batch.slots])
-            found = np.searchsorted(known.keys, keys).clip(max=len(known.keys) - 1)
-            kept = (known.keys[found] == keys) & (places < self.bag_size)
-            ids[bags[kept], places[kept]] = known.ids[found[kept]]
-        return ids.reshape(len(batch), batch.slots, *[self.bag_size] * (self.bag_size > 1))
+    def ids(self, batch: Batch, backend: Backend) -> Array:
+        """`[rows, slots]` or, if any training bag has several keys, `[rows, slots, bag_size]`.
+
+        On a GPU it never makes the host wait.
+        """
+        xp, most = backend.xp, self.bag_size
+        (known, known_ids, tables), (bags, places) = self._on(backend), _positions(batch, xp)
+        ids = xp.zeros((len(batch) * batch.slots, most + 1), np.int64)  # the last is for any more
+        if len(known):
+            keys = _with_slots(batch.keys, tables[bags % batch.slots])
+            found = xp.minimum(xp.searchsorted(known, keys), len(known) - 1)
+            ids[bags, xp.minimum(places, most)] = known_ids[found] * (known[found] == keys)
+        return ids[:, :most].copy().reshape(len(batch), batch.slots, *[most] * (most > 1))
 
     def knows(self, batch: Batch) -> Array:
         """Whether each key has an id."""
@@ -64,7 +69,14 @@ class Vocabulary:
         return self._known._asdict() if self._known else {}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        self._known = _Known(**state) if state else None
+        self._known, self._on_gpu = _Known(**state) if state else None, []
+
+    def _on(self, backend: Backend) -> list[Array]:
+        arrays = [self._counted().keys, self._counted().ids, self._tables]
+        if backend.on_host:
+            return arrays
+        self._on_gpu = self._on_gpu or [backend.to_device(array) for array in arrays]
+        return self._on_gpu
 
     def _counted(self) -> _Known:
         if self._known is None:
@@ -88,13 +100,14 @@ class Vocabulary:
             yield self._rows.slice(start, min(start + _CHUNK_ROWS, len(self._rows)))
 
 
-def _positions(batch: Batch) -> tuple[Array, Array]:
+def _positions(batch: Batch, xp: Any = np) -> tuple[Array, Array]:
     """Each key's bag, and its place in that bag."""
-    numbers = np.arange(len(batch.keys))
+    numbers = xp.arange(len(batch.keys))
     if batch.offsets is None:
-        return numbers, np.zeros_like(numbers)
-    bags = np.repeat(np.arange(len(batch.offsets) - 1), np.diff(batch.offsets))
-    return bags, numbers - (batch.offsets[bags] - batch.offsets[0])
+        return numbers, xp.zeros_like(numbers)
+    starts = batch.offsets - batch.offsets[0]
+    bags = xp.searchsorted(starts, numbers, side="right") - 1
+    return bags, numbers - starts[bags]
 
 
 def _with_slots(keys: Array, slots: Array) -> Array:

@@ -11,6 +11,7 @@ from psbench.data.source import DataOptions, FileOptions
 from psbench.data.unseen import UNSEEN
 from psbench.errors import InputError
 from psbench.models.task import DataShape, features
+from psbench.tables.backend import reference_backend
 from psbench_kernels import Array
 
 _NUMBERS = ("max_rows", "eval_rows", "seed", "key_version")
@@ -56,4 +57,4 @@ class Data:
             raise InputError(f"the batch size is {size}, but must be at least 1.")
         for start in range(index * size, len(rows), workers * size):
             batch = rows.slice(start, min(start + size, len(rows)))
-            yield Rows(batch.labels, *features(batch, self._vocabulary))
+            yield Rows(batch.labels, *features(batch, self._vocabulary, reference_backend()))

@@ -3,10 +3,13 @@
 import copy
 import inspect
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +22,7 @@ from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.metric import Metric
 from psbench.models.base import Model
+from psbench.tables.backend import Backend
 from psbench_kernels import Array
 
 
@@ -30,15 +34,23 @@ class DataShape:
     slots: int
     classes: int = 2  # of the label; 0 if it is a number
     _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
+    _gpu: int | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def _of(cls, dataset: Dataset, vocabulary: Vocabulary) -> "DataShape":
+    def _of(cls, dataset: Dataset, vocabulary: Vocabulary, gpu: int | None = None) -> "DataShape":
         return cls(
             dense_features=dataset.train.dense.shape[1],
             slots=dataset.train.slots,
             classes=len(dataset.encoding.classes) if dataset.encoding else 2,
             _vocabulary=vocabulary,
+            _gpu=gpu,
         )
+
+    @property
+    def device(self) -> str:
+        """Where a PyTorch model will run, such as cuda:1, for one that must be told when built."""
+        usable = self._gpu is not None and import_module("torch").cuda.is_available()
+        return f"cuda:{self._gpu}" if usable else "cpu"
 
     @property
     def vocabulary_sizes(self) -> list[int]:
@@ -56,10 +68,10 @@ class DataShape:
         return self._vocabulary
 
 
-def features(batch: Batch, vocabulary: Vocabulary) -> tuple[Any, Any, Any, Any, Any]:
+def features(batch: Batch, vocabulary: Vocabulary, backend: Backend) -> tuple[Any, ...]:
     """As users get them: dense, keys, offsets, values and ids."""
     offsets = None if batch.offsets is None else batch.offsets[:-1] - batch.offsets[0]
-    ids = vocabulary.ids(batch) if vocabulary.in_use else None
+    ids = vocabulary.ids(batch, backend) if vocabulary.in_use else None
     return batch.dense, batch.keys.view(np.int64), offsets, batch.values, ids
 
 
@@ -88,6 +100,15 @@ class OwnRows(Batch):
 
     def take(self, rows: Array) -> "OwnRows":
         return self._rows(rows)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.labels.nbytes + sum(part.nbytes for part in self.inputs)
+
+    def on(self, backend: Backend) -> "OwnRows":
+        labels, *inputs = map(backend.to_device, (self.labels, *self.inputs))
+        dense, keys = map(backend.to_device, (self.dense, self.keys))
+        return replace(self, labels=labels, dense=dense, keys=keys, inputs=tuple(inputs))
 
     def _rows(self, which: Any) -> "OwnRows":
         inputs = tuple(part[which] for part in self.inputs)
@@ -146,8 +167,18 @@ class Task(ABC):
         vars(plain).update(optimizer=None, _learned=self._learned)
         return plain
 
+    def _exactly(self) -> AbstractContextManager[object]:
+        """Inside, a GPU takes no shortcuts that would hide an error of the size checked for."""
+        return nullcontext()
+
     @abstractmethod
-    def _model(self, example: Batch, vocabulary: Vocabulary, checking: bool) -> Model:
+    def _use(self, gpu: int | None) -> str | None:
+        """Compute on this GPU, or on the host. If the framework cannot: the cause and remedy."""
+
+    @abstractmethod
+    def _model(
+        self, example: Batch, vocabulary: Vocabulary, backend: Backend, checking: bool
+    ) -> Model:
         """If `checking`, the same batch and weights always give the same gradient."""
 
     @abstractmethod
@@ -184,8 +215,11 @@ def brings_batches(reference: str) -> bool:
     return not inspect.signature(_function(reference)).parameters
 
 
-def load_task(reference: str, objective: Objective, *shape: DataShape) -> Task:
-    task = _function(reference)(*shape)
+def load_task(reference: str, objective: Objective, gpu: int | None, *shape: DataShape) -> Task:
+    function = _function(reference)
+    if gpu is not None and "jax" in sys.modules:  # or it would open all GPUs, and use the first
+        sys.modules["jax"].config.update("jax_cuda_visible_devices", str(gpu))
+    task = function(*shape)
     if not isinstance(task, Task):
         raise InputError(
             f"{reference} returned a {type(task).__name__}. Return a psbench.torch.Task or a "

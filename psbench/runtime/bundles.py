@@ -40,12 +40,19 @@ class Bundle:
 
     def __init__(self, number: int, tensors: list[Tensor], server: int | None) -> None:
         self.name, self.tensors, self.server = f"dense {number}", tensors, server
-        self._starts = [0, tensors[0].size]
+        self.starts = [0, tensors[0].size]
         if server is not None:
-            self._starts = list(
+            self.starts = list(
                 accumulate(map(_aligned, [len(tensors), *(t.size for t in tensors)]))
             )
-        self.flags, self.width = self._starts[0], self._starts[-1]
+        self.flags, self.width = self.starts[0], self.starts[-1]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Bundle) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        """By value, so that what JAX has compiled for one training serves the next."""
+        return hash((self.name, self.width))
 
     def plain_spec(self) -> TableSpec:
         """For our own rules, which need no flags, and let servers cut it anywhere."""
@@ -64,7 +71,7 @@ class Bundle:
             return {self.tensors[0].name: flat}
         return {
             tensor.name: flat[start : start + tensor.size].reshape(tensor.shape)
-            for tensor, start in zip(self.tensors, self._starts, strict=False)
+            for tensor, start in zip(self.tensors, self.starts, strict=False)
         }
 
     def zeros(self) -> Array:

@@ -66,12 +66,13 @@ class Plan(Generic[AnySettings]):
         return replace(self, settings=replace(self.settings, **changes))
 
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
+        backend = backend or self.backend
         if self.task:
             vocabulary = self.dataset.vocabulary or self.dataset.new_vocabulary()
-            return self.task._model(self.dataset.train, vocabulary, self.checking)
+            return self.task._model(self.dataset.train, vocabulary, backend, self.checking)
         assert self.settings.model is not None
         rows, width, ctr = self.dataset.train, self.settings.width, self.settings.ctr_rule()
-        design = Design(rows, backend or self.backend, dtype, width, ctr, self.objective)
+        design = Design(rows, backend, dtype, width, ctr, self.objective)
         return MODELS[self.settings.model](design)
 
     @property
@@ -111,18 +112,17 @@ def make_plan(
     cluster: Cluster, settings: AnySettings, dataset: Dataset | None = None
 ) -> Plan[AnySettings]:
     """Collective. `settings` must have known names."""
-    task = None
+    devices, task = choose_devices(cluster, settings), None
     if settings.model and ":" in settings.model:
-        settings, dataset, task = _own_model(cluster, settings, dataset)
+        devices, dataset, task = _own_model_where_it_runs(cluster, settings, devices, dataset)
         settings = _with_own_rate(settings, task)
         cluster.everyone.separate_generators()
         if cluster.simulated:
             _require_apart(cluster, task, settings.model)
         if (note := cluster.everyone.together(lambda: task._note)) and note not in dataset.notes:
             dataset = replace(dataset, notes=[*dataset.notes, note])
-    devices = choose_devices(cluster, settings)
     devices.announce(cluster)
-    settings = replace(settings, device="cuda" if devices.gpu_of else "cpu")
+    settings = _on(devices, settings)
     if devices.kind == "cuda-sim" and not settings.samples:  # it is slow, and there to check
         settings = replace(settings, epochs=settings.epochs or 1)
     dataset, backend = dataset or load_dataset(cluster, settings), devices.backend(cluster.rank)
@@ -146,23 +146,39 @@ def make_plan(
     return plan
 
 
+def _on(devices: Devices, settings: AnySettings) -> AnySettings:
+    return replace(settings, device="cuda" if devices.gpu_of else "cpu")
+
+
+def _own_model_where_it_runs(
+    cluster: Cluster, settings: Settings, devices: Devices, given: Dataset | None
+) -> tuple[Devices, Dataset, Task]:
+    """Only the task shows which framework it needs, and so whether it can use the GPUs."""
+    if settings.table == "ctr":
+        raise InputError(f"{settings.model} has plain tables: drop --table.")
+    dataset, task = _own_model(cluster, _on(devices, settings), devices.real_number, given)
+    obstacles = cluster.everyone.allgather(task._use(devices.real_number))
+    devices.enter()  # the user's code may have turned to another GPU
+    if not (obstacle := next(filter(None, obstacles), None)):
+        return devices, dataset, task
+    if settings.needs_gpus:
+        raise InputError(f"{settings.model} cannot use the GPU: {obstacle}, or use --device cpu.")
+    return _own_model_where_it_runs(cluster, settings, Devices(unused_because=obstacle), given)
+
+
 def _own_model(
-    cluster: Cluster, settings: AnySettings, given: Dataset | None
-) -> tuple[AnySettings, Dataset, Task]:
-    if settings.device == "cuda" or settings.table == "ctr":
-        raise InputError(
-            f"{settings.model} runs on the CPU with plain tables: drop --device and --table."
-        )
-    settings, reference = replace(settings, device="cpu"), settings.model or ""
+    cluster: Cluster, settings: Settings, gpu: int | None, given: Dataset | None
+) -> tuple[Dataset, Task]:
+    reference = settings.model or ""
     if settings.data or settings.workload:
         dataset = given or load_dataset(cluster, settings)
         vocabulary = dataset.vocabulary or dataset.new_vocabulary()
-        shape = DataShape._of(dataset, vocabulary)
-        task = cluster.everyone.together(lambda: load_task(reference, dataset.objective, shape))
-        return settings, replace(dataset, vocabulary=vocabulary), task
-    task = cluster.everyone.together(lambda: load_task(reference, BINARY))
+        shape, objective = DataShape._of(dataset, vocabulary, gpu), dataset.objective
+        task = cluster.everyone.together(lambda: load_task(reference, objective, gpu, shape))
+        return replace(dataset, vocabulary=vocabulary), task
+    task = cluster.everyone.together(lambda: load_task(reference, BINARY, gpu))
     if given:
-        return settings, given, task
+        return given, task
     rows = cluster.everyone.together(lambda: OwnRows.of(task.train or (), "train"))
     test = cluster.everyone.together(lambda: OwnRows.of(task.test or (), "test"))
     sums = [zlib.crc32(part.tobytes()) for part in (rows.labels, test.labels)]
@@ -172,11 +188,7 @@ def _own_model(
     if cut < 1:
         raise InputError(f"--validation-rows leaves none of the {len(rows)} rows to train on.")
     test = test.slice(0, min(settings.eval_rows or len(test), len(test)))
-    return (
-        settings,
-        Dataset(train=rows.slice(0, cut), validation=rows.slice(cut, len(rows)), test=test),
-        task,
-    )
+    return Dataset(train=rows.slice(0, cut), validation=rows.slice(cut, len(rows)), test=test), task
 
 
 def _require_apart(cluster: Cluster, task: Task, reference: str | None) -> None:

@@ -18,9 +18,13 @@ class Embedding:
     place: int  # among the table's members
     rows: int | None  # None if it has a row for any key
     width: int
-    start: torch.Tensor | None = None  # if given, the table holds only the change from this
+    start: torch.Tensor | None = None  # on the host; if given, the table holds the change from it
     pending: list["Gradient"] = field(default_factory=list)
     whole: bool = False  # whether the parameter itself is up to date, and is used for this step
+
+    def add_start(self, ids: torch.Tensor, rows: torch.Tensor) -> None:
+        if self.start is not None:
+            rows += self.start[ids.cpu()].to(rows.device).view(rows.shape)
 
 
 class Bags(NamedTuple):
@@ -72,8 +76,7 @@ class AllRows(torch.autograd.Function):
         # The parts do not overlap, so the model may change each in place.
         outs = rows[:, 0].unsafe_split_with_sizes([ids.numel() for _, ids, _ in own])
         for out, (embedding, ids, _) in zip(outs, own, strict=True):
-            if embedding.start is not None:
-                out += embedding.start[ids]
+            embedding.add_start(ids, out)
         return outs
 
     @staticmethod

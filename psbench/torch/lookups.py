@@ -130,8 +130,7 @@ class Lookups:
         values, inverse = pull.wait().rows[embedding.table]
         rows = backend.borrow(out).reshape(-1, 1, embedding.width)
         backend.kernels.pool(values, inverse[part], *self._borrowed(bags), rows)
-        if embedding.start is not None:
-            out += embedding.start[bags.ids].view(out.shape)
+        embedding.add_start(bags.ids, out)
 
     def fill(self, embedding: Embedding, out: torch.Tensor) -> None:
         """All rows of an embedding of fixed size."""

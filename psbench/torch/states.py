@@ -78,12 +78,19 @@ class Untrained:
         self._model, self._trained = model, trained
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        named = (*self._model.named_parameters(), *self._model.named_buffers())
-        return {name: tensor.data for name, tensor in named if name not in self._trained()}
+        return {name: tensor.data for name, tensor in self._tensors().items()}
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in self.state_dict().items():
             tensor.copy_(state[name])
+
+    def move_to(self, device: torch.device) -> None:
+        for tensor in self._tensors().values():
+            tensor.data = tensor.data.to(device)
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        named = (*self._model.named_parameters(), *self._model.named_buffers())
+        return {name: tensor for name, tensor in named if name not in self._trained()}
 
 
 class Hyperparameters:

@@ -1,8 +1,10 @@
 """A PyTorch model in the benchmark, in `train` and in `infer`."""
 
 import random
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -15,18 +17,22 @@ from torch.nn import functional
 from psbench.data import batch as data
 from psbench.data.objectives import Number
 from psbench.data.vocabulary import Vocabulary
-from psbench.errors import CannotRunError, InputError
+from psbench.errors import CannotRunError, InputError, PsbenchError, gist
 from psbench.library.reading import Data
 from psbench.models import task
 from psbench.runtime.placement import Placement
 from psbench.strategies.base import Pull, Strategy
+from psbench.tables.backend import Backend, reference_backend
 from psbench.tables.spec import Params, TableSpec
 from psbench.torch.describing import describe
 from psbench.torch.link import Link
 from psbench.torch.lookups import ahead
-from psbench.torch.rules import to_numpy
+from psbench.torch.rules import as_tensor, to_numpy
 from psbench.torch.states import Hyperparameters, Untrained, in_chunks
 from psbench_kernels import Array
+
+# How PyTorch and CuPy complain of a tensor that is not with the others.
+_MISPLACED = re.compile("(same|expected) device|can't convert cuda|CPU arrays cannot")
 
 
 class _Fields(NamedTuple):
@@ -46,8 +52,9 @@ def batches(
     source: Data, size: int, part: str = "train", index: int = 0, workers: int = 1
 ) -> Iterator[tuple[Batch, torch.Tensor]]:
     """As `Data.batches`: each batch as a task's module gets it, and its labels."""
+    host = reference_backend()
     for labels, *parts in source.batches(size, part, index, workers):
-        yield _batch(parts), _tensor(labels)
+        yield _batch(parts, host), _tensor(labels, host)
 
 
 @dataclass(frozen=True)
@@ -63,11 +70,25 @@ class Task(task.Task):
     keys: Callable[..., Any] | None = field(default=None, kw_only=True)
     _wrapping = "psbench.torch.DistributedOptimizer(optimizer, model, {})"
 
-    def _model(self, example: data.Batch, vocabulary: Vocabulary, checking: bool) -> "_Model":
-        return _Model(self, vocabulary, checking)
+    def _use(self, gpu: int | None) -> str | None:
+        if gpu is None:
+            return None
+        if torch.version.cuda is None:
+            return f"PyTorch {torch.__version__} was built without CUDA. Install a CUDA build"
+        try:
+            torch.ones(1, device=f"cuda:{gpu}").sum().item()
+        except RuntimeError as error:
+            return f"PyTorch fails on it ({gist(error)}). Install a build that fits the driver"
+        return None
+
+    def _model(
+        self, example: data.Batch, vocabulary: Vocabulary, backend: Backend, checking: bool
+    ) -> "_Model":
+        return _Model(self, vocabulary, backend, checking)
 
     def _own_loss(self, outputs: Array, targets: Array) -> float:
-        return float(self._loss(torch.from_numpy(outputs), _tensor(targets)))
+        host, device = reference_backend(), self._learned.get("device", "cpu")
+        return float(self._loss(*(_tensor(own, host).to(device) for own in (outputs, targets))))
 
     def _loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if self.loss:
@@ -99,16 +120,22 @@ class Task(task.Task):
 
     @cached_property
     def _first(self) -> dict[str, torch.Tensor]:
-        """The weights and buffers that each training starts from. Nothing writes to them."""
-        weights = {name: own.data for name, own in self.module.float().named_parameters()}
-        return weights | {name: own.clone() for name, own in self.module.named_buffers()}
+        """The weights and buffers that each training starts from. Nothing writes to them.
+
+        They stay on the host, since a GPU may have room only for its shard of an embedding.
+        """
+        weights = {name: own.data.cpu() for name, own in self.module.float().named_parameters()}
+        return weights | {name: own.cpu().clone() for name, own in self.module.named_buffers()}
 
 
 class _Model:
     """The user's module itself. Between `attach` and `detach` its weights are a strategy's."""
 
-    def __init__(self, owner: Task, vocabulary: Vocabulary, checking: bool) -> None:
+    def __init__(
+        self, owner: Task, vocabulary: Vocabulary, backend: Backend, checking: bool
+    ) -> None:
         self._task, self._vocabulary, self._checking = owner, vocabulary, checking
+        self._backend, self._device = backend, torch.device("cpu")
         self._module, self._first = owner.module, owner._first
         self._description = describe(self._module, owner._optimizers, as_rows=True)
         self.tables: list[TableSpec] = []
@@ -131,6 +158,12 @@ class _Model:
         self._threads = placement.team.threads
         untrained = Untrained(self._module, lambda: link.trained)
         untrained.load_state_dict(self._first)
+        if placement.team.workers:
+            one = self._backend.xp.zeros(1, np.float32)
+            self._device = owner._learned["device"] = as_tensor(self._backend, one).device
+            untrained.move_to(self._device)
+            if isinstance(owner.loss, torch.nn.Module):
+                owner.loss.to(self._device)
         groups = Hyperparameters(owner._optimizers)
         self.registered = {"torch.untrained": untrained, "torch.groups": groups}
         torch.manual_seed(placement.seed * placement.cluster.size + placement.cluster.rank)
@@ -154,7 +187,8 @@ class _Model:
     def attach(self, strategy: Strategy) -> None:
         torch.set_num_threads(self._threads)
         for embedding in self._link.lookups.embeddings:
-            embedding.parameter.data = torch.empty_like(embedding.parameter)
+            own = embedding.parameter
+            own.data = own.new_empty((), device=self._device).expand(own.shape)  # takes no memory
         self._link.attach(strategy)
 
     def detach(self) -> None:
@@ -174,8 +208,8 @@ class _Model:
 
     def logits(self, params: Params, batch: data.Batch) -> Array:
         """Outputs that are not a row for each sample are scored here, batch by batch."""
-        owner, rows = self._task, len(batch)
-        with torch.no_grad():
+        owner, backend, rows = self._task, self._backend, len(batch)
+        with torch.no_grad(), self._on_one_device():
             outputs = self._forward(params, batch, training=False)
             if "by batch" not in owner._learned:
                 fewer = self._forward(params, batch.slice(0, max(rows - 1, 1)), training=False)
@@ -184,20 +218,25 @@ class _Model:
                 )
             self._link.outdate()
             if not owner._learned["by batch"]:
-                return outputs.float().numpy()
+                return backend.borrow(outputs.detach().float().contiguous())
             task.require_own_scores(owner)
             assert owner.metric
-            loss = float(owner._loss(outputs, _tensor(batch.labels)))
-            arrays = torch.utils._pytree.tree_map_only(torch.Tensor, to_numpy, outputs)
-            return np.tile([float(owner.metric(arrays, batch.labels)), loss], (rows, 1))
+            loss = float(owner._loss(outputs, _tensor(batch.labels, backend)))
+        arrays = torch.utils._pytree.tree_map_only(torch.Tensor, to_numpy, outputs)
+        metric = float(owner.metric(arrays, backend.to_host(batch.labels)))
+        return backend.to_device(np.tile([metric, loss], (rows, 1)))
 
     def gradients(self, params: Params, batch: data.Batch) -> tuple[Any, dict[str, Array]]:
         link, loss = self._link, torch.zeros(())
         link.zero_grad()
         link.samples = len(batch)
         if len(batch):
-            loss = self._task._loss(self._forward(params, batch, True), _tensor(batch.labels))
-            torch.autograd.backward(loss)
+            with self._on_one_device():
+                outputs = self._forward(params, batch, training=True)
+                loss = self._task._loss(outputs, _tensor(batch.labels, self._backend))
+            # Hooks send gradients meanwhile. For a GPU, PyTorch would call them on another thread.
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.backward(loss)
         link.lookups.strategy.meter.enter("push")
         link.push()
         link.outdate(release=False)
@@ -208,33 +247,51 @@ class _Model:
             self._module.train(training)
         self._link.point_at(params.dense, watch=False)
         if self._checking:  # whoever replays this batch draws the same numbers
-            seed = zlib.crc32(batch.labels.tobytes() + batch.keys.tobytes())
+            labels, keys = map(self._backend.to_host, (batch.labels, batch.keys))
+            seed = zlib.crc32(labels.tobytes() + keys.tobytes())
             torch.default_generator.manual_seed(seed)
+            if self._device.type == "cuda":
+                torch.cuda.default_generators[self._device.index].manual_seed(seed)
             np.random.seed(seed)  # noqa: NPY002
             random.seed(seed)
         known = self._arguments and self._arguments[0] is batch and self._arguments[1]
         return self._module(*(known or self._arguments_for(batch)))
 
     def _arguments_for(self, batch: data.Batch) -> Sequence[Any]:
+        backend = self._backend
         arguments: Any = (
-            [_tensor(part) for part in batch.inputs]
+            [_tensor(part, backend) for part in batch.inputs]
             if isinstance(batch, task.OwnRows)
-            else [_batch(task.features(batch, self._vocabulary))]
+            else [_batch(task.features(batch, self._vocabulary, backend), backend)]
         )
         if self._task.inputs:
-            arguments = self._task.inputs(*arguments)
+            with self._on_one_device():
+                arguments = self._task.inputs(*arguments)
         return arguments if type(arguments) in (tuple, list) else [arguments]
 
+    @contextmanager
+    def _on_one_device(self) -> Iterator[None]:
+        """A model that was written for CPUs is the usual failure on a GPU."""
+        try:
+            yield
+        except (RuntimeError, TypeError) as error:
+            if self._backend.on_host or not _MISPLACED.search(str(error)):
+                raise
+            raise PsbenchError(
+                f"the model runs on a GPU, but has a tensor elsewhere ({gist(error)}). Make its "
+                "tensors on the device of its inputs, or use --device cpu."
+            ) from error
 
-def _batch(parts: Sequence[Array | None]) -> Batch:
-    *fields, ids = map(_tensor, parts)
+
+def _batch(parts: Sequence[Array | None], backend: Backend) -> Batch:
+    *fields, ids = (_tensor(part, backend) for part in parts)
     batch = Batch(*fields)
     batch.ids = ids
     return batch
 
 
-def _tensor(array: Array | None) -> Any:
-    """A copy, since the rows are mapped read-only and a model may change its inputs."""
+def _tensor(array: Array | None, backend: Backend) -> Any:
+    """A copy, since the rows may be mapped read-only and a model may change its inputs."""
     if array is None:
         return None
-    return torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None)
+    return as_tensor(backend, array.astype(np.float32 if array.dtype.kind == "f" else array.dtype))

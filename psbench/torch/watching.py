@@ -119,6 +119,9 @@ class Watcher:
         if func is torch.autograd.grad:
             raise InputError(f"torch.autograd.grad cannot reach {embedding.name}: use backward().")
         if embedding.rows is not None and not embedding.whole:
+            if 0 in self._rows.stride():  # until now it has had a shape, but no memory
+                with torch._C.DisableTorchFunctionSubclass():
+                    self._parameter.data = self._rows = self._rows.new_empty(self._rows.shape)
             self._lookups.fill(embedding, self._rows)
             embedding.whole, self._checksum = True, checksum(self._rows)
 

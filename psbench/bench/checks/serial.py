@@ -15,11 +15,13 @@ weights under the chosen optimizer are compared after three steps, and after one
 
 A user's model may work in float32 only, draw random numbers, and relate the rows of a batch to each
 other. So each worker's batch is replayed by itself with the same random numbers: for three steps
-under SGD, and for one under the chosen optimizer.
+under SGD, and for one under the chosen optimizer. A GPU draws other numbers than the host, so the
+model stays there for the replay, while its tables and optimizer are on the host.
 """
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +41,7 @@ from psbench.runtime.placement import Placement, run_job, threads_of
 from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.backend import Backend, reference_backend
 from psbench.tables.keys import slices
-from psbench.tables.spec import Contents, Params, Push
+from psbench.tables.spec import Contents, Params, Push, Rows
 from psbench.tables.store import Store
 from psbench_kernels import Array, ctr_row
 
@@ -81,15 +83,10 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     trials.append(("weights after one step", "weights", chosen, "float32", steps[:1]))
     worst, mismatches = 0.0, []
     for what, part, own, dtype, batches in trials:
-        job, actual = _distributed(own, placement, dtype, batches)
-        if placement.is_first_worker:
-            if dtype == "float64":
-                batches = [[slice(step[0].start, step[-1].stop)] for step in batches]
-            model = own.model(reference_backend(), dtype)
-            judge = _Judge(own.job(placement, model, own.settings.seed))
-            with threads_of(job):
-                for step in batches:
-                    train(judge, model, _rows(plan, step, judge.backend))
+        with plan.task._exactly() if plan.task else nullcontext():
+            job, actual = _distributed(own, placement, dtype, batches)
+            judge = _serial(own, placement, dtype, batches) if placement.is_first_worker else None
+        if judge:
             start, serial = judge.before_and_after()
             try:
                 require_same_keys(actual, serial)
@@ -115,9 +112,12 @@ class _Judge(Strategy):
 
     synchronous = True
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(replace(job, backend=reference_backend(), meter=Meter(), overlap=False))
-        self._untrained, self._store = (Store.private(job.tables, self.backend) for _ in range(2))
+    def __init__(self, job: Job, backend: Backend) -> None:
+        """`backend` is the model's. The tables are on the reference."""
+        super().__init__(replace(job, backend=backend, meter=Meter(), overlap=False))
+        self._untrained, self._store = (
+            Store.private(job.tables, reference_backend()) for _ in range(2)
+        )
         self._untrained.set_dense(job.initial)
         self._store.set_dense(job.initial)
         self._keys: dict[tuple[str, int], Array] = {}
@@ -125,15 +125,20 @@ class _Judge(Strategy):
         self._cancelled: dict[str, tuple[Array, Array]] = {}  # keys and columns
 
     def finish_pull(self, pull: Pull) -> Params:
-        self._untrained.pull(pull.keys, pull.train)
-        params = self._store.pull(pull.keys, pull.train, pull.id)
+        wanted = {name: self.backend.to_host(keys) for name, keys in pull.keys.items()}
+        self._untrained.pull(wanted, pull.train)
+        params, moved = self._store.pull(wanted, pull.train, pull.id), self.backend.to_device
         self._keys |= {(name, pull.id): keys.copy() for name, keys in params.keys.items()}
-        return params
+        return Params(
+            {name: moved(weights) for name, weights in params.dense.items()},
+            {name: Rows(*map(moved, rows)) for name, rows in params.rows.items()},
+            {name: moved(keys) for name, keys in params.keys.items()},
+        )
 
     def commit(self, push: Push) -> None:
         sparse = self._store.sparse.keys() & push.grads.keys()
         keys = {name: self._keys[name, push.pulls[name]] for name in sparse}
-        grads = {name: grad.copy() for name, grad in push.grads.items()}
+        grads = {name: self.backend.to_host(grad).copy() for name, grad in push.grads.items()}
         self._pushes.append((push._replace(grads=grads), keys))
 
     def flush(self) -> None:
@@ -169,6 +174,22 @@ class _Judge(Strategy):
 
 def _rows(plan: RunPlan, batches: Sequence[slice], backend: Backend) -> list[Batch]:
     return [plan.dataset.samples(batch.start, batch.stop, backend) for batch in batches]
+
+
+def _serial(
+    plan: RunPlan, placement: Placement, dtype: str, steps: Sequence[Sequence[slice]]
+) -> _Judge:
+    if dtype == "float64":
+        steps = [[slice(step[0].start, step[-1].stop)] for step in steps]
+    stays = plan.task and not placement.backend.on_host
+    backend = placement.backend if stays else reference_backend()
+    model = plan.model(backend, dtype)
+    job = plan.job(placement, model, plan.settings.seed)
+    judge = _Judge(job, backend)
+    with threads_of(job):
+        for step in steps:
+            train(judge, model, _rows(plan, step, backend))
+    return judge
 
 
 def _distributed(

@@ -164,6 +164,7 @@ tanh = on_device(np.tanh)
 
 cumsum = on_device(np.cumsum)
 dot = on_device(np.dot)
+searchsorted = on_device(np.searchsorted)
 sum = on_device(np.sum)
 
 
