@@ -50,6 +50,9 @@ class Meter:
         self._wall_s = self._cpu_s = 0.0
 
     def enter(self, phase: str | None) -> None:
+        if self._clock and self._clock.joins(self.phase):
+            self.phase = phase  # the host's own time goes to the phase that launches the graph
+            return
         # In this order: a rank often loses its core in the first call, for the work just done.
         cpu_s, wall_s = rank_clock.cpu_s(), rank_clock.now_s()
         if self.phase is not None:

@@ -41,7 +41,8 @@ class Replayed:
     def gradients(self, params: Params, batch: Batch) -> tuple[Any, dict[str, Array]]:
         queue, rows, growths = graphs.this_thread.queue, params.rows.get(TABLE), Buffer.growths
         length, occurrences = len(rows.values) if rows else 0, len(batch.keys)
-        room = _rounded(length)
+        steady = isinstance(rows, PaddedRows) and batch.offsets is None  # of the batch's length
+        room = length if steady else _rounded(length)
         if batch.offsets is not None:
             occurrences = _rounded(occurrences)
         count = rows.count_on_device if isinstance(rows, PaddedRows) else self._count
@@ -76,7 +77,7 @@ class Replayed:
                     del self._known[next(iter(self._known))]
                 self._known[name] = graphs.Recording(), *results
         _, loss, grads = self._known[name]
-        return loss, grads | {TABLE: grads[TABLE][:length]} if rows else dict(grads)
+        return loss, grads | {TABLE: grads[TABLE][:length]} if length < room else dict(grads)
 
     def _stage(self, batch: Batch, rows: int, occurrences: int) -> dict[str, Any]:
         labels, dense = self._labels.empty(len(batch)), self._dense.empty(*batch.dense.shape)

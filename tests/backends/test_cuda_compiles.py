@@ -103,7 +103,8 @@ def launches(real, gap=0):
 
     def record(kernel, grid, *args):
         parameters = []
-        found[kernel.function, compiler.flatten(Addressed, args, parameters)] = parameters
+        kinds = compiler.flatten(Addressed, args, parameters)
+        found[kernel.function, kinds] = b"".join(parameters)
 
     with mock.patch.object(Kernel, "__call__", record):
         call_every_twin(real, gap)
@@ -157,10 +158,8 @@ def test_float32_needs_no_float64(function, kinds):
 def test_parameters_are_those_that_the_code_takes(function, kinds):
     declared, _ = re.findall(r"\.entry \w+\((.*?)\)", ptx(function, kinds, (9, 0)), re.DOTALL)
     taken = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
-    assert taken == [np.asarray(parameter).itemsize for parameter in ALL[function, kinds]]
-    assert len(struct.pack("<" + compiler.table_format(kinds), *ALL[function, kinds])) == 8 * len(
-        taken
-    )
+    assert max(taken) == 8
+    assert len(ALL[function, kinds]) == compiler.table_bytes(kinds) == 8 * len(taken)
 
 
 def test_an_array_is_passed_in_the_order_of_numbas_fields():
@@ -173,7 +172,9 @@ def test_an_array_is_passed_in_the_order_of_numbas_fields():
     kind = twins.jit.cuda.types.float32[:, :]
     model = cuda_target.target_context.data_model_manager[kind]
     fields = sorted(values, key=model.get_field_position)
-    assert parameters == [value for name in fields for value in values[name]]
+    assert list(struct.unpack("9q", *parameters)) == [
+        value for name in fields for value in values[name]
+    ]
 
 
 @pytest.mark.parametrize("arg", [np.zeros(3), 0.5, (0.5,)])

@@ -1,9 +1,10 @@
 """From a kernel and its arguments to machine code, and to the parameters which that code takes."""
 
 import re
+import struct
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,63 +15,59 @@ from psbench_kernels.cuda.jit import cuda
 
 FROM_TABLE = "_from_table"
 
-_SCALARS: dict[type, Any] = {
-    np.dtype(code).type: ("scalar", np.dtype(code).type) for code in "bBhHiIlLfd"
+_FORMATS = dict.fromkeys("bhil", "q") | dict.fromkeys("BHIL", "Q") | {"f": "f4x", "d": "d"}
+_SCALARS: dict[type, tuple[str, Callable[[Any], bytes]]] = {
+    np.dtype(code).type: (np.dtype(code).name, struct.Struct(f"<{layout}").pack)
+    for code, layout in _FORMATS.items()
 }
-_SCALARS[int] = _SCALARS[np.int64]
-_described: dict[int, tuple[Any, Any, Any]] = {}  # by id, since most arrays come back at each step
+_SCALARS |= {int: _SCALARS[np.int64], type(None): ("none", lambda nothing: bytes(8))}
+# By id, since most arrays come back at each step.
+_described: dict[int, tuple[str, bytes, Any]] = {}
 
 
-def flatten(array_type: Any, args: tuple[Any, ...], parameters: list[Any]) -> tuple[Any, ...]:
-    """Append the machine-level parameters for `args`, and return the kind of each argument.
+def flatten(array_type: Any, args: tuple[Any, ...], table: list[bytes]) -> tuple[Any, ...]:
+    """Append the parameters for `args`, eight bytes to each, and return each argument's kind.
 
     Lengths and strides are no part of a kind, so slices share a compilation. Being contiguous is:
     only then does the compiler see that an address is in global memory, and use its instructions.
     """
-    kinds: list[Any] = []
+    kinds = []
     for arg in args:
-        kind = type(arg)
+        kind: Any = type(arg)
         if kind is array_type:
-            own, described, _ = _described.get(id(arg)) or _describe(arg)
-            parameters += own
-            kinds.append(described)
+            kind, fields, _ = _described.get(id(arg)) or _describe(arg)
+            table.append(fields)
         elif kind in _SCALARS:
-            parameters.append(arg)
-            kinds.append(_SCALARS[kind])
-        elif arg is None:
-            parameters.append(0)
-            kinds.append(("none",))
+            kind, pack = _SCALARS[kind]
+            table.append(pack(arg))
         elif kind is tuple:
-            kinds.append(("tuple", flatten(array_type, arg, parameters)))
+            kind = flatten(array_type, arg, table)
         else:
-            raise TypeError(f"A CUDA kernel takes device arrays, not {type(arg)}.")
+            raise TypeError(f"A CUDA kernel takes device arrays, not {kind}.")
+        kinds.append(kind)
     return tuple(kinds)
 
 
-def _describe(array: Any) -> tuple[Any, Any, Any]:
-    shape = array.shape
-    # Numba's array: two pointers that kernels never follow, and then these fields.
-    fields = (0, 0, array.size, array.itemsize, array.data.ptr, *shape, *array.strides)
-    kind = "array", array.dtype, len(shape), "C" if array.flags.c_contiguous else "A"
-    forgetting = weakref.ref(array, partial(_described.pop, id(array)))
-    return _described.setdefault(id(array), (fields, kind, forgetting))
+def _describe(array: Any) -> tuple[str, bytes, Any]:
+    shape, name = array.shape, id(array)
+    kind, pack = _array_kind(array.dtype, len(shape), array.flags.c_contiguous)
+    fields = pack(array.size, array.itemsize, array.data.ptr, *shape, *array.strides)
+    _described[name] = known = kind, fields, weakref.ref(array, partial(_described.pop, name))
+    return known
 
 
-def table_format(kinds: tuple[Any, ...]) -> str:
-    """For `struct`: the parameters as a table, with eight bytes to each."""
-    fields = []
-    for kind in kinds:
-        match kind:
-            case ("array", _, ndim, _):
-                fields.append("q" * (5 + 2 * ndim))
-            case ("scalar", scalar_type):
-                dtype = np.dtype(scalar_type)
-                fields.append({"f": "f4x", "d": "d"}.get(dtype.char, "qQ"[dtype.kind == "u"]))
-            case ("tuple", parts):
-                fields.append(table_format(parts))
-            case _:
-                fields.append("q")
-    return "".join(fields)
+@cache
+def _array_kind(dtype: np.dtype, ndim: int, contiguous: bool) -> tuple[str, Callable[..., bytes]]:
+    # Numba's array starts with two pointers that kernels never follow.
+    layout = struct.Struct(f"<16x{3 + 2 * ndim}q")
+    return f"{dtype.name} {ndim} {'C' if contiguous else 'A'}", layout.pack
+
+
+def table_bytes(kind: Any) -> int:
+    if isinstance(kind, tuple):
+        return sum(map(table_bytes, kind))
+    _, *array = kind.split()
+    return 8 * (5 + 2 * int(array[0]) if array else 1)
 
 
 def to_ptx(function: Callable[..., None], kinds: tuple[Any, ...], cc: tuple[int, int]) -> str:
@@ -111,13 +108,9 @@ def to_cubin(ptx: str, cc: tuple[int, int]) -> tuple[bytes, str]:
     return bytes(linker.link("cubin").code), linker.get_info_log()
 
 
-def _numba_type(kind: tuple[Any, ...]) -> Any:
-    match kind:
-        case ("array", dtype, ndim, layout):
-            return cuda.types.Array(getattr(cuda.types, dtype.name), ndim, layout)
-        case ("scalar", scalar_type):
-            return getattr(cuda.types, np.dtype(scalar_type).name)
-        case ("tuple", kinds):
-            return cuda.types.Tuple([_numba_type(part) for part in kinds])
-        case _:
-            return cuda.types.none
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        return cuda.types.Tuple([_numba_type(part) for part in kind])
+    name, *array = kind.split()
+    element = getattr(cuda.types, name)
+    return cuda.types.Array(element, int(array[0]), array[1]) if array else element

@@ -36,6 +36,7 @@ _UPPER_BLOCKS = 2 if SIMULATED else 256  # each ends with an atomic for every we
 # Odd lengths of lines, so that neighbours in a column lie in different banks of shared memory.
 _TOP_LINE, _HIDDEN_LINE = TOP + 1, HIDDEN + 1
 _LAYER_CELLS = (HIDDEN + 2) * _TOP_LINE
+_OWN_GRADS = HIDDEN * TOP // THREADS  # of the second layer, which a thread sums in registers
 _BELOW_CELLS, _TOP_CELLS = _SAMPLES * _HIDDEN_LINE, _SAMPLES * _TOP_LINE
 
 
@@ -192,13 +193,18 @@ def _upper(
     tail_grads: Array,
 ) -> None:
     layer = cuda.shared.array(_LAYER_CELLS, tail.dtype)  # with the bias and the head below it
-    layer_grads = cuda.shared.array(_LINEAR, tail.dtype)
+    layer_grads = cuda.local.array(_OWN_GRADS, tail.dtype)
+    unit_grads = cuda.shared.array((2, TOP), tail.dtype)  # of the bias, and of the head
     below = cuda.shared.array(_BELOW_CELLS, tail.dtype)
     tops = cuda.shared.array(_TOP_CELLS, tail.dtype)
     grads = cuda.shared.array(_SAMPLES, tail.dtype)
     thread, half, head = cuda.threadIdx.x, TOP // 2, (HIDDEN + 1) * _TOP_LINE
     for cell in range(thread, _LINEAR, THREADS):
-        layer[cell // TOP * _TOP_LINE + cell % TOP], layer_grads[cell] = tail[cell], _ZERO
+        layer[cell // TOP * _TOP_LINE + cell % TOP] = tail[cell]
+    for unit in range(thread, TOP, THREADS):
+        unit_grads[0, unit] = unit_grads[1, unit] = _ZERO
+    for own in range(_OWN_GRADS):
+        layer_grads[own] = _ZERO
 
     for start in range(cuda.blockIdx.x * _SAMPLES, len(logits), cuda.gridDim.x * _SAMPLES):
         size = min(_SAMPLES, len(logits) - start)
@@ -234,8 +240,8 @@ def _upper(
                     grad = _ZERO if top == _ZERO else grads[i] * layer[head + unit]
                     tops[i * _TOP_LINE + unit] = grad
                     weight_sum, bias_sum = weight_sum + top * grads[i], bias_sum + grad
-                layer_grads[_HEAD + unit] += weight_sum
-                layer_grads[_BIAS + unit] += bias_sum
+                unit_grads[1, unit] += weight_sum
+                unit_grads[0, unit] += bias_sum
             else:
                 feature = unit - TOP
                 for i in range(size):
@@ -243,13 +249,14 @@ def _upper(
                     weight_sum += value * grads[i]
                 cuda.atomic.add(tail_grads, _LINEAR + feature, weight_sum)
         cuda.syncthreads()
-        for cell in range(thread, HIDDEN * TOP // 4, THREADS):
+        for turn in range(_OWN_GRADS // 4):
+            cell = turn * THREADS + thread
             j, unit = cell // half * 2, cell % half
             products = _products(
                 below, (j, 1, _HIDDEN_LINE), tops, (unit, half, _TOP_LINE), _SAMPLES
             )
             for k in range(4):
-                layer_grads[(j + k // 2) * TOP + unit + k % 2 * half] += products[k]
+                layer_grads[4 * turn + k] += products[k]
         for cell in range(thread, _SAMPLES * HIDDEN // 4, THREADS):
             i, unit = cell // (HIDDEN // 2) * 2, cell % (HIDDEN // 2)
             lines = (i * _TOP_LINE, _TOP_LINE, 1), (unit * _TOP_LINE, HIDDEN // 2 * _TOP_LINE, 1)
@@ -261,8 +268,13 @@ def _upper(
                     hidden[start + sample, own] = _ZERO if cut_off else products[k]
         cuda.syncthreads()
 
-    for cell in range(thread, _LINEAR, THREADS):
-        cuda.atomic.add(tail_grads, cell, layer_grads[cell])
+    for own in range(_OWN_GRADS):
+        cell, k = own // 4 * THREADS + thread, own % 4
+        place = (cell // half * 2 + k // 2) * TOP + cell % half + k % 2 * half
+        cuda.atomic.add(tail_grads, place, layer_grads[own])
+    for unit in range(thread, TOP, THREADS):
+        cuda.atomic.add(tail_grads, _BIAS + unit, unit_grads[0, unit])
+        cuda.atomic.add(tail_grads, _HEAD + unit, unit_grads[1, unit])
 
 
 def merge(

@@ -10,7 +10,6 @@ import ctypes
 import fcntl
 import functools
 import hashlib
-import struct
 import threading
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -32,9 +31,10 @@ flatten = functools.partial(compiler.flatten, cupy.ndarray)
 
 
 def launch(function: Callable[..., None], grid: Grid, args: tuple[Any, ...]) -> None:
-    parameters: list[Any] = []
-    kernel = _load(function, flatten(args, parameters), device())
-    kernel(grid.blocks, grid.threads, tuple(parameters))
+    table: list[bytes] = []
+    kernel = _load(function, flatten(args, table), device())
+    # A parameter of under eight bytes takes the first of them, which are the low ones.
+    kernel(grid.blocks, grid.threads, tuple(memoryview(b"".join(table)).cast("q")))
 
 
 class Graph:
@@ -42,11 +42,10 @@ class Graph:
 
     def __init__(self, steps: Sequence[Any]) -> None:
         launches = [step for step in steps if not callable(step)]
-        formats = [compiler.table_format(kinds) for _, kinds, _ in launches]
-        self._layout, self._uploaded = struct.Struct("<" + "".join(formats)), b""
-        self._table = cupy.empty(self._layout.size, np.uint8)
+        places = list(accumulate((compiler.table_bytes(own[1]) for own in launches), initial=0))
+        self._table, self._uploaded = cupy.empty(places[-1], np.uint8), b""
+        self._staged = ctypes.create_string_buffer(places[-1])
         self._memory: list[Any] = []  # of the work's temporary arrays
-        places = accumulate((struct.calcsize("<" + own) for own in formats), initial=0)
         kernels = iter([_load(*own[:2], device(), compiler.FROM_TABLE) for own in launches])
         # The default stream cannot capture. Other threads may go on using it meanwhile.
         stream = _capturing_stream(device(), threading.get_ident())
@@ -57,19 +56,18 @@ class Graph:
                     if callable(step):
                         step()
                     else:
-                        next(kernels)(*step[2], (self._table.data.ptr + next(places),))
+                        next(kernels)(*step[2], (self._table.data.ptr + places.pop(0),))
             except BaseException:
                 with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
                     stream.end_capture()
                 raise
             self._graph = stream.end_capture()
 
-    def replay(self, parameters: list[Any]) -> None:
-        table = self._layout.pack(*parameters)
-        if table != self._uploaded:
+    def replay(self, parameters: list[bytes]) -> None:
+        if (table := b"".join(parameters)) != self._uploaded:
+            self._uploaded = self._staged.raw = table
             # CUDA has taken a copy of pageable memory when this returns, and does not wait.
-            self._uploaded, at = table, ctypes.c_void_p.from_buffer(ctypes.c_char_p(table)).value
-            self._table.data.copy_from_host_async(at, len(table))
+            self._table.data.copy_from_host_async(ctypes.addressof(self._staged), len(table))
         self._graph.launch()
 
     def _allocate(self, nbytes: int) -> Any:
