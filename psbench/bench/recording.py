@@ -196,8 +196,6 @@ def _of_the_gpus(plan: RunPlan) -> list[str]:
         "scaling. Give each worker a GPU.": ranks > devices.gpus,
         "GPU buffers were staged through the host. Use a CUDA-aware MPI.": ranks > 1
         and not devices.direct,
-        "Gradients were compressed on the host, which understates compression on GPUs.": ranks > 0
-        and plan.settings.compress is not None,
         "The data did not fit on the GPU, so each batch was copied there on the clock. "
         "Use fewer rows.": plan.copies_batches,
     }

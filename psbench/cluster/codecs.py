@@ -1,4 +1,8 @@
-"""Gradients in fewer bytes. A codec turns a float32 host array into a payload, and back."""
+"""Gradients in fewer bytes.
+
+A codec turns a float32 array into a payload of bytes, and back. It works where both lie, on the
+host or on a GPU, and the payload is the same in either place.
+"""
 
 import math
 import re
@@ -10,8 +14,19 @@ from psbench.config import choose
 from psbench.errors import InputError
 from psbench.importing import Lazy
 from psbench_kernels import Array
+from psbench_kernels.reference.compression import SCRATCH, is_listed
 
-halves = Lazy("psbench_kernels.cpu.halves")
+_cpu, _cuda = Lazy("psbench_kernels.cpu"), Lazy("psbench_kernels.cuda")
+_device = Lazy("psbench_kernels.cuda.device")
+
+
+def _kernels_for(array: Array) -> Lazy:
+    return _cpu if isinstance(array, np.ndarray) else _cuda
+
+
+def _scratch_beside(array: Array) -> Array:
+    """A new one each time, since two threads may use a codec at once."""
+    return (np if isinstance(array, np.ndarray) else _device.xp).empty(SCRATCH, np.int64)
 
 
 class Codec(ABC):
@@ -24,29 +39,39 @@ class Codec(ABC):
         self._counts = counts
 
     def most_bytes(self, array: Array) -> int:
-        exact = len(array) * self._counts
-        return 4 * exact + self._most_bytes(array.size - exact)
+        head, values = self._layout(array)
+        return head + self._header_bytes + math.ceil(values * self._most_value_bits / 8)
 
-    def encode(self, array: Array, payload: Array) -> Array:
-        """The part of `payload` (uint8) that was filled."""
-        head = 4 * len(array) * self._counts
+    def size_field(self, array: Array, payload: Array) -> Array:
+        """The part of an array's payload on which its size depends. It may be empty."""
+        return payload[:0]
+
+    def filled_bytes(self, array: Array, size_field: Array) -> int:
+        """The size of an array's payload. That field must be on the host, unless it is empty."""
+        return self.most_bytes(array)
+
+    def encode(self, array: Array, payload: Array) -> None:
+        """`payload` (uint8) has room for `most_bytes`."""
+        head, _ = self._layout(array)
         if head:
             payload[:head].view(np.float32).reshape(-1, self._counts)[:] = array[:, : self._counts]
-        return payload[: head + self._encode(array[..., self._counts :].ravel(), payload[head:])]
+        self._encode(array[..., self._counts :].ravel(), payload[head:])
 
     def decode(self, payload: Array, out: Array) -> None:
-        head = 4 * len(out) * self._counts
+        head, _ = self._layout(out)
         values = out[..., self._counts :].ravel()  # a copy only if there are counts
         self._decode(payload[head:], values)
         if head:
             out[:, : self._counts] = payload[:head].view(np.float32).reshape(len(out), -1)
             out[:, self._counts :] = values.reshape(len(out), -1)
 
-    def _most_bytes(self, values: int) -> int:
-        return self._header_bytes + math.ceil(values * self._most_value_bits / 8)
+    def _layout(self, array: Array) -> tuple[int, int]:
+        """The bytes of its counts, which come first, and how many other values it has."""
+        exact = len(array) * self._counts
+        return 4 * exact, array.size - exact
 
     @abstractmethod
-    def _encode(self, values: Array, payload: Array) -> int: ...
+    def _encode(self, values: Array, payload: Array) -> None: ...
 
     @abstractmethod
     def _decode(self, payload: Array, out: Array) -> None: ...
@@ -58,26 +83,21 @@ class Fp16(Codec):
     precision = 2**-11
     _header_bytes = 4
 
-    def _encode(self, values: Array, payload: Array) -> int:
-        _, exponent = math.frexp(max(values.max(initial=0), -values.min(initial=0)))
-        payload[:4].view(np.int32)[0] = shift = min(15 - exponent, 126)
-        halves.to_fp16(values, 2.0**shift, payload[4 : 4 + 2 * len(values)].view(np.uint16))
-        return self._most_bytes(len(values))
+    def _encode(self, values: Array, payload: Array) -> None:
+        _kernels_for(values).encode_fp16(values, _scratch_beside(values), payload)
 
     def _decode(self, payload: Array, out: Array) -> None:
-        shift = int(payload[:4].view(np.int32)[0])
-        halves.from_fp16(payload[4 : 4 + 2 * len(out)].view(np.uint16), 2.0**-shift, out)
+        _kernels_for(out).decode_fp16(payload, out)
 
 
 class Bf16(Codec):
     precision = 2**-8
 
-    def _encode(self, values: Array, payload: Array) -> int:
-        halves.to_bf16(values.view(np.uint32), payload[: 2 * len(values)].view(np.uint16))
-        return self._most_bytes(len(values))
+    def _encode(self, values: Array, payload: Array) -> None:
+        _kernels_for(values).encode_bf16(values, payload)
 
     def _decode(self, payload: Array, out: Array) -> None:
-        halves.from_bf16(payload[: 2 * len(out)].view(np.uint16), out.view(np.uint32))
+        _kernels_for(out).decode_bf16(payload, out)
 
 
 class NonZeros(Codec):
@@ -85,27 +105,20 @@ class NonZeros(Codec):
 
     _header_bytes, _most_value_bits = 8, 32 + 1
 
-    def _encode(self, values: Array, payload: Array) -> int:
-        kept = values != 0
-        positions = np.flatnonzero(kept)
-        listed = self._is_listed(len(positions), len(values))
-        where = positions.astype(np.uint32) if listed else np.packbits(kept)
-        count = np.array([len(positions)])
-        parts = [part.view(np.uint8) for part in (count, values[positions], where)]
-        return len(np.concatenate(parts, out=payload[: sum(map(len, parts))]))
+    def size_field(self, array: Array, payload: Array) -> Array:
+        head, _ = self._layout(array)
+        return payload[head : head + self._header_bytes]
+
+    def filled_bytes(self, array: Array, size_field: Array) -> int:
+        (head, values), count = self._layout(array), int(size_field.view(np.int64)[0])
+        where_bytes = 4 * count if is_listed(count, values) else math.ceil(values / 8)
+        return head + self._header_bytes + 4 * count + where_bytes
+
+    def _encode(self, values: Array, payload: Array) -> None:
+        _kernels_for(values).encode_nonzeros(values, _scratch_beside(values), payload)
 
     def _decode(self, payload: Array, out: Array) -> None:
-        count = int(payload[:8].view(np.int64)[0])
-        values, where = payload[8 : 8 + 4 * count].view(np.float32), payload[8 + 4 * count :]
-        out.fill(0)
-        if self._is_listed(count, len(out)):
-            out[where[: 4 * count].view(np.uint32)] = values
-        else:
-            out[np.flatnonzero(np.unpackbits(where, count=len(out)))] = values
-
-    @staticmethod
-    def _is_listed(count: int, values: int) -> bool:
-        return 32 * count < values < 2**32
+        _kernels_for(out).decode_nonzeros(payload, _scratch_beside(out), out)
 
 
 CODECS: dict[str, type[Codec]] = {"fp16": Fp16, "bf16": Bf16, "topk": NonZeros}

@@ -64,6 +64,10 @@ class GpuStaging(Staging):
         self._device.synchronize()
         super().give_back(self._uploading)
 
+    def empty(self, size_bytes: int) -> Array:
+        """Bytes on the device, which reuses them as soon as its queue is done with them."""
+        return self._device.xp.empty(size_bytes, np.uint8)
+
     def direct(self, array: Array) -> Array:
         """What a CUDA-aware MPI takes, after a `wait`."""
         return self._device.mpi_buffer(array)
@@ -152,7 +156,8 @@ class Transport:
 
     They go without a copy, unless they are compressed, or lie on a GPU and MPI is not `direct`.
     With a GPU, messages queue until `post`, `done` or `wait`, so that the host waits for the
-    device once for all of them.
+    device once for all of them, and once more if it must first learn the sizes of payloads. An
+    array is compressed where it lies, so only its payload is staged.
     """
 
     def __init__(
@@ -164,6 +169,7 @@ class Transport:
         self._gpu, self._direct, self._staging = gpu, direct, gpu or Staging()
         self.one_rank_a_node = False
         self._queued: list[Callable[[], object]] = []
+        self._unsized: list[Callable[[], object]] = []  # sends that await a size, and all later
         self._awaits_device = False
         self.progress: Progress | None = None
 
@@ -176,15 +182,18 @@ class Transport:
         self, array: Array, peer: int, transfers: Transfers, codec: Codec | None = None
     ) -> None:
         for piece in _pieces(array):
-            steps = []
-            if (gpu := self._gpu_of(piece)) and (codec or not self._direct):
-                piece, on_device = gpu.take_like(piece, transfers.loans), piece
-                steps.append(partial(gpu.upload, piece, on_device))
+            gpu, landing = self._gpu_of(piece), piece
             if codec:
-                piece, decoded = self._staging.take(codec.most_bytes(piece), transfers.loans), piece
-                steps.insert(0, partial(codec.decode, piece, decoded))
-            transfers.afterwards += steps
-            self._when_ready(piece, self._post_receive, peer, transfers)
+                size_bytes = codec.most_bytes(piece)
+                if gpu and self._direct:
+                    landing = gpu.empty(size_bytes)
+                else:
+                    landing = self._staging.take(size_bytes, transfers.loans)
+                transfers.afterwards.append(partial(self._decode, codec, landing, piece))
+            elif gpu and not self._direct:
+                landing = gpu.take_like(piece, transfers.loans)
+                transfers.afterwards.append(partial(gpu.upload, landing, piece))
+            self._when_ready(landing, self._post_receive, peer, transfers)
 
     def send_header(self, header: Array, peer: int, transfers: Transfers) -> None:
         self.meter.sent(header.nbytes)
@@ -195,6 +204,11 @@ class Transport:
 
     def post(self) -> None:
         """Hand MPI what has queued."""
+        if self._gpu and self._unsized:
+            self._gpu.wait()
+            sized, self._unsized = self._unsized, []
+            for send in sized:
+                send()
         if self._gpu and self._awaits_device:
             self._gpu.wait()
         queued, self._queued, self._awaits_device = self._queued, [], False
@@ -204,7 +218,7 @@ class Transport:
     def done(self, transfers: Transfers) -> bool:
         if self.progress:
             self.progress.rest()
-        if self._queued:
+        if self._queued or self._unsized:
             self.post()
         if not self._test_all(transfers.requests):
             return False
@@ -252,7 +266,7 @@ class Transport:
         # which takes a link twice as long or more.
         uneven = self.size & (self.size - 1) and array.nbytes >= _LONG_BYTES
         if codec or (uneven and self.one_rank_a_node and isinstance(array, np.ndarray)):
-            return self._start_in_place(array, partial(self._allreduce_by_parts, codec), None)
+            return partial(self._allreduce_by_parts, array, codec)
         self.meter.sent(2 * (self.size - 1) * array.nbytes // self.size)  # as in a ring
         return self._start_sum(array)
 
@@ -304,15 +318,15 @@ class Transport:
         return watched
 
     def _start_in_place(
-        self, array: Array, polling: _Collective, blocking: _Collective | None
+        self, array: Array, polling: _Collective, blocking: _Collective
     ) -> Callable[[], object]:
         """Prepare a collective. Libraries tune the blocking ones best, and on device memory only
         those are safe; but they spin, so ranks that share cores poll."""
         if self.size == 1:
             return lambda: None
-        collective = blocking if blocking and (self._waiter.spin or self._direct) else polling
+        collective = blocking if self._waiter.spin or self._direct else polling
         loans, ready = list[Array](), list[Array]()
-        staged = self._gpu_of(array) if not (self._direct and blocking) else None
+        staged = None if self._direct else self._gpu_of(array)
         buffer = self._download(array, loans) if staged else array
         for piece in _pieces(buffer):
             self._when_ready(piece, ready.append)
@@ -327,17 +341,26 @@ class Transport:
 
         return finish
 
-    def _allreduce_by_parts(self, codec: Codec | None, array: Array) -> None:
+    def _allreduce_by_parts(self, array: Array, codec: Codec | None) -> None:
         """Each rank sums one part, and sends the sum to all."""
-        parts, loans = Parts(array, even_slices(len(array), self.size)), list[Array]()
-        own = parts.of(self.rank)
-        summands = self._staging.take(self.size * own.nbytes, loans).view(array.dtype)
-        self.exchange(Lane(parts, Parts(summands, slices([len(own)] * self.size)), codec))
-        total, *others = summands.reshape(self.size, len(own))
-        for summand in others:
-            total += summand
-        self.exchange(Lane(Parts.to_all(total, self.size), parts, codec))
-        self._staging.give_back(loans)
+        if self.size == 1:
+            return
+        for piece in _pieces(array):
+            parts, loans = Parts(piece, even_slices(len(piece), self.size)), list[Array]()
+            own = parts.of(self.rank)
+            room = self._room_beside(own, self.size * own.nbytes, loans).view(array.dtype)
+            summands = Parts(room, slices([len(own)] * self.size))
+            self.exchange(Lane(parts, summands, codec))
+            total = summands.of(0)
+            for rank in range(1, self.size):
+                total += summands.of(rank)
+            self.exchange(Lane(Parts.to_all(total, self.size), parts, codec))
+            self._staging.give_back(loans)
+
+    def _room_beside(self, array: Array, size_bytes: int, loans: list[Array]) -> Array:
+        """Bytes where the array lies."""
+        gpu = self._gpu_of(array)
+        return gpu.empty(size_bytes) if gpu else self._staging.take(size_bytes, loans)
 
     def _gpu_of(self, array: Array) -> GpuStaging | None:
         return None if isinstance(array, np.ndarray) else self._gpu
@@ -361,16 +384,43 @@ class Transport:
         self, array: Array, peers: Sequence[int], transfers: Transfers, codec: Codec | None
     ) -> None:
         for piece in _pieces(array):
-            if self._gpu_of(piece) and (codec or not self._direct):
-                piece = self._download(piece, transfers.loans)
-            self._when_ready(piece, self._post_send, peers, transfers, codec)
+            if codec:
+                self._send_encoded(piece, peers, transfers, codec)
+            else:
+                self._send_piece(piece, peers, transfers)
 
-    def _post_send(
-        self, piece: Array, peers: Sequence[int], transfers: Transfers, codec: Codec | None
+    def _send_encoded(
+        self, piece: Array, peers: Sequence[int], transfers: Transfers, codec: Codec
     ) -> None:
-        if codec:
-            payload = self._staging.take(codec.most_bytes(piece), transfers.loans)
-            piece = codec.encode(piece, payload)
+        payload = self._room_beside(piece, codec.most_bytes(piece), transfers.loans)
+        codec.encode(piece, payload)
+        field = codec.size_field(piece, payload)
+
+        def send() -> None:
+            self._send_piece(payload[: codec.filled_bytes(piece, field)], peers, transfers)
+
+        if len(field) and self._gpu_of(field):
+            field = self._download(field, transfers.loans)
+            self._unsized.append(send)
+        else:
+            send()
+
+    def _send_piece(self, piece: Array, peers: Sequence[int], transfers: Transfers) -> None:
+        if self._unsized:  # it must not overtake them
+            self._unsized.append(partial(self._send_piece, piece, peers, transfers))
+            return
+        if self._gpu_of(piece) and not self._direct:
+            piece = self._download(piece, transfers.loans)
+        self._when_ready(piece, self._post_send, peers, transfers)
+
+    def _decode(self, codec: Codec, payload: Array, out: Array) -> None:
+        if (gpu := self._gpu_of(out)) and not self._direct:
+            staged = payload[: codec.filled_bytes(out, codec.size_field(out, payload))]
+            payload = gpu.empty(len(staged))
+            gpu.upload(staged, payload)
+        codec.decode(payload, out)
+
+    def _post_send(self, piece: Array, peers: Sequence[int], transfers: Transfers) -> None:
         for peer in peers:
             self.meter.sent(piece.nbytes if peer != self.rank else 0)
             transfers.requests.append(self._comm.Isend(piece, peer, _DATA_TAG))

@@ -36,7 +36,7 @@ class Averager:
         samples = sum(peer.request.samples for peer in peers)
         lr_scale = agreed_scale(first.lr_scale, (peer.request.lr_scale for peer in peers))
         step = self._store.next_step(samples, lr_scale, tuple(first.hyperparameters))
-        with clipping(step, self._clip_norm, self._total_squares) as step:
+        with clipping(self._backend, step, self._clip_norm, self._total_squares) as step:
             for name in self._tables:
                 counts = [count for peer in peers for count in peer.piece_counts(name)]
                 # An update that waits to be clipped gains nothing from pieces.

@@ -107,7 +107,7 @@ class Lockstep(Strategy):
 
     def carry_out(self, round_: Round) -> None:
         step = self.store.next_step(sum(round_.samples), round_.lr_scale, round_.hyperparameters)
-        with clipping(step, self._clip_norm, self._total_squares) as step:
+        with clipping(self.store.backend, step, self._clip_norm, self._total_squares) as step:
             self.meter.switch("push")
             dense_steps = [
                 self._start_dense(name, round_, step)

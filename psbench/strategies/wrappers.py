@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from psbench.strategies.base import Job, Pull, Strategy, Turn
-from psbench.tables.backend import cpu_backend
+from psbench.tables.backend import Buffer
 from psbench.tables.optimizers import clip_factor, squares
 from psbench.tables.spec import Contents, Params, Push, Rows
 from psbench.tables.store import Store
 from psbench_kernels import Array
+from psbench_kernels.reference.compression import SCRATCH
 
 
 class Wrapper(Strategy):
@@ -92,7 +93,8 @@ class Clipping(Wrapper):
 
     def commit(self, push: Push) -> None:
         parts = [grad[self._flags[name] :] for name, grad in push.grads.items()]
-        if (factor := clip_factor(sum(map(squares, parts)), self._limit)) < 1:
+        total = squares(self.backend, ((part, 1.0) for part in parts))
+        if (factor := clip_factor(total, self._limit)) < 1:
             for part in parts:
                 part *= factor
         self.inner.commit(push)
@@ -101,13 +103,15 @@ class Clipping(Wrapper):
 class TopK(Wrapper):
     """Only the largest share of each table's gradient travels (top-k with error feedback).
 
-    The rest is kept by weight, on the host, and added to its next gradient.
+    The rest is kept by weight, where the gradients lie, and added to its next gradient.
     """
 
     def __init__(self, job: Job, inner: Strategy, share: float) -> None:
         super().__init__(job, inner)
         self._share, self._tables = share, {table.name: table for table in job.tables}
-        self._held = Store.private([t.plain(init_scale=0) for t in job.tables], cpu_backend())
+        self._held = Store.private([t.plain(init_scale=0) for t in job.tables], job.backend)
+        self._sizes = Buffer(job.backend, np.int32)
+        self._scratch = job.backend.xp.empty(SCRATCH, np.int64)
         self._keys: dict[tuple[str, int], Array] = {}
 
     def finish_pull(self, pull: Pull) -> Params:
@@ -117,20 +121,15 @@ class TopK(Wrapper):
 
     def commit(self, push: Push) -> None:
         for name, grad in push.grads.items():
-            own, table = self.backend.to_host(grad), self._tables[name]
+            table = self._tables[name]
             if table.sparse:
-                reader, keys = (
-                    self._held.readers[name, 0],
-                    self._keys[name, push.pulls.get(name, 0)],
-                )
-                held = reader.read(self.backend.to_host(keys), create=True)
-                self._split(own[:, table.counts :], held[:, table.counts :])
+                reader = self._held.readers[name, 0]
+                held = reader.read(self._keys[name, push.pulls.get(name, 0)], create=True)
+                self._split(grad[:, table.counts :], held[:, table.counts :])
                 reader.table.write(reader.numbers, held)
             else:
                 held = self._held.dense[name].weights
-                self._split(own[table.usage_flags :], held[table.usage_flags :])
-            if own is not grad:
-                grad[:] = self.backend.to_device(own)
+                self._split(grad[None, table.usage_flags :], held[None, table.usage_flags :])
         self.inner.commit(push)
 
     def withheld(self) -> dict[str, Contents]:
@@ -138,14 +137,10 @@ class TopK(Wrapper):
         return {name: t._replace(weights=-t.weights) for name, t in self._held.contents().items()}
 
     def _split(self, grad: Array, held: Array) -> None:
-        held += grad
-        sizes = np.abs(held).ravel()
-        if len(sizes):
-            dropped = len(sizes) - math.ceil(self._share * len(sizes))
-            # Written so that NaN counts as large: divergence must reach the weights.
-            waits = np.abs(held) < np.partition(sizes, dropped)[dropped]
-            np.multiply(held, ~waits, out=grad)
-            held *= waits
+        if grad.size:
+            count, sizes = math.ceil(self._share * grad.size), self._sizes.empty(grad.size)
+            with self.backend.graph():
+                self.backend.kernels.keep_largest(grad, held, count, sizes, self._scratch)
 
 
 def started(kind: type[Strategy], job: Job) -> Strategy:

@@ -169,8 +169,11 @@ class OptimizerOptions(Options):
             )
 
 
-def squares(grads: Array) -> float:
-    return float(np.vdot(grads, grads))
+def squares(backend: Backend, scaled: Iterable[tuple[Array, float]]) -> float:
+    """Of gradients times their scales. They are summed where they lie, so a GPU is awaited once."""
+    flats = ((grads.ravel(), scale) for grads, scale in scaled)
+    terms = [flat.dot(flat).astype(np.float64) * scale**2 for flat, scale in flats]
+    return float(backend.to_host(sum(terms[1:], terms[0]))) if terms else 0.0
 
 
 def clip_factor(sum_of_squares: float, limit: float) -> float:
@@ -179,7 +182,7 @@ def clip_factor(sum_of_squares: float, limit: float) -> float:
 
 @contextmanager
 def clipping(
-    step: Step, limit: float | None, total: Callable[[float, float], float]
+    backend: Backend, step: Step, limit: float | None, total: Callable[[float, float], float]
 ) -> Iterator[Step]:
     """A step whose updates wait for the end of the block, when their norm is known.
 
@@ -192,7 +195,8 @@ def clipping(
     held: list[Held] = []
     yield step._replace(held=held)
     dense, sparse = (
-        sum(squares(u.grads) * u.scale**2 for u in held if u.grads.ndim == axes) for axes in (1, 2)
+        squares(backend, ((u.grads, u.scale) for u in held if u.grads.ndim == axes))
+        for axes in (1, 2)
     )
     factor = clip_factor(total(dense, sparse), limit)
     for update in held:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from psbench_kernels.buffers import Padded
+from psbench_kernels.reference.compression import SCRATCH
 
 twins = pytest.importorskip("psbench_kernels.cuda", exc_type=ImportError)
 if twins.jit.SIMULATED:
@@ -62,6 +63,7 @@ def call_every_twin(real, gap):
     for width in (2, 5000):
         twins.rowwise_adagrad(rows, numbers, array(real, 4, width), 0.5, 0.1, 1e-8)
     call_cache_twins(real)
+    call_compression_twins(gap)
 
 
 def call_deepfm(real):
@@ -95,6 +97,18 @@ def call_cache_twins(real):
     twins.cache_commit(ring, keys, uses, 0, 1, 2, slots, uses, slots, slots, slots)
     twins.cache_leave(ring, rows, keys, rows, slots, keys, rows)
     twins.cache_enter(ring, rows, rows, 0, slots, keys, uses, rows, rows)
+
+
+def call_compression_twins(gap):
+    values, payload, scratch = array(np.float32, 4), array(np.uint8, 32), array(np.int64, SCRATCH)
+    twins.encode_fp16(values, scratch, payload)
+    twins.decode_fp16(payload, values)
+    twins.encode_bf16(values, payload)
+    twins.decode_bf16(payload, values)
+    twins.encode_nonzeros(values, scratch, payload)
+    twins.decode_nonzeros(payload, scratch, values)
+    grads = array(np.float32, 2, 2 + gap)[:, :2]
+    twins.keep_largest(grads, grads, 1, array(np.int32, 4), scratch)
 
 
 def launches(real, gap=0):

@@ -15,9 +15,9 @@ TOLERANCES = {"fp16": 2**-11, "bf16": 2**-8, "topk": 0}
 
 
 def round_trip(codec, array):
-    payload = codec.encode(array, np.empty(codec.most_bytes(array), np.uint8))
-    out = np.full_like(array, 9)
-    codec.decode(payload, out)
+    payload, out = np.empty(codec.most_bytes(array), np.uint8), np.full_like(array, 9)
+    codec.encode(array, payload)
+    codec.decode(payload[: codec.filled_bytes(array, codec.size_field(array, payload))], out)
     return out
 
 

@@ -10,7 +10,7 @@ from psbench.bench.checks.tables import assemble
 from psbench.runtime.placement import run_job
 from psbench.strategies import STRATEGIES
 from psbench.tables.backend import reference_backend
-from psbench.tables.optimizers import Optimizer, clip_factor, squares
+from psbench.tables.optimizers import Optimizer, clip_factor
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Store
 
@@ -170,7 +170,7 @@ def test_tables_that_travel_in_pieces_equal_one_process(cluster, backend, name, 
             strategy.push(own, pull, samples=1)
             strategy.end_step()
             means = {table: grad.mean(axis=0) for table, grad in grads.items()}
-            factor = clip_factor(sum(map(squares, means.values())), clip_norm or np.inf)
+            factor = clip_factor(sum(np.vdot(m, m) for m in means.values()), clip_norm or np.inf)
             serial.update({t: factor * mean for t, mean in means.items()}, serial.next_step(1, 1.0))
 
     run_job(STRATEGIES[name], job, work)

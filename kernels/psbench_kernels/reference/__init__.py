@@ -9,6 +9,15 @@ from psbench_kernels.reference.cache import (
     cache_find,
     cache_leave,
 )
+from psbench_kernels.reference.compression import (
+    decode_bf16,
+    decode_fp16,
+    decode_nonzeros,
+    encode_bf16,
+    encode_fp16,
+    encode_nonzeros,
+    keep_largest,
+)
 from psbench_kernels.reference.ctr import ctr_push
 from psbench_kernels.reference.index import find, find_or_insert, gather, reindex
 from psbench_kernels.reference.keys import deduplicate, split_by_shard
@@ -32,13 +41,20 @@ __all__ = [
     "cache_find",
     "cache_leave",
     "ctr_push",
+    "decode_bf16",
+    "decode_fp16",
+    "decode_nonzeros",
     "deduplicate",
+    "encode_bf16",
+    "encode_fp16",
+    "encode_nonzeros",
     "find",
     "find_or_insert",
     "ftrl",
     "gather",
     "interact",
     "interact_backward",
+    "keep_largest",
     "merge",
     "momentum",
     "pool",
