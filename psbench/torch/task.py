@@ -234,9 +234,7 @@ class _Model:
             with self._on_one_device():
                 outputs = self._forward(params, batch, training=True)
                 loss = self._task._loss(outputs, _tensor(batch.labels, self._backend))
-            # Hooks send gradients meanwhile. For a GPU, PyTorch would call them on another thread.
-            with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward(loss)
+            torch.autograd.backward(loss)
         link.lookups.strategy.meter.enter("push")
         link.push()
         link.outdate(release=False)
