@@ -20,7 +20,7 @@ from psbench.data import batch as data
 from psbench.data.objectives import Number
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import CannotRunError, InputError, gist
-from psbench.library.seating import seated
+from psbench.library.rendezvous import rendezvous
 from psbench.library.worker import Worker
 from psbench.models import task
 from psbench.models.base import Design
@@ -273,10 +273,10 @@ class DistributedOptimizer(Worker):
         comm: object = None,
         **options: Any,
     ) -> None:
-        seat = seated(strategy, comm, options)
-        placement = seat.placement
-        self._structure = structure = seat.company.together(lambda: Structure(params))
-        seat.company.require_same(
+        ranks = rendezvous(strategy, comm, options)
+        placement = ranks.placement
+        self._structure = structure = ranks.present.together(lambda: Structure(params))
+        ranks.present.require_same(
             {name: f"{t.shape} {t.dtype}" for name, t in structure.leaves.items()}
         )
         with required(placement.name):
@@ -284,7 +284,7 @@ class DistributedOptimizer(Worker):
         weights = named(params)
         first = placement.is_first_worker
         initial = {bundle.name: bundle.packed(weights) for bundle in bundles if first}
-        self._join(seat, bundles, placement.job(tables, initial))
+        self._join(ranks, bundles, placement.job(tables, initial))
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
         self._refresh()
 

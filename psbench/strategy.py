@@ -50,7 +50,7 @@ def check_strategy(strategy: str | type[Strategy], comm: object = None, **option
         train=rows.slice(0, _ROWS), validation=rows.slice(0, 0), test=rows.slice(_ROWS, len(rows))
     )
     program = Program.of(comm, settings.timeout)
-    plan = make_plan(program.cluster(settings.timeout, program.free_lane()), settings, dataset)
+    plan = make_plan(program.cluster(settings.timeout, program.free_channel()), settings, dataset)
     try:
         placement = plan.place(name, kind)
     except CannotRunError as error:

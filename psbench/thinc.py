@@ -12,7 +12,7 @@ from thinc.api import Model, Optimizer
 
 from psbench.config import choose
 from psbench.errors import InputError
-from psbench.library.seating import seated
+from psbench.library.rendezvous import rendezvous
 from psbench.library.worker import Worker
 from psbench.runtime.bundles import Bundle, Tensor, bundled
 from psbench.strategies.base import Strategy
@@ -49,8 +49,8 @@ class DistributedOptimizer(Worker):
     ) -> None:
         self._optimizer = optimizer
         self._sums = choose("reduce", reduce, ["mean", "sum"]) == "sum"
-        seat = seated(strategy, comm, options)
-        placement = seat.placement
+        ranks = rendezvous(strategy, comm, options)
+        placement = ranks.placement
         if callable(optimizer.learn_rate):
             raise InputError("thinc 9 is not supported, as in spaCy 3.8. Install thinc 8.3 or 10.")
         if placement.kind.racy or placement.kind.delays_dense:
@@ -58,10 +58,10 @@ class DistributedOptimizer(Worker):
                 f"{placement.name} cannot take thinc's parameters one at a time. Use allreduce or "
                 "a ps- strategy."
             )
-        self._places = seat.company.together(lambda: dict(_parameters(model)))
+        self._places = ranks.present.together(lambda: dict(_parameters(model)))
         self._names = {(node.id, key): name for name, (node, key) in self._places.items()}
         weights = {name: node.get_param(key) for name, (node, key) in self._places.items()}
-        seat.company.require_same(
+        ranks.present.require_same(
             {name: w.shape for name, w in weights.items()} | {"reduce": reduce}
         )
         if "staleness" in placement.options:  # the strategy sees a step for each parameter
@@ -79,7 +79,7 @@ class DistributedOptimizer(Worker):
             hyperparameters=len(self._hyperparameters(1.0)),
             partial_steps=True,
         )
-        self._join(seat, bundles, job)
+        self._join(ranks, bundles, job)
         self._bundle_of = {bundle.tensors[0].name: bundle for bundle in bundles}
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
         self._only: Bundle | None = None

@@ -26,14 +26,14 @@ _LONGEST_NAP_S = 0.05
 
 
 class Program:
-    """Trainings that are open at once have a lane each, so that their messages cannot mix."""
+    """Trainings that are open at once have a channel each, so that their messages cannot mix."""
 
     def __init__(self, comm: MPI.Intracomm, timeout_s: float) -> None:
         self._comm, self._invitations = comm, comm.Dup()
         self._clusters = {(timeout_s, 0): Cluster.of(comm, timeout_s)}
         self._first = self._clusters[timeout_s, 0]
         self.rank, self.threads = comm.rank, self._first.everyone.allows_threads
-        self._open: dict[int, set[int]] = {}  # by lane, the ranks that are no workers
+        self._open: dict[int, set[int]] = {}  # by channel, the ranks that are no workers
         self._away = set[int]()  # and those of the latest training
 
     @classmethod
@@ -49,21 +49,21 @@ class Program:
             end_all_ranks_when_uncaught(own)
         return program
 
-    def cluster(self, timeout_s: float, lane: int) -> Cluster:
+    def cluster(self, timeout_s: float, channel: int) -> Cluster:
         """Collective."""
-        if (timeout_s, lane) not in self._clusters:
+        if (timeout_s, channel) not in self._clusters:
             with self._first.everyone.waiter.roll_call.blocking("the other ranks to wrap"):
-                self._clusters[timeout_s, lane] = Cluster.of(self._comm, timeout_s)
-        return self._clusters[timeout_s, lane]
+                self._clusters[timeout_s, channel] = Cluster.of(self._comm, timeout_s)
+        return self._clusters[timeout_s, channel]
 
-    def free_lane(self) -> int:
-        return next(lane for lane in count() if lane not in self._open)
+    def free_channel(self) -> int:
+        return next(channel for channel in count() if channel not in self._open)
 
-    def opened(self, lane: int, workers: Collection[int]) -> None:
-        self._open[lane] = self._away = set(range(self._comm.size)) - set(workers)
+    def opened(self, channel: int, workers: Collection[int]) -> None:
+        self._open[channel] = self._away = set(range(self._comm.size)) - set(workers)
 
-    def closed(self, lane: int) -> None:
-        del self._open[lane]
+    def closed(self, channel: int) -> None:
+        del self._open[channel]
 
     @property
     def is_away(self) -> bool:

@@ -61,7 +61,7 @@ class RollCall:
             del self._blocked[thread]
 
     def require_no_leaver(self, what: str, since: float) -> None:
-        """A rank may end a moment before the others have finished their last meeting."""
+        """A rank may end a moment before the others have finished their last collective."""
         for rank, ended in self.ended.copy().items():
             if time.perf_counter() - max(since, ended) > _PATIENCE_S:
                 raise PsbenchError(

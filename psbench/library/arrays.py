@@ -8,8 +8,8 @@ import numpy as np
 
 from psbench.config import choose
 from psbench.errors import InputError
-from psbench.library.member import Arrange
-from psbench.library.seating import seated
+from psbench.library.rank import Arrange
+from psbench.library.rendezvous import rendezvous
 from psbench.library.worker import Worker, checked_samples
 from psbench.runtime.bundles import Tensor, bundled
 from psbench.runtime.placement import Placement
@@ -38,9 +38,9 @@ class ArrayWorker(Worker):
         comm: object = None,
         **options: Any,
     ) -> None:
-        seat, self.lr = seated(strategy, comm, options), lr
+        ranks, self.lr = rendezvous(strategy, comm, options), lr
         widths = dict(sparse or {})
-        seat.company.require_same({n: f"{w.shape} {w.dtype}" for n, w in weights.items()} | widths)
+        ranks.present.require_same({n: f"{w.shape} {w.dtype}" for n, w in weights.items()} | widths)
         facts = {
             "tensors": [(name, w.shape, w.dtype.name) for name, w in weights.items()],
             "widths": widths,
@@ -48,10 +48,10 @@ class ArrayWorker(Worker):
             "init_scale": init_scale,
             "clip_norm": clip_norm,
         }
-        bundles, job = arranger(seat.placement, facts, weights)(None)
+        bundles, job = arranger(ranks.placement, facts, weights)(None)
         self._tables = {table.name: table for table in job.tables if table.sparse}
         self._pulls: dict[str, Pull] = {}  # each table's latest
-        self._join(seat, bundles, job, lambda: (f"{__name__}:arranger", facts))
+        self._join(ranks, bundles, job, lambda: (f"{__name__}:arranger", facts))
         self._grads = {bundle.name: bundle.zeros() for bundle in bundles}
         self._refresh()
 

@@ -17,7 +17,7 @@ from psbench_kernels import Array
 _NUMBERS = ("max_rows", "eval_rows", "seed", "key_version")
 
 
-class Rows(NamedTuple):
+class ArrayBatch(NamedTuple):
     """One batch, as NumPy arrays that may be read-only."""
 
     labels: Array  # float32 [rows]
@@ -50,11 +50,11 @@ class Data:
 
     def batches(
         self, size: int, part: str = "train", index: int = 0, workers: int = 1
-    ) -> Iterator[Rows]:
+    ) -> Iterator[ArrayBatch]:
         """One pass over `"train"` or `"test"`. Worker `index` gets every `workers`-th batch."""
         rows = getattr(self._dataset, choose("part", part, ["train", "test"]))
         if size < 1:
             raise InputError(f"the batch size is {size}, but must be at least 1.")
         for start in range(index * size, len(rows), workers * size):
             batch = rows.slice(start, min(start + size, len(rows)))
-            yield Rows(batch.labels, *features(batch, self._vocabulary, reference_backend()))
+            yield ArrayBatch(batch.labels, *features(batch, self._vocabulary, reference_backend()))

@@ -4,29 +4,32 @@ import atexit
 import math
 import os
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
+import numpy as np
+
 from psbench.checkpoint.folder import claimed, has_checkpoint
 from psbench.cluster.preemption import announce_preemption, heeded, warning
 from psbench.errors import InputError, Preempted, ServerDone
-from psbench.library.meetings import LAST_PAUSE, PAUSE, Attendee
-from psbench.library.member import hosting
 from psbench.library.position import Batches, Position
-from psbench.library.seating import Blueprint, Seat
+from psbench.library.rank import Rank, serving_other_wrappers
+from psbench.library.rendezvous import Blueprint, Ranks
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.pausing import Pause, interval
 from psbench.runtime.state import State, read_state
-from psbench.strategies.base import Job
+from psbench.runtime.trees import decoded, encoded
+from psbench.strategies.base import Job, Strategy
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
 
 _POSITION = "psbench.position"
+PAUSE, LAST_PAUSE = "paused to save", "ran out of batches"
 
 
 class Stateful(Protocol):
@@ -41,7 +44,7 @@ def checked_samples(samples: Any) -> int:
     return int(samples)
 
 
-class Worker(Attendee):
+class Worker(Rank):
     """One worker of a distributed training. Each framework has a subclass.
 
     Every rank constructs one. On servers, and on ranks that the strategy leaves idle, the
@@ -51,6 +54,9 @@ class Worker(Attendee):
     Between them, workers may make unequally many steps.
     """
 
+    index: int  # of this worker, from 0
+    workers: int
+    _open = False
     _resumed: Generator[Any, None, None] | None = None
     _pause: Pause | None = None
 
@@ -76,7 +82,7 @@ class Worker(Attendee):
             raise InputError("resumable() was called before. Give one call all epochs' batches.")
         self.register(_POSITION, position := Position())
         folder, workers, claim = Path(folder), self._running.workers, ExitStack()
-        self._meet("resumable")
+        self._barrier("resumable")
         workers.on_first(lambda: claim.enter_context(claimed(folder)))
         if workers.broadcast(has_checkpoint(folder)):
             self.load(folder)
@@ -101,7 +107,7 @@ class Worker(Attendee):
 
         `score` returns a batch's metrics and its number of samples.
         """
-        self._meet("validate")
+        self._barrier("validate")
         self._refresh(train=False)
         sums: dict[str, list[float]] = {}
         for batch in batches:
@@ -109,7 +115,7 @@ class Worker(Attendee):
             for name, value in metrics.items() if samples else ():
                 total, count = sums.get(name, (0.0, 0))
                 sums[name] = [total + float(value) * samples, count + int(samples)]
-        self._meet("validate")
+        self._barrier("validate")
         everyones = self._running.workers.allgather(sums)
         self._refresh()
         by_name = {n: [own[n] for own in everyones if n in own] for o in everyones for n in o}
@@ -132,7 +138,7 @@ class Worker(Attendee):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint. Of the last one in this folder, it replaces only what has changed."""
-        self._meet("save")
+        self._barrier("save")
         with ExitStack() as claim:
             self._running.workers.on_first(lambda: claim.enter_context(claimed(Path(folder))))
             self._save(Path(folder))
@@ -140,7 +146,7 @@ class Worker(Attendee):
 
     def load(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         """Take up a checkpoint's folder, or what `get_state` returned, under any strategy."""
-        self._meet("load")
+        self._barrier("load")
         if isinstance(source, Mapping):
             state = self._checked(self._from_first(source))
             self._restart()
@@ -166,7 +172,7 @@ class Worker(Attendee):
             if pause and self._resumed:  # the loop over `resumable` was left early
                 self._resumed.close()
                 pause.leave()
-            self._meet("close")
+            self._barrier("close")
             if pause:
                 pause.settle()
             self._refresh(train=False)
@@ -214,20 +220,20 @@ class Worker(Attendee):
 
     def _join(
         self,
-        seat: Seat,
+        ranks: Ranks,
         bundles: Sequence[Bundle],
         job: Job,
         blueprint: Callable[[], Blueprint] | None = None,
     ) -> None:
         """Begin the job. Only workers return."""
-        seat.take(blueprint)
-        self._seat, self._placement = seat, seat.placement
+        ranks.start(blueprint)
+        self._ranks, self._placement = ranks, ranks.placement
         self._bundles, self._job = bundles, job
         self._registered: dict[str, Stateful] = {}
         self._claims = ExitStack()
         if not job.team.workers:
             self._shed()
-            with hosting(seat.program):
+            with serving_other_wrappers(ranks.program):
                 preempted = self._serve()
             raise Preempted if preempted else ServerDone
         self._begin()
@@ -251,7 +257,7 @@ class Worker(Attendee):
         self._renew(description)
 
     def _save(self, folder: Path) -> None:
-        """After a meeting. The workers may go on while it is written."""
+        """After a barrier. The workers may go on while it is written."""
         self._finish_saving()
         self._command("save", str(folder.absolute()))
         self._start_saving(folder, self._registered_state())
@@ -272,14 +278,14 @@ class Worker(Attendee):
                 if self._pushes != seen:  # otherwise gradients are accumulating
                     steps, seen = steps + 1, self._pushes
                     if pause.is_due() or steps >= (every_steps or math.inf):
-                        if self._meet(PAUSE):
+                        if self._barrier(PAUSE):
                             leaving = False
                             break
                         self._refresh()
             else:
                 leaving = True
                 pause.leave()
-                self._meet(LAST_PAUSE)
+                self._barrier(LAST_PAUSE)
             self._pause = None
             pause.settle()
             facts = self._running.workers.allgather([leaving, warning.anywhere])
@@ -314,3 +320,88 @@ class Worker(Attendee):
                 self.close()
             except Exception:
                 sys.excepthook(*sys.exc_info())
+
+    def _refresh(self, train: bool = True) -> None:
+        """Pull the dense weights, and hand them to the framework."""
+        raise NotImplementedError
+
+    def _command(self, command: str, argument: object = "") -> None:
+        assert self._job.team.members is not None
+        self._running.pause()
+        self._job.team.members.broadcast((command, argument))
+
+    @property
+    def _pushes(self) -> int:
+        return self._running.meter.tally.pushes_sent
+
+    @property
+    def _running(self) -> Strategy:
+        if not self._open:
+            raise InputError("this training is closed. Do that before close().")
+        assert self._session.strategy is not None
+        return self._session.strategy
+
+    def _barrier(self, call: str) -> bool:
+        return self._barrier_for(call if call in (PAUSE, LAST_PAUSE) else f"called {call}()")
+
+    def _barrier_for(self, reason: str) -> bool:
+        """False for a pause while others do something else, which this worker has yet to reach."""
+        while True:
+            self._running.flush()
+            reasons = self._running.workers.allgather(reason)
+            if set(reasons) <= {PAUSE, LAST_PAUSE}:
+                return True
+            if PAUSE not in reasons:
+                break
+            if reason == PAUSE:
+                return False
+        if other := next((i for i, theirs in enumerate(reasons) if theirs != reasons[0]), 0):
+            raise InputError(
+                f"worker 0 {reasons[0]} where worker {other} {reasons[other]}. Every worker must "
+                "do these things, in the same order."
+            )
+        return True
+
+    def _get(self, call: str | None) -> State:
+        """All but the sparse rows. Without a `call`, the workers have just passed a barrier."""
+        if call:
+            self._barrier(call)
+        self._command("get")
+        state = self._from_first(self._state.get())
+        self._refresh()
+        return state
+
+    def _rows(self, names: Collection[str]) -> Iterator[tuple[str, Array, Array]]:
+        """After a barrier: these embeddings' ids and whole rows, a few at a time."""
+        self._command("rows", list(names))
+        yield from self._state.rows(list(names))
+        self._refresh()
+
+    def _whole_rows(self, names: Collection[str]) -> dict[str, tuple[Array, Array]]:
+        """As `_rows`, but whole and by rising key."""
+        tables = self._state.sparse
+        blank = {n: np.empty((0, tables[n].row_width), tables[n].dtype) for n in names}
+        chunks = {name: [(np.empty(0, np.uint64), blank[name])] for name in names}
+        for name, keys, rows in self._rows(names):
+            chunks[name].append((keys, rows))
+        whole = {}
+        for name, parts in chunks.items():
+            keys, rows = map(np.concatenate, zip(*parts, strict=True))
+            order = np.argsort(keys)
+            whole[name] = keys[order], rows[order]
+        return whole
+
+    def _put(self, states: Iterable[State]) -> None:
+        """After a barrier: replace parts of the state with the first worker's.
+
+        All workers have as many parts.
+        """
+        for state in states:
+            self._command("put")
+            self._state.put(state if self.index == 0 else {})
+        self._refresh()
+
+    def _from_first(self, tree: Any) -> Any:
+        workers = self._running.workers
+        content = workers.together(lambda: encoded(tree) if self.index == 0 else b"")
+        return decoded(workers.broadcast_bytes(content))

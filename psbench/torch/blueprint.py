@@ -7,8 +7,8 @@ import torch
 
 from psbench.errors import InputError
 from psbench.importing import imported
-from psbench.library.member import Arrange
-from psbench.library.seating import Blueprint
+from psbench.library.rank import Arrange
+from psbench.library.rendezvous import Blueprint
 from psbench.runtime.placement import Placement
 from psbench.torch.describing import Description
 from psbench.torch.link import Link

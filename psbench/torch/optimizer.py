@@ -16,7 +16,7 @@ import torch
 
 from psbench.errors import InputError
 from psbench.files import require_writable
-from psbench.library.seating import seated
+from psbench.library.rendezvous import rendezvous
 from psbench.library.worker import Item, Worker, checked_samples
 from psbench.runtime.state import State
 from psbench.strategies.base import Strategy
@@ -62,8 +62,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         comm: object = None,
         **options: Any,
     ) -> None:
-        seat = seated(strategy, comm, options, _gpu_of(model, options))
-        self._placement = placement = seat.placement
+        ranks = rendezvous(strategy, comm, options, _gpu_of(model, options))
+        self._placement = placement = ranks.placement
         self._originals = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         self._hyperparameters, self.defaults = (
             Hyperparameters(self._originals),
@@ -79,7 +79,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             on_change=self._changed,
         )
         self._job_options = {"clip_norm": clip_norm, "overlap": overlap}
-        everyone = seat.company
+        everyone = ranks.present
         description = everyone.together(self._describe)
         everyone.require_same(_facts(model, self._originals, description) | self._job_options)
         if description["note"] and placement.is_first_worker and placement.cluster.size > 1:
@@ -91,7 +91,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self._lent: dict[torch.Tensor, Any] | None = None  # the state, while the user has it
         self._guard, self._warned = Elsewhere(), False
         first = self._first_state()
-        self._join(seat, self._bundles, self._job, blueprint)
+        self._join(ranks, self._bundles, self._job, blueprint)
         self._untrained = Untrained(model, lambda: self._link.trained)
         self.register("torch.untrained", self._untrained)
         self.register("torch.groups", self._hyperparameters)
@@ -164,7 +164,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self, batches: Iterable[Item], score: Callable[[Item], tuple[Mapping[str, Any], int]]
     ) -> dict[str, float]:
         """As Worker's, in eval mode, without gradients, and with the first worker's buffers."""
-        self._meet("validate")
+        self._barrier("validate")
         self._share_untrained()
         modes = {module: module.training for module in self._link.model.modules()}
         self._link.model.eval()
@@ -192,7 +192,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in groups]:
             raise InputError("the state dict has other parameter groups than this optimizer.")
         self._hyperparameters.load_state_dict(saved)
-        self._meet("load_state_dict")
+        self._barrier("load_state_dict")
         ours, theirs = ([p for g in own for p in g["params"]] for own in (groups, saved))
         numbers, states = dict(zip(ours, theirs, strict=True)), state_dict["state"]
         self._put_states({n: states.get(numbers[p], {}) for n, p in self._link.trained.items()})
@@ -206,7 +206,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
 
         The first worker also writes it to `path`, as safetensors, for `load_exported`.
         """
-        self._meet("export")
+        self._barrier("export")
         self._share_untrained()
         model, bags = self._link.model, {}
         for name, (keys, values) in self._whole_rows(self._unbounded()).items():
@@ -222,7 +222,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
                         module._forward_pre_hooks[number],
                         module._forward_pre_hooks_with_kwargs[number],
                     )
-        self._meet("export")
+        self._barrier("export")
 
         def write() -> None:
             require_writable("export's path", Path(path or ""), ".safetensors")
@@ -255,12 +255,12 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         if edited:
             self._put_edits(edited)
         if self._lent is not None:
-            self._meet_for("used the optimizer's state")
+            self._barrier_for("used the optimizer's state")
             lent, self._lent = self._lent, None
             self._put_states({name: lent.get(own, {}) for name, own in link.trained.items()})
         groups, outdated = self.param_groups, link.groups.outdated()
         if outdated or len(groups) != len(link.groups.groups) or self._thawed():
-            self._meet_for("changed which parameters are trained, or how")
+            self._barrier_for("changed which parameters are trained, or how")
             description = self._describe()
             if description["parameters"] == link.description["parameters"] and outdated:
                 raise InputError(f"for {outdated}, a schedule may change only the learning rate.")
@@ -270,7 +270,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         return any(parameter.requires_grad for parameter in self._frozen)
 
     def _put_edits(self, edited: dict[str, torch.Tensor]) -> None:
-        self._meet_for(f"changed {next(iter(edited))} by hand")
+        self._barrier_for(f"changed {next(iter(edited))} by hand")
         in_step = self._placement.kind.synchronous
         self._require_alike({name: in_step and checksum(own) for name, own in edited.items()})
         sparse = self._state.sparse
@@ -302,9 +302,9 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self._warned = True
         warnings.warn(problem, stacklevel=2)
 
-    def _meet(self, call: str) -> bool:
+    def _barrier(self, call: str) -> bool:
         self._settle()
-        met = super()._meet(call)
+        met = super()._barrier(call)
         link = self._link
         if self._placement.kind.synchronous and not self._watch and self.workers > 1:
             named = (pair for b in link.bounds for pair in zip(b.names, b.parameters, strict=True))
@@ -312,8 +312,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         link.outdate()
         return met
 
-    def _meet_for(self, deed: str) -> bool:
-        met = super()._meet_for(deed)
+    def _barrier_for(self, reason: str) -> bool:
+        met = super()._barrier_for(reason)
         for bound in self._link.bounds:  # a flush may have changed the weights
             bound.remember(self._watch)
         return met
@@ -383,7 +383,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         return {name: state[p] for name, p in self._link.model.named_parameters() if p in state}
 
     def _states(self, call: str) -> States:
-        self._meet(call)
+        self._barrier(call)
         return self._fetch({})[0]
 
     def _fetch(self, weights: Mapping[str, torch.Tensor]) -> tuple[States, dict[str, int]]:

@@ -14,7 +14,7 @@ from psbench.cluster.preemption import heeded
 from psbench.cluster.program import AFTER, BESIDE, Program
 from psbench.errors import DivergedError, InputError, SaveError
 from psbench.importing import imported
-from psbench.library.seating import BLUEPRINT, Seat, seat_of
+from psbench.library.rendezvous import BLUEPRINT, Ranks, assign_roles
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Session
 from psbench.runtime.saving import Finish
@@ -26,8 +26,8 @@ from psbench.strategies.base import Job, Strategy
 Arrange = Callable[[Any], tuple[Sequence[Bundle], Job]]
 
 
-class Member:
-    _seat: Seat
+class Rank:
+    _ranks: Ranks
     _bundles: Sequence[Bundle]
     _job: Job
     _saving: Finish | None = None
@@ -40,7 +40,7 @@ class Member:
         raise NotImplementedError
 
     def _begin(self) -> None:
-        self._session = Session(self._seat.placement.kind, self._job)
+        self._session = Session(self._ranks.placement.kind, self._job)
         self._attach(self._session.strategy)
         if self._job.team.members:
             self._state = ModelState(self._job, self._session.holding, self._bundles)
@@ -52,8 +52,8 @@ class Member:
     def _end(self, preempted: bool) -> bool:
         """Collective. Returns whether a signal has ended the training."""
         self._leave()
-        self._seat.program.closed(self._seat.lane)
-        return any(self._seat.placement.cluster.everyone.allgather(preempted))
+        self._ranks.program.closed(self._ranks.channel)
+        return any(self._ranks.placement.cluster.everyone.allgather(preempted))
 
     def _renew(self, description: Any = None) -> None:
         assert self._job.team.members is not None
@@ -102,12 +102,12 @@ class Member:
         return command != "close"
 
 
-class _StandIn(Member):
+class _AbsentRank(Rank):
     """An absent rank in a later training."""
 
-    def __init__(self, seat: Seat, blueprint: Any) -> None:
-        self._seat, placement = seat, seat.placement
-        seat.program.opened(seat.lane, placement.team.roles.workers)
+    def __init__(self, ranks: Ranks, blueprint: Any) -> None:
+        self._ranks, placement = ranks, ranks.placement
+        ranks.program.opened(ranks.channel, placement.team.roles.workers)
         if placement.team.members:
             self._arrange: Arrange = imported("blueprint", blueprint[0])(placement, blueprint[1])
             self._rearrange(None)
@@ -118,51 +118,60 @@ class _StandIn(Member):
         self._bundles, self._job = self._arrange(description)
 
     def _serve(self) -> bool:
-        self._seat.placement.devices.enter()
+        self._ranks.placement.devices.enter()
         return super()._serve()
 
 
-def _host(program: Program, tags: Sequence[int], until: Callable[[], bool]) -> None:
-    """Stand in for this rank in each training that it is invited to."""
-    guests, seat = list[threading.Thread](), None
+def _serve_invitations(program: Program, tags: Sequence[int], until: Callable[[], bool]) -> None:
+    """Serve in each training that this rank is invited to."""
+    threads, ranks = list[threading.Thread](), None
     while message := program.message(
-        tags, lambda: until() and not any(guest.is_alive() for guest in guests)
+        tags, lambda: until() and not any(thread.is_alive() for thread in threads)
     ):
         if not message.startswith(BLUEPRINT):
             with suppress(InputError):  # the workers have it too, and may go on
-                seat = seat_of(program, **json.loads(message))
+                ranks = assign_roles(program, **json.loads(message))
             continue
-        assert seat is not None
-        everyone, guest = seat.placement.cluster.everyone, _StandIn(seat, decoded(message[1:]))
+        assert ranks is not None
+        everyone, rank = ranks.placement.cluster.everyone, _AbsentRank(ranks, decoded(message[1:]))
         everyone.barrier()
         if everyone.allows_threads:
-            guests.append(_started(guest._serve))
+            threads.append(_started(rank._serve))
         else:
-            guest._serve()
+            rank._serve()
 
 
 @contextmanager
-def hosting(program: Program) -> Iterator[None]:
+def serving_other_wrappers(program: Program) -> Iterator[None]:
     """Around a rank's serving: it also serves the wrappers beside this one, and those after it."""
-    _hosting_at_exit().add(program)
+    _served_at_exit().add(program)
     done = threading.Event()
-    host = _started(lambda: _host(program, [BESIDE], done.is_set)) if program.threads else None
+    thread = (
+        _started(lambda: _serve_invitations(program, [BESIDE], done.is_set))
+        if program.threads
+        else None
+    )
     with heeded():
         yield
         done.set()
-        if host:
-            host.join()
+        if thread:
+            thread.join()
 
 
 @cache
-def _hosting_at_exit() -> set[Program]:
+def _served_at_exit() -> set[Program]:
     programs = set[Program]()
 
     def linger() -> None:
         with heeded():
             for program in programs:
                 if not program.is_over and program.is_away:
-                    _guarded(_host, program, [BESIDE, AFTER], lambda own=program: own.is_over)
+                    _guarded(
+                        _serve_invitations,
+                        program,
+                        [BESIDE, AFTER],
+                        lambda own=program: own.is_over,
+                    )
 
     # A function of `atexit` comes too late to start threads, which serving and saving need.
     threading._register_atexit(linger)  # type: ignore[attr-defined]

@@ -23,19 +23,22 @@ BLUEPRINT = b"B"  # how its message starts; an invitation is JSON
 
 
 @dataclass(frozen=True)
-class Seat:
+class Ranks:
+    """The ranks of one training, with their roles."""
+
     program: Program
-    lane: int
+    channel: int
     placement: Placement
     absent: list[int]
-    present: Group | None  # the others, who can compare their models
 
     @property
-    def company(self) -> Group:
-        assert self.present is not None
-        return self.present
+    def present(self) -> Group:
+        """The others, who can compare their models."""
+        group = self.placement.cluster.without(self.absent)
+        assert group is not None
+        return group
 
-    def take(self, blueprint: Callable[[], Blueprint] | None) -> None:
+    def start(self, blueprint: Callable[[], Blueprint] | None) -> None:
         """On the ranks that are present, once nothing can be refused any more."""
         roles = self.placement.team.roles
         if self.absent:
@@ -46,37 +49,37 @@ class Seat:
                     "framework's optimizer by itself. Close each wrapper before the next, and "
                     "catch psbench.ServerDone around each."
                 )
-            facts = self.company.together(lambda: encoded(serving and blueprint and blueprint()))
+            facts = self.present.together(lambda: encoded(serving and blueprint and blueprint()))
             self.program.send(BLUEPRINT + facts, self.absent)
             self.placement.cluster.everyone.barrier()
-        self.program.opened(self.lane, roles.workers)
+        self.program.opened(self.channel, roles.workers)
 
 
-def seated(
+def rendezvous(
     strategy: str | type[Strategy],
     comm: object,
     keywords: Mapping[str, Any],
     gpu: int | None = None,
-) -> Seat:
+) -> Ranks:
     """Collective. `gpu` is the number of the GPU that this rank's model is on."""
     timeout_s = from_keywords(strategy, keywords)[2].timeout
     program = Program.of(comm, timeout_s)
-    lane = program.free_lane()
+    channel = program.free_channel()
     named = strategy if isinstance(strategy, str) else f"{strategy.__module__}:{strategy.__name__}"
-    program.invite({"strategy": named, "keywords": dict(keywords), "lane": lane})
-    return seat_of(program, strategy, keywords, lane, gpu, is_absent=False)
+    program.invite({"strategy": named, "keywords": dict(keywords), "channel": channel})
+    return assign_roles(program, strategy, keywords, channel, gpu, is_absent=False)
 
 
-def seat_of(
+def assign_roles(
     program: Program,
     strategy: str | type[Strategy],
     keywords: Mapping[str, Any],
-    lane: int,
+    channel: int,
     gpu: int | None = None,
     is_absent: bool = True,
-) -> Seat:
+) -> Ranks:
     name, kind, settings = from_keywords(strategy, keywords)
-    cluster = program.cluster(settings.timeout, lane)
+    cluster = program.cluster(settings.timeout, channel)
     absent = [rank for rank, away in enumerate(cluster.everyone.allgather(is_absent)) if away]
     facts = {f"the option {option}": keywords[option] for option in keywords}
     cluster.everyone.require_same({"the strategy": name.rpartition(":")[2], **facts})
@@ -97,4 +100,5 @@ def seat_of(
                 raise
             # One process has no rank for a server, and nothing to distribute.
             placement = place(cluster, settings, name, STRATEGIES["single"], devices, backend)
-    return Seat(program, lane, placement, absent, cluster.without(absent))
+    cluster.without(absent)  # collective the first time, so the absent ranks must take part
+    return Ranks(program, channel, placement, absent)
