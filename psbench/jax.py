@@ -18,12 +18,11 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from psbench.cluster.devices import Devices
 from psbench.data import batch as data
 from psbench.data.objectives import Number
-from psbench.data.vocabulary import Vocabulary
 from psbench.errors import CannotRunError, InputError, gist
 from psbench.library.rendezvous import rendezvous
 from psbench.library.worker import Worker
 from psbench.models import task
-from psbench.models.base import Design
+from psbench.models.base import Design, Model
 from psbench.models.slots import Slots
 from psbench.runtime.bundles import Bundle, Tensor, bundled
 from psbench.runtime.placement import Placement, required
@@ -343,13 +342,8 @@ class Task(task.Task):
         on_gpu = self._learned["on a GPU"]
         return jax.default_matmul_precision("highest") if on_gpu else nullcontext()
 
-    def _model(
-        self, example: data.Batch, vocabulary: Vocabulary, backend: Backend, checking: bool
-    ) -> "_Model":
-        return _Model(self, example, backend)
-
-    def _own_loss(self, outputs: Array, targets: Array) -> float:
-        return float(self._loss(outputs, targets))
+    def _model(self, design: Design) -> Model:
+        return _Model(self, design.example, design.backend)
 
     def _loss(self, outputs: Any, targets: Any) -> Any:
         if self.loss:
@@ -393,12 +387,11 @@ class Task(task.Task):
         return jax.jit(gradients, static_argnums=0)
 
 
-class _Model:
+class _Model(Model):
     def __init__(self, owner: Task, example: data.Batch, backend: Backend) -> None:
         self._task, self._backend, self._most_rows = owner, backend, 0
         self._slots = Slots(Design(example, backend, "float32", owner.width), linear=False)
         self.tables = list(self._slots.tables)
-        self.registered: dict[str, Any] = {}
 
     def arrange(self, placement: Placement, lr_factor: float) -> dict[str, Any]:
         optimizer, structure = self._task.optimizer, self._task._structure

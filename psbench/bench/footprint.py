@@ -87,15 +87,14 @@ def _held_bytes(placement: Placement, job: Job, sizes: dict[str, float]) -> floa
 
 def table_facts(plan: RunPlan) -> list[TableFacts]:
     """Collective. Only the first rank gets them."""
-    backend = plan.backend if plan.task else cpu_backend()  # a user's model must run to show keys
-    plan = replace(plan, checking=True, backend=backend, devices=Devices())
+    plan = replace(plan, checking=True, devices=Devices())
     plan = plan.but(compress=None, server_device="auto")
     placement = plan.place("single", _Spy)
     return plan.cluster.everyone.on_first(partial(_table_facts, plan, placement)) or []
 
 
 class _Spy(Single):
-    """Notes the keys that are pulled, since a user's model may find them only as it runs."""
+    """Notes the keys that are pulled, since a model may find them only as it runs."""
 
     def keys_of(self, model: Model, batch: Batch) -> Iterator[tuple[str, Array]]:
         self._seen: list[tuple[str, Array]] = []
@@ -109,9 +108,11 @@ class _Spy(Single):
 def _table_facts(plan: RunPlan, placement: Placement) -> list[TableFacts]:
     model, rows = plan.model(), plan.dataset.train
     job = replace(plan.job(placement, model, plan.settings.seed), initial_rows=None)
-    rows = rows.slice(0, min(len(rows), _MOST_SPIED_ROWS if plan.task else _MOST_ROWS))
+    sparse = {spec.name for spec in job.tables if spec.sparse}
+    must_run = bool(sparse - model.keys(rows.slice(0, 1)).keys())  # to show its keys
+    rows = rows.slice(0, min(len(rows), _MOST_SPIED_ROWS if must_run else _MOST_ROWS))
     stops = sorted({2**power for power in range(len(rows).bit_length())} | {len(rows)})
-    keys_of = _Spy(job).keys_of if plan.task else _keys_of
+    keys_of = _Spy(job).keys_of if must_run else _keys_of
     occurrences, counts = count_keys(model, rows, stops, keys_of)
     return [
         TableFacts(

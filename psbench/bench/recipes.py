@@ -15,7 +15,7 @@ def recipe(plan: RunPlan, placement: Placement) -> list[str]:
     defaults = Settings.of().flat()
     chosen = {name: own for name, own in plan.settings.flat().items() if name in defaults}
     chosen["validation_rows"] = None
-    if plan.task and plan.task._lr is not None:
+    if plan.task._lr is not None:
         chosen |= dict.fromkeys(("optimizer", "sparse_optimizer", "sparse_lr"))
     chosen |= {name: None for name in FLAGS if name not in declared(placement.kind)}
     own_options = {n: v for n, v in placement.options.items() if v is not None}
@@ -27,7 +27,7 @@ def recipe(plan: RunPlan, placement: Placement) -> list[str]:
     for name, own in chosen.items():
         if own is not None and own != defaults[name]:
             words += [flag(name)] if own is True else [flag(name), str(own)]
-    if not plan.task:
+    if not plan.task._wrapping:
         return [shlex.join(words)]
     roles = placement.team.roles
     keywords = {"strategy": strategy, **own_options, "compress": placement.compress}
@@ -39,4 +39,4 @@ def recipe(plan: RunPlan, placement: Placement) -> list[str]:
     call = f"optimizer = {plan.task._wrapping.format(given)}"
     rate = f", lr {plan.settings.lr:g}" if plan.task._lr is not None else ""
     call += f"  # {placement.batch_size} samples a batch{rate}"
-    return [shlex.join(words), call] if plan.task.optimizer else [call]
+    return [shlex.join(words), call] if plan.task._can_be_saved else [call]

@@ -100,7 +100,7 @@ def record_of(
         target=target,
         chance=chance(plan),
         elapsed_s=max(elapsed_s, 0),
-        own_optimizer=bool(plan.task and plan.task.optimizer),
+        own_optimizer=bool(plan.task.optimizer),
         warnings=caveats(plan, results)
         + _of_graphs(graph_failure)
         + _of_the_budget(plan, entries, elapsed_s)

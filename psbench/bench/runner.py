@@ -234,7 +234,7 @@ def planned(cluster: Cluster, settings: RunSettings) -> RunPlan:
         settings = replace(settings, eval_rows=_MOST_HELD_OUT_ROWS)
     plan = _with_validation_rows(make_plan(cluster, settings), settings)
     require_real_target(plan)
-    if "lr" in settings.searched and plan.task and plan.task.optimizer and plan.task._lr is None:
+    if "lr" in settings.searched and plan.task.optimizer and plan.task._lr is None:
         others = [name for name in settings.searched if name != "lr"]
         if settings.tune and not others:
             raise InputError(

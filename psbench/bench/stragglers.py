@@ -1,8 +1,8 @@
 """Slowing chosen ranks' compute, as a slower or busier machine would."""
 
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from psbench.cluster.clock import clock
 from psbench.data.batch import Batch
 from psbench.errors import InputError
 from psbench.models.base import Model
+from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend
 from psbench.tables.spec import Params
 from psbench_kernels import Array
@@ -45,20 +46,33 @@ class Straggler:
     def slowing(self, model: Model, backend: Backend, rank: int, seed: int) -> Model:
         if rank not in self.ranks:
             return model
-        return cast(Model, _Slowed(model, backend, self, np.random.default_rng([seed, rank])))
+        return _Slowed(model, backend, self, np.random.default_rng([seed, rank]))
 
 
-class _Slowed:
+class _Slowed(Model):
     """Sleeps after a gradient. Spinning would slow the ranks that share its core as well."""
 
     def __init__(
         self, model: Model, backend: Backend, straggler: Straggler, rng: np.random.Generator
     ) -> None:
         self._model, self._backend, self._straggler, self._rng = model, backend, straggler, rng
+        self.tables, self.hyperparameters = model.tables, model.hyperparameters
         self._owed_s = 0.0
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
+    def attached(self, strategy: Strategy) -> AbstractContextManager[None]:
+        return self._model.attached(strategy)
+
+    def pull(self, strategy: Strategy, batch: Batch) -> Pull:
+        return self._model.pull(strategy, batch)
+
+    def initial_weights(self, seed: int) -> dict[str, Array]:
+        return self._model.initial_weights(seed)
+
+    def keys(self, batch: Batch) -> dict[str, Array]:
+        return self._model.keys(batch)
+
+    def logits(self, params: Params, batch: Batch) -> Array:
+        return self._model.logits(params, batch)
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
         if self._rng.random() >= self._straggler.chance:

@@ -93,6 +93,15 @@ class Meter:
             self.enter(phase)
 
     @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """As `switch`, and then back to the current phase, whichever the block ended in."""
+        before = self.phase
+        self.switch(phase)
+        yield
+        if before is not None:
+            self.enter(before)
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
         phase = self.phase
         self.enter(None)

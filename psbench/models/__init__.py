@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from psbench.config import COMMON, Options, option
+from psbench.data.objectives import Objective
 from psbench.models.additive import Additive
 from psbench.models.base import Design, Model
 from psbench.models.deepfm import CpuDeepFm, GpuDeepFm
 from psbench.models.dlrm import Dlrm
+from psbench.models.task import Task
 from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
 
@@ -51,3 +53,19 @@ def _built(make: Callable[[Design], Model], design: Design) -> Model:
 MODELS: dict[str, Callable[[Design], Model]] = {
     make.__name__.lower(): partial(_built, make) for make in (logistic, fm, deepfm, Dlrm, mlp)
 }
+
+
+class BuiltIn(Task):
+    """The task of each of `MODELS`: the label's own loss and metric, under `--optimizer`."""
+
+    _pure = True
+
+    @property
+    def _can_be_saved(self) -> bool:
+        return True
+
+    def _predicting(self, label: Objective) -> Objective:
+        return label
+
+    def _model(self, design: Design) -> Model:
+        return MODELS[design.name](design)

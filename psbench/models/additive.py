@@ -13,13 +13,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.models.base import Design, FlatLayout, Loss, Perceptron, bias_backward, head_backward
+from psbench.models.base import (
+    Design,
+    FlatLayout,
+    Loss,
+    Model,
+    Perceptron,
+    bias_backward,
+    head_backward,
+)
 from psbench.models.slots import Slots
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
 
 
-class Additive:
+class Additive(Model):
     def __init__(
         self, design: Design, linear: bool = False, pairs: bool = False, hidden: Sequence[int] = ()
     ) -> None:

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from psbench.data.batch import Batch
 from psbench.data.objectives import BINARY, Objective
+from psbench.data.vocabulary import Vocabulary
+from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.ctr import Ctr
 from psbench.tables.keys import slices
@@ -18,15 +21,35 @@ from psbench_kernels import Array
 
 
 class Model(Protocol):
-    """Computes gradients, and holds no weights. Each result lasts until the next call."""
+    """Computes gradients, and holds no weights. Each result lasts until the next call.
+
+    A model derives from this class, and writes `tables` and the members that have no default.
+    """
 
     tables: list[TableSpec]
+    # Whether its step gives a GPU nothing but kernels. A subclass must promise that anew.
+    only_launches: ClassVar[bool] = False
+    hyperparameters: tuple[float, ...] = ()  # of a framework's optimizer; they go with each push
+    bundles: Sequence[Any] = ()  # how a framework's tensors are packed into the dense tables
+    registered: Mapping[str, Any] = {}  # what else a checkpoint must hold, by its `state_dict`
+
+    def arrange(self, placement: Any, lr_factor: float) -> dict[str, Any]:
+        """Get ready for a fresh training, which may change `tables`. Returns fields of its job."""
+        return {"uses_blas_threads": False}
+
+    def attached(self, strategy: Strategy) -> AbstractContextManager[None]:
+        """Around all steps. A model that finds keys only as it runs pulls their rows itself."""
+        return nullcontext()
+
+    def pull(self, strategy: Strategy, batch: Batch) -> Pull:
+        """Open the pull for a later call of `gradients`. Those come in the same order."""
+        return strategy.pull(self.keys(batch))
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         """Of the dense tables, on the host."""
 
     def keys(self, batch: Batch) -> dict[str, Array]:
-        """For each sparse table, the keys whose rows this batch needs."""
+        """For each sparse table, the keys of this batch that are known before the model runs."""
 
     def logits(self, params: Params, batch: Batch) -> Array: ...
 
@@ -57,7 +80,7 @@ class Loss(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
-    """What a built-in model is made for."""
+    """What a model is made for."""
 
     example: Batch
     backend: Backend
@@ -65,6 +88,9 @@ class Design:
     width: int  # of an embedding
     ctr: Ctr | None = None
     objective: Objective = BINARY
+    name: str = ""  # as `--model` has it
+    vocabulary: Vocabulary | None = None  # for a model that takes ids
+    checking: bool = False  # whether the same batch and weights must always give the same gradient
 
     def buffers(self, count: int) -> list[Buffer]:
         return [Buffer(self.backend, self.dtype) for _ in range(count)]

@@ -6,7 +6,15 @@ import math
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.models.base import Design, FlatLayout, Loss, Perceptron, bias_backward, head_backward
+from psbench.models.base import (
+    Design,
+    FlatLayout,
+    Loss,
+    Model,
+    Perceptron,
+    bias_backward,
+    head_backward,
+)
 from psbench.models.slots import Slots
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
@@ -15,7 +23,7 @@ _BOTTOM, _TOP = (64,), (64, 32)
 _BOTTOM_BIAS = 0.1  # at 0, a bottom without features would stay cut off by its ReLUs
 
 
-class Dlrm:
+class Dlrm(Model):
     def __init__(self, design: Design) -> None:
         backend, dtype, width = design.backend, design.dtype, design.width
         self._xp, self._width, self._objective = backend.xp, width, design.objective

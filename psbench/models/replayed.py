@@ -20,16 +20,21 @@ from psbench_kernels.cuda import device, graphs, padding
 _MOST_KEPT = 32
 
 
-class Replayed:
+class Replayed(Model):
     only_launches = True
 
     def __init__(self, model: Model, design: Design) -> None:
         self._model, backend = model, design.backend
-        self.tables, self.initial_weights = model.tables, model.initial_weights
-        self.keys = model.keys
+        self.tables = model.tables
         self._labels, self._dense, self._values = (Buffer(backend, np.float32) for _ in range(3))
         self._offsets, self._count = Buffer(backend, np.int64), backend.xp.empty(1, np.int64)
         self._known: dict[Any, tuple[graphs.Recording, Any, dict[str, Array]]] = {}
+
+    def initial_weights(self, seed: int) -> dict[str, Array]:
+        return self._model.initial_weights(seed)
+
+    def keys(self, batch: Batch) -> dict[str, Array]:
+        return self._model.keys(batch)
 
     def logits(self, params: Params, batch: Batch) -> Array:
         growths = Buffer.growths

@@ -1,4 +1,4 @@
-"""A user's own model in the benchmark: `--model module:function`."""
+"""What is trained and how it is scored, and a user's own of that: `--model module:function`."""
 
 import copy
 import inspect
@@ -21,7 +21,7 @@ from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.metric import Metric
-from psbench.models.base import Model
+from psbench.models.base import Design, Model
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
 
@@ -130,13 +130,19 @@ class Task(ABC):
     train: Iterable[Sequence[Any]] | None = None
     test: Iterable[Sequence[Any]] | None = None
     optimizer: Any = None  # the framework's own
-    _wrapping: ClassVar[str]  # the call that trains it in the user's program, with {} for options
+    _wrapping: ClassVar[str] = ""  # any call that trains it in the user's program; {} for options
     _objective: ClassVar[Objective] = BINARY  # `load_task` gives each task that of its data
+    # Whether it runs on every backend and in float64, draws no random numbers, and treats each row
+    # by itself. Only then can a check compare the workers' batches with one large batch.
+    _pure: ClassVar[bool] = False
 
-    @property
-    def _metric(self) -> Metric:
+    def _predicting(self, label: Objective) -> Objective:
+        """A user's model predicts a number in the label's own unit."""
+        return Number() if isinstance(label, Number) else label
+
+    def _metric(self, objective: Objective) -> Metric:
         if not self.metric:
-            return self._objective.metric
+            return objective.metric
         name = self.metric_name or getattr(self.metric, "__name__", "")
         name = "metric" if name in ("", "<lambda>") else name
         return Metric(name, bool(self.higher_is_better), own=True)
@@ -156,6 +162,16 @@ class Task(ABC):
         """The identity of the object that training changes in place, if there is one."""
         return None
 
+    @property
+    def _can_be_saved(self) -> bool:
+        """A framework can load only the state of an optimizer of its own."""
+        return bool(self.optimizer)
+
+    @property
+    def _scored_by_batch(self) -> bool:
+        """Whether it has shown outputs that are not one for each row."""
+        return bool(self._learned.get("by batch"))
+
     @cached_property
     def _learned(self) -> dict[str, Any]:
         """What one training finds out about the model, and the next can use."""
@@ -171,36 +187,34 @@ class Task(ABC):
         """Inside, a GPU takes no shortcuts that would hide an error of the size checked for."""
         return nullcontext()
 
-    @abstractmethod
     def _use(self, gpu: int | None) -> str | None:
         """Compute on this GPU, or on the host. If the framework cannot: the cause and remedy."""
+        return None
 
     @abstractmethod
-    def _model(
-        self, example: Batch, vocabulary: Vocabulary, backend: Backend, checking: bool
-    ) -> Model:
-        """If `checking`, the same batch and weights always give the same gradient."""
+    def _model(self, design: Design) -> Model: ...
 
-    @abstractmethod
-    def _own_loss(self, outputs: Array, targets: Array) -> float: ...
+    def _own_loss(self, outputs: Array, targets: Array) -> float:
+        assert self.loss is not None
+        return float(self.loss(outputs, targets))
 
 
 def scores(
-    task: Task | None, objective: Objective, targets: Array, outputs: Array
+    task: Task, objective: Objective, targets: Array, outputs: Array
 ) -> tuple[float | None, float | None]:
     """The metric and the loss, or None where they are undefined."""
     if not (len(outputs) and np.isfinite(outputs).all()):
         return None, None
-    if task and task._learned.get("by batch"):
+    if task._scored_by_batch:
         return _finite(outputs[:, 0].mean()), _finite(outputs[:, 1].mean())
-    if task and outputs.size != len(targets) * math.prod(objective.shape):
+    if outputs.size != len(targets) * math.prod(objective.shape):
         require_own_scores(task)
 
     def usual(measure: Callable[[Array, Array], float | None]) -> float | None:
         return measure(targets.ravel(), outputs.reshape(len(targets), *objective.shape))
 
-    metric = task.metric(outputs, targets) if task and task.metric else usual(objective.score)
-    loss = task._own_loss(outputs, targets) if task and task.loss else usual(objective.loss)
+    metric = task.metric(outputs, targets) if task.metric else usual(objective.score)
+    loss = task._own_loss(outputs, targets) if task.loss else usual(objective.loss)
     return _finite(metric), _finite(loss)
 
 
@@ -230,8 +244,7 @@ def load_task(reference: str, objective: Objective, gpu: int | None, *shape: Dat
             f"{reference} must either take one argument, the shape of psbench's data, or take none "
             "and give its task both train and test batches."
         )
-    # A user's model predicts a number in the label's own unit.
-    vars(task)["_objective"] = Number() if isinstance(objective, Number) else objective
+    vars(task)["_objective"] = task._predicting(objective)
     return task
 
 

@@ -2,16 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import repeat
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from psbench.data.batch import Batch
 from psbench.models.base import Model
-from psbench.strategies.base import Pull, Strategy
+from psbench.strategies.base import Strategy
 from psbench_kernels import Array
 
 Step = TypeVar("Step")
@@ -27,18 +26,18 @@ def train(
 ) -> None:
     """One step for each batch, with a schedule's factor on the learning rate for each."""
     meter, scales = strategy.meter, iter(lr_scales)
-    pulled = getattr(model, "pulled", partial(_pulled, strategy, model))
+    opening = ((batch, model.pull(strategy, batch)) for batch in batches)
     step = _whole_step(strategy, model)
-    with _attached(model, strategy):
+    with model.attached(strategy):
         meter.enter("pull")
-        for batch, pull in pulled(batches):
+        for batch, pull in held_back(opening, strategy):
             with step:
                 params = pull.wait()
                 meter.enter("compute")
                 _, grads = model.gradients(params, batch)
                 meter.enter("push")
                 strategy.push(grads, pull, samples=len(batch))
-                strategy.end_step(next(scales), getattr(model, "hyperparameters", ()))
+                strategy.end_step(next(scales), model.hyperparameters)
                 pull.close()
             meter.enter("pull")
     strategy.flush()
@@ -52,12 +51,6 @@ def _whole_step(strategy: Strategy, model: Model) -> AbstractContextManager[None
     return strategy.backend.graph() if promised else nullcontext()
 
 
-def _pulled(
-    strategy: Strategy, model: Model, batches: Iterable[Batch]
-) -> Iterator[tuple[Batch, Pull]]:
-    return held_back(((batch, strategy.pull(model.keys(batch))) for batch in batches), strategy)
-
-
 def held_back(opening: Iterable[Step], strategy: Strategy) -> Iterator[Step]:
     """Steps that each open a pull, so late that the strategy has as many open as it wants."""
     opened: deque[Step] = deque()
@@ -66,17 +59,6 @@ def held_back(opening: Iterable[Step], strategy: Strategy) -> Iterator[Step]:
         if len(opened) == strategy.lookahead:
             yield opened.popleft()
     yield from opened
-
-
-@contextmanager
-def _attached(model: Any, strategy: Strategy) -> Iterator[None]:
-    """A model that finds its keys only as it runs pulls and pushes their rows itself."""
-    if not hasattr(model, "attach"):
-        yield
-        return
-    model.attach(strategy)
-    yield
-    model.detach()
 
 
 def turns(
@@ -98,7 +80,7 @@ def turns(
 def predict(strategy: Strategy, model: Model, rows: Batch, batch_size: int) -> Array:
     """Collective. The logits of this worker's rows, on the host. It changes no table."""
     parts = []
-    with _attached(model, strategy):
+    with model.attached(strategy):
         for start in range(0, len(rows), batch_size):
             batch = rows.slice(start, min(start + batch_size, len(rows))).on(strategy.backend)
             with closing(strategy.pull(model.keys(batch), train=False)) as pull:

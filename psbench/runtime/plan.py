@@ -2,12 +2,12 @@
 
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Protocol, Self, cast
+from typing import Any, Generic, Self
 
 from psbench.cluster.devices import Devices, choose_devices
 from psbench.cluster.topology import Cluster
@@ -18,10 +18,9 @@ from psbench.data.objectives import BINARY, Objective
 from psbench.data.source import Bar, DataOptions, Progress, quiet
 from psbench.errors import InputError
 from psbench.metric import Metric
-from psbench.models import MODELS
+from psbench.models import BuiltIn
 from psbench.models.base import Design, Model
 from psbench.models.task import DataShape, OwnRows, Task, load_task, scores
-from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Placement, place
 from psbench.runtime.settings import (
     AnySettings,
@@ -37,16 +36,6 @@ from psbench.tables.optimizers import Optimizer
 from psbench_kernels import Array
 
 
-class OwnModel(Model, Protocol):
-    """A user's model. Its tables depend on the strategy, so it has none before `arrange`."""
-
-    bundles: Sequence[Bundle]
-    registered: Mapping[str, Any]  # what else a checkpoint must hold, by its `state_dict`
-
-    def arrange(self, placement: Placement, lr_factor: float) -> dict[str, Any]:
-        """Get ready for a fresh training. Returns further fields of its job."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Plan(Generic[AnySettings]):
     cluster: Cluster
@@ -55,7 +44,7 @@ class Plan(Generic[AnySettings]):
     backend: Backend  # this rank's GPU, if it has one
     devices: Devices = field(default_factory=Devices)
     copies_batches: bool = False  # whether the training rows do not fit on some rank's GPU
-    task: Task | None = None  # the user's own model
+    task: Task = field(default_factory=BuiltIn)
     checking: bool = False
 
     def place(self, name: str, kind: type[Strategy]) -> Placement:
@@ -66,22 +55,27 @@ class Plan(Generic[AnySettings]):
         return replace(self, settings=replace(self.settings, **changes))
 
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
-        backend = backend or self.backend
-        if self.task:
-            vocabulary = self.dataset.vocabulary or self.dataset.new_vocabulary()
-            return self.task._model(self.dataset.train, vocabulary, backend, self.checking)
-        assert self.settings.model is not None
-        rows, width, ctr = self.dataset.train, self.settings.width, self.settings.ctr_rule()
-        design = Design(rows, backend, dtype, width, ctr, self.objective)
-        return MODELS[self.settings.model](design)
+        settings, dataset = self.settings, self.dataset
+        design = Design(
+            example=dataset.train,
+            backend=backend or self.backend,
+            dtype=dtype,
+            width=settings.width,
+            ctr=settings.ctr_rule(),
+            objective=self.objective,
+            name=settings.model or "",
+            vocabulary=dataset.vocabulary,
+            checking=self.checking,
+        )
+        return self.task._model(design)
 
     @property
     def objective(self) -> Objective:
-        return self.task._objective if self.task else self.dataset.objective
+        return self.task._predicting(self.dataset.objective)
 
     @property
     def metric(self) -> Metric:
-        return self.task._metric if self.task else self.objective.metric
+        return self.task._metric(self.objective)
 
     def scores(self, rows: Batch, outputs: Array) -> tuple[float | None, float | None]:
         """The metric and the loss, or None where they are undefined."""
@@ -90,10 +84,8 @@ class Plan(Generic[AnySettings]):
     def job(self, placement: Placement, model: Model, seed: int, **more: Any) -> Job:
         """A fresh training of `model`."""
         settings, placement = self.settings, replace(placement, seed=seed)
-        if self.task:
-            own_lr, asked = self.task._lr, settings.lr
-            factor = asked / own_lr if own_lr and asked is not None else 1.0
-            more |= cast(OwnModel, model).arrange(placement, factor)
+        own_lr, asked = self.task._lr, settings.lr
+        more |= model.arrange(placement, asked / own_lr if own_lr and asked is not None else 1.0)
         lr, sparse_lr = learning_rates(settings, placement.global_batch)
         dense = Optimizer(name=settings.optimizer, lr=lr, l1=settings.l1, l2=settings.l2)
         sparse = replace(dense, name=settings.sparse_optimizer or dense.name, lr=sparse_lr)
@@ -105,14 +97,15 @@ class Plan(Generic[AnySettings]):
             for table in model.tables
         ]
         initial = model.initial_weights(seed) if placement.is_first_worker else {}
-        return placement.job(tables, initial, uses_blas_threads=bool(self.task), **more)
+        return placement.job(tables, initial, **more)
 
 
 def make_plan(
     cluster: Cluster, settings: AnySettings, dataset: Dataset | None = None
 ) -> Plan[AnySettings]:
     """Collective. `settings` must have known names."""
-    devices, task = choose_devices(cluster, settings), None
+    devices = choose_devices(cluster, settings)
+    task: Task = BuiltIn()
     if settings.model and ":" in settings.model:
         devices, dataset, task = _own_model_where_it_runs(cluster, settings, devices, dataset)
         settings = _with_own_rate(settings, task)

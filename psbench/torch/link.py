@@ -171,7 +171,8 @@ class Link:
             if min(ready.passes) < self._passes:
                 return
             flags = [True] * len(ready.passes) if self.groups.groups else []
-            self.lookups.strategy.push({ready.name: ready.flagged(flags)}, None, self.samples)
+            with self.lookups.strategy.meter.during("push"):  # the backward pass goes on after it
+                self.lookups.strategy.push({ready.name: ready.flagged(flags)}, None, self.samples)
             self._sent.append(ready)
             self._sent_samples = self.samples
 

@@ -136,7 +136,10 @@ class Lookups:
         """All rows of an embedding of fixed size."""
         for start in range(0, len(out), step := max(1, 2**22 // embedding.width)):
             ids = torch.arange(start, min(start + step, len(out)), device=out.device)
-            with closing(self._open([(embedding, ids)], train=False).pull) as pull:
+            with (
+                self.strategy.meter.during("pull"),
+                closing(self._open([(embedding, ids)], train=False).pull) as pull,
+            ):
                 self.read(embedding, Bags(ids), pull, slice(None), out[start : start + step])
 
     def push(
@@ -175,21 +178,19 @@ class Lookups:
         self, embedding: Embedding, ids: torch.Tensor, train: bool
     ) -> tuple[Pull, slice, torch.Tensor]:
         """A pull with these ids, their place in it, and its own copy of them."""
-        meter = self.strategy.meter
         for pull, parts in self._current:
             for expected, part in parts.get(embedding, ()):
                 if pull.open and pull.train >= train and torch.equal(expected, ids):
                     self._hits[embedding] += 1
                     return pull, part, expected
-        meter.switch("pull")
-        self._learn(embedding, ids)
-        for opened in self._current[1:]:  # at most one more for each table, so that none pile up
-            if opened.pull.keys.keys() == {embedding.table}:
-                opened.pull.close()
-        self._current = [opened for opened in self._current if opened.pull.open]
-        self._current.append(opened := self._open([(embedding, ids)], train))
-        opened.pull.wait()
-        meter.switch("compute")
+        with self.strategy.meter.during("pull"):
+            self._learn(embedding, ids)
+            for opened in self._current[1:]:  # at most one more for each table, so none pile up
+                if opened.pull.keys.keys() == {embedding.table}:
+                    opened.pull.close()
+            self._current = [opened for opened in self._current if opened.pull.open]
+            self._current.append(opened := self._open([(embedding, ids)], train))
+            opened.pull.wait()
         [(expected, part)] = opened.parts[embedding]
         return opened.pull, part, expected
 

@@ -3,11 +3,11 @@
 import random
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,13 +20,14 @@ from psbench.data.vocabulary import Vocabulary
 from psbench.errors import CannotRunError, InputError, PsbenchError, gist
 from psbench.library.reading import Data
 from psbench.models import task
+from psbench.models.base import Design, Model
 from psbench.runtime.placement import Placement
 from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend, reference_backend
-from psbench.tables.spec import Params, TableSpec
+from psbench.tables.spec import Params
 from psbench.torch.describing import describe
 from psbench.torch.link import Link
-from psbench.torch.lookups import ahead
+from psbench.torch.lookups import Opened
 from psbench.torch.rules import as_tensor, to_numpy
 from psbench.torch.states import Hyperparameters, Untrained, in_chunks
 from psbench_kernels import Array
@@ -81,10 +82,8 @@ class Task(task.Task):
             return f"PyTorch fails on it ({gist(error)}). Install a build that fits the driver"
         return None
 
-    def _model(
-        self, example: data.Batch, vocabulary: Vocabulary, backend: Backend, checking: bool
-    ) -> "_Model":
-        return _Model(self, vocabulary, backend, checking)
+    def _model(self, design: Design) -> Model:
+        return _Model(self, design)
 
     def _own_loss(self, outputs: Array, targets: Array) -> float:
         host, device = reference_backend(), self._learned.get("device", "cpu")
@@ -128,19 +127,17 @@ class Task(task.Task):
         return weights | {name: own.cpu().clone() for name, own in self.module.named_buffers()}
 
 
-class _Model:
-    """The user's module itself. Between `attach` and `detach` its weights are a strategy's."""
+class _Model(Model):
+    """The user's module itself. While it is attached, its weights are a strategy's."""
 
-    def __init__(
-        self, owner: Task, vocabulary: Vocabulary, backend: Backend, checking: bool
-    ) -> None:
-        self._task, self._vocabulary, self._checking = owner, vocabulary, checking
-        self._backend, self._device = backend, torch.device("cpu")
+    def __init__(self, owner: Task, design: Design) -> None:
+        self._task, self._checking = owner, design.checking
+        self._vocabulary = design.vocabulary or Vocabulary(design.example, ())
+        self._backend, self._device = design.backend, torch.device("cpu")
         self._module, self._first = owner.module, owner._first
         self._description = describe(self._module, owner._optimizers, as_rows=True)
-        self.tables: list[TableSpec] = []
-        self.registered: dict[str, Any] = {}
-        self._arguments: tuple[data.Batch, Sequence[Any]] | None = None
+        self.tables = []
+        self._coming: deque[tuple[Sequence[Any], Opened]] = deque()  # arguments, and their pulls
 
     def arrange(self, placement: Placement, lr_factor: float) -> dict[str, Any]:
         owner = self._task
@@ -184,24 +181,25 @@ class _Model:
     def initial_weights(self, seed: int) -> dict[str, Array]:
         return self._link.initial_weights()
 
-    def attach(self, strategy: Strategy) -> None:
+    @contextmanager
+    def attached(self, strategy: Strategy) -> Iterator[None]:
         torch.set_num_threads(self._threads)
         for embedding in self._link.lookups.embeddings:
             own = embedding.parameter
             own.data = own.new_empty((), device=self._device).expand(own.shape)  # takes no memory
+        self._coming.clear()
         self._link.attach(strategy)
-
-    def detach(self) -> None:
+        yield
         self._link.zero_grad()
         self._link.detach()
         for name, parameter in self._link.trained.items():
             parameter.data = self._first[name]
 
-    def pulled(self, rows: Iterable[data.Batch]) -> Iterator[tuple[data.Batch, Pull]]:
-        lookups = self._link.lookups
-        with_arguments = ((batch, self._arguments_for(batch)) for batch in rows)
-        for self._arguments in ahead(with_arguments, itemgetter(1), lambda: lookups):
-            yield self._arguments[0], lookups.strategy.pull_dense()
+    def pull(self, strategy: Strategy, batch: data.Batch) -> Pull:
+        arguments = self._arguments_for(batch)
+        opened = self._link.lookups.open_for(arguments, {}, train=True)
+        self._coming.append((arguments, opened))
+        return opened.pull
 
     def keys(self, batch: data.Batch) -> dict[str, Array]:
         return {}
@@ -210,9 +208,9 @@ class _Model:
         """Outputs that are not a row for each sample are scored here, batch by batch."""
         owner, backend, rows = self._task, self._backend, len(batch)
         with torch.no_grad(), self._on_one_device():
-            outputs = self._forward(params, batch, training=False)
+            outputs = self._forward(params, batch)
             if "by batch" not in owner._learned:
-                fewer = self._forward(params, batch.slice(0, max(rows - 1, 1)), training=False)
+                fewer = self._forward(params, batch.slice(0, max(rows - 1, 1)))
                 owner._learned["by batch"] = not torch.is_tensor(outputs) or (
                     outputs.shape != (rows, *fewer.shape[1:])
                 )
@@ -228,11 +226,13 @@ class _Model:
 
     def gradients(self, params: Params, batch: data.Batch) -> tuple[Any, dict[str, Array]]:
         link, loss = self._link, torch.zeros(())
+        arguments, opened = self._coming.popleft()
+        link.lookups.use(opened)
         link.zero_grad()
         link.samples = len(batch)
         if len(batch):
             with self._on_one_device():
-                outputs = self._forward(params, batch, training=True)
+                outputs = self._forward(params, batch, arguments)
                 loss = self._task._loss(outputs, _tensor(batch.labels, self._backend))
             torch.autograd.backward(loss)
         link.lookups.strategy.meter.enter("push")
@@ -240,7 +240,11 @@ class _Model:
         link.outdate(release=False)
         return loss.detach(), {}
 
-    def _forward(self, params: Params, batch: data.Batch, training: bool) -> Any:
+    def _forward(
+        self, params: Params, batch: data.Batch, pulled_for: Sequence[Any] | None = None
+    ) -> Any:
+        """A training step brings the arguments that its pull was opened for."""
+        training = pulled_for is not None
         if self._module.training != training:
             self._module.train(training)
         self._link.point_at(params.dense, watch=False)
@@ -252,8 +256,7 @@ class _Model:
                 torch.cuda.default_generators[self._device.index].manual_seed(seed)
             np.random.seed(seed)  # noqa: NPY002
             random.seed(seed)
-        known = self._arguments and self._arguments[0] is batch and self._arguments[1]
-        return self._module(*(known or self._arguments_for(batch)))
+        return self._module(*(pulled_for or self._arguments_for(batch)))
 
     def _arguments_for(self, batch: data.Batch) -> Sequence[Any]:
         backend = self._backend

@@ -70,13 +70,12 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     model = plan.model(placement.backend)
 
     def work(strategy: Strategy) -> None:
-        if plan.task:
-            predict(strategy, model, dataset.train.slice(0, min(2, len(dataset.train))), 2)
-            if plan.task._learned.get("by batch"):
-                raise InputError(
-                    f"{asked.model} gives no output for each row by itself. Export it, and call "
-                    "the part that you need."
-                )
+        predict(strategy, model, dataset.train.slice(0, min(2, len(dataset.train))), 2)
+        if plan.task._scored_by_batch:
+            raise InputError(
+                f"{asked.model} gives no output for each row by itself. Export it, and call the "
+                "part that you need."
+            )
         for note in _notes_on_unseen(plan, strategy, model):
             progress(f"note: {note}", 0)
         from psbench_kernels.cpu.threads import limited_to  # Numba takes a while to import
@@ -101,7 +100,7 @@ def _notes_on_unseen(plan: Plan[TrainSettings], strategy: Strategy, model: Model
     sample, backend = dataset.train.slice(0, min(SAMPLE_ROWS, len(dataset.train))), strategy.backend
     if vocabulary and vocabulary.in_use:
         seen = vocabulary.knows(sample)
-    elif plan.task or not len(sample.keys):
+    elif not (len(sample.keys) and model.keys(sample)):
         return []
     else:
         with closing(strategy.pull(model.keys(sample.on(backend)), train=False)) as pull:
@@ -132,7 +131,7 @@ def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[Array]:
 
 def _write(out: Path, rounds: Iterator[Array], plan: Plan[Any], progress: Progress) -> None:
     """The outputs of a model with a loss of its own need not be logits, and stay as they are."""
-    done, rows, raw = 0, len(plan.dataset.train), plan.task and plan.task.loss
+    done, rows, raw = 0, len(plan.dataset.train), plan.task.loss
     try:
         with replacing(out) as file:
             writer = csv.writer(file, lineterminator="\n")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from psbench.checkpoint.folder import Manifest, Training
 from psbench.cluster.topology import Cluster
@@ -13,7 +13,7 @@ from psbench.data.source import KEY_VERSION
 from psbench.errors import InputError
 from psbench.models.base import Model
 from psbench.runtime.placement import Placement, Session, required
-from psbench.runtime.plan import OwnModel, Plan
+from psbench.runtime.plan import Plan
 from psbench.runtime.saving import Finish, load
 from psbench.runtime.settings import Settings, overlay
 from psbench.runtime.state import ModelState, read_state
@@ -151,8 +151,8 @@ def in_session(
             placement.kind, replace(job, initial_rows=None) if manifest else job
         ) as session:
             try:
-                if manifest and plan.task:
-                    _load_own(session, cast(OwnModel, model), folder)
+                if manifest and (model.bundles or model.registered):
+                    _load_own(session, model, folder)
                 elif manifest:
                     load(members, session.holding, folder, manifest, session.first_on_node)
                 return work(session)
@@ -164,7 +164,7 @@ def in_session(
 
 
 def save_own(
-    plan: Plan[Any], session: Session, model: OwnModel, folder: Path, at: Training, compact: bool
+    plan: Plan[Any], session: Session, model: Model, folder: Path, at: Training, compact: bool
 ) -> Finish:
     """A user's model is saved as the library saves it, so that their program can load it."""
     registered = {**model.registered, "vocabulary": plan.dataset.vocabulary}
@@ -172,7 +172,7 @@ def save_own(
     return ModelState(session.job, session.holding, model.bundles).save(folder, states, at, compact)
 
 
-def _load_own(session: Session, model: OwnModel, folder: Path) -> None:
+def _load_own(session: Session, model: Model, folder: Path) -> None:
     members = session.job.team.members
     assert members is not None
     held = ModelState(session.job, session.holding, model.bundles)

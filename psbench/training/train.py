@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from psbench.runtime import loop
 from psbench.runtime.loop import gathered_logits
 from psbench.runtime.pausing import Pause, interval
 from psbench.runtime.placement import Placement, Session
-from psbench.runtime.plan import OwnModel, Plan, make_plan
+from psbench.runtime.plan import Plan, make_plan
 from psbench.runtime.saving import Finish, save
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
@@ -83,7 +83,7 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             progress(f"{folder} has no checkpoint yet: starting afresh", 0)
         progress("preparing the data", 0)
         plan = make_plan(cluster, settings)
-        if plan.task and not plan.task.optimizer:
+        if not plan.task._can_be_saved:
             raise InputError(f"to train {settings.model}, give its task an optimizer=.")
         if manifest:
             resuming.require_same_data(folder, manifest.training, plan.dataset)
@@ -235,9 +235,8 @@ class _Run:
 
     def _save(self, session: Session, samples: int) -> Finish:
         at, compact = replace(self.start, samples=samples), samples == self.schedule.samples
-        if self.plan.task:
-            model = cast(OwnModel, self.model)
-            return resuming.save_own(self.plan, session, model, self.folder, at, compact)
+        if self.model.bundles or self.model.registered:
+            return resuming.save_own(self.plan, session, self.model, self.folder, at, compact)
         return save(self.members, session.holding, self.folder, at, compact=compact)
 
     def _shrink(self, session: Session) -> None:
@@ -252,7 +251,7 @@ class _Run:
         score, loss = self.members.broadcast(found)
         if loss is None:
             raise DivergedError("its predictions are not finite")
-        own_loss = self.plan.task and self.plan.task.loss
+        own_loss = self.plan.task.loss
         return Score(
             samples=samples,
             rows=len(rows),

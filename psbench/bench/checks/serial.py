@@ -21,7 +21,6 @@ model stays there for the replay, while its tables and optimizer are on the host
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -70,7 +69,7 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     steps = _unequal_batches(workers, min(placement.batch_size, _LARGEST_BATCH))
     trials = [("a lone worker's weights", "weights", chosen, "float64", steps)]
     sgd = chosen.but(optimizer="sgd", sparse_optimizer="sgd", l2=0.0)
-    if plan.task:
+    if not plan.task._pure:
         plain = plan.task._without_optimizer()
         trials = [("weights under SGD", "weights", replace(sgd, task=plain), "float32", steps)]
         if in_step and not plan.task.optimizer:
@@ -83,7 +82,7 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     trials.append(("weights after one step", "weights", chosen, "float32", steps[:1]))
     worst, mismatches = 0.0, []
     for what, part, own, dtype, batches in trials:
-        with plan.task._exactly() if plan.task else nullcontext():
+        with plan.task._exactly():
             job, actual = _distributed(own, placement, dtype, batches)
             judge = _serial(own, placement, dtype, batches) if placement.is_first_worker else None
         if judge:
@@ -92,7 +91,7 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
                 require_same_keys(actual, serial)
                 if len(batches) == 1:
                     judge.excuse_cancelled(actual, serial)
-                worst = max(worst, _error(job, bool(plan.task), what, part, actual, start, serial))
+                worst = max(worst, _error(job, plan.task._pure, what, part, actual, start, serial))
             except Mismatch as mismatch:
                 mismatches.append(mismatch)
         plan.cluster.everyone.barrier()
@@ -102,7 +101,7 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     if pipelined:
         who = f"without pulling ahead, {who}"
     found = f"{who} one process on the NumPy reference, to {worst:.0e} of its change"
-    if plan.task and workers > 1:
+    if not plan.task._pure and workers > 1:
         return f"{found}, replaying each worker's batch (not proved: that they equal one batch)"
     return found
 
@@ -181,8 +180,8 @@ def _serial(
 ) -> _Judge:
     if dtype == "float64":
         steps = [[slice(step[0].start, step[-1].stop)] for step in steps]
-    stays = plan.task and not placement.backend.on_host
-    backend = placement.backend if stays else reference_backend()
+    moves = plan.task._pure or placement.backend.on_host
+    backend = reference_backend() if moves else placement.backend
     model = plan.model(backend, dtype)
     job = plan.job(placement, model, plan.settings.seed)
     judge = _Judge(job, backend)
@@ -225,7 +224,7 @@ def _unequal_batches(workers: int, largest: int) -> list[list[slice]]:
 
 
 def _error(
-    job: Job, own_model: bool, what: str, part: str, actual: Tables, start: Tables, serial: Tables
+    job: Job, pure: bool, what: str, part: str, actual: Tables, start: Tables, serial: Tables
 ) -> float:
     worst, counted = 0.0, {spec.name for spec in job.tables if spec.ctr}
     moved = any((table.weights != start[name].weights).any() for name, table in serial.items())
@@ -234,7 +233,7 @@ def _error(
         if expected.size == 0:
             continue
         # A user's model may have a table that these few steps do not reach.
-        if not (moved if own_model else np.linalg.norm(expected - first) > 0):
+        if not (np.linalg.norm(expected - first) > 0 if pure else moved):
             raise Mismatch(f"{what}, table {name!r}: serial training changed nothing to compare")
         for columns in _CTR_COLUMNS[part] if name in counted else [slice(None)]:
             off, change = (float(np.linalg.norm((a - expected)[:, columns])) for a in (got, first))
