@@ -19,8 +19,9 @@ SCHEMA = 1
 COMMON = "Common"  # the first group in --help
 BITS_PER_S = {"mbit": 1e6, "gbit": 1e9}
 SECONDS = {"us": 1e-6, "ms": 1e-3}
-LONG_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
-BYTES = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "mb": 1e6, "gb": 1e9, "tb": 1e12}
+LONG_SECONDS = {"s": 1, "min": 60, "d": 86_400, "m": 60, "h": 3600}
+BYTES = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "tb": 1e12, "mb": 1e6, "gb": 1e9}
+_OLD_KEYS = {"target_auc": "target"}  # that config files may still have
 _ENDLESS = 1e9  # JSON has no infinity
 
 
@@ -40,6 +41,9 @@ class Option:
         """What turns a flag's text into a value."""
         return (*get_args(self.type), self.type or type(self.default))[0]
 
+    def as_field(self) -> Any:
+        return field(default=self.default, metadata={"option": self})
+
     def checked(self, name: str, value: Any) -> Any:
         """The value, with a choice spelled as ours."""
         if value is None:
@@ -58,7 +62,7 @@ class Option:
 
 def option(default: Any, help: str, **rules: Any) -> Any:
     """A field of `Options`. `rules` are those of `Option`."""
-    return field(default=default, metadata={"option": Option(default, help, **rules)})
+    return Option(default, help, **rules).as_field()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,12 +116,18 @@ def whole_number(what: str, text: str, least: int, most: int) -> int:
 
 
 def quantity(what: str, text: str, units: Mapping[str, float]) -> float:
-    """From a number and one of these units."""
+    """From a number and one of these units, of which the last two serve as examples."""
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *([a-z]*)", text.strip().lower())
     if not found or found[2] not in units:
         examples = " or ".join(f"10{unit}" for unit in list(units)[-2:])
         raise InputError(f"{what} has {text!r}. Give a number and a unit, such as {examples}.")
     return float(found[1]) * units[found[2]]
+
+
+def budget_s(text: str) -> float:
+    if not (seconds := quantity("--budget", text, LONG_SECONDS)):
+        raise InputError(f"--budget is {text}, but must be above 0.")
+    return seconds
 
 
 def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
@@ -133,7 +143,8 @@ def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
     for key, value in table.items():
         if isinstance(value, dict):
             raise InputError(f"{path} has a section [{key}]. Put settings at the top level.")
-        name = choose(f"setting in {path}:", key.replace("-", "_"), kinds)
+        spelled = key.strip().lower().replace("-", "_")
+        name = choose(f"setting in {path}:", _OLD_KEYS.get(spelled, spelled), kinds)
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
         is_switch = kinds[name] is bool

@@ -2,24 +2,25 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
 
 from psbench.errors import InputError, SaveError
 from psbench.files import replacing
 from psbench.metric import AUC, Metric
-from psbench.typed import typed
 
-SCHEMA = 2
+SCHEMA = 3  # 2 also had each score under its first name
 # Settings that say where results go or how long to wait, and change no result.
 INCIDENTAL = ("out", "html", "trace", "dry_run", "timeout", "cache_dir")
-_SETTINGS_SHOWN: dict[str, Any] = {"samples": int, "repeats": int, "simulate": str | None}
-_SETTINGS_SHOWN |= dict.fromkeys(("batch_size", "global_batch", "cap"), int | None)
-# What schema 1 called these keys. They are written too, for programs that read them.
+# What schema 1 called these keys.
 _FIRST_NAMES = {
     "score": "auc",
     "loss": "log_loss",
@@ -27,20 +28,35 @@ _FIRST_NAMES = {
     "validation_score": "validation_auc",
     "target": "target_auc",
 }
-_ANY_SIGN = (*_FIRST_NAMES, "chance")
 _NESTED = ("results", "repeats", "curve", "tuning")
+
+# A stored number outside these bounds, or NaN, is damage.
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+Score = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+
+class _Shown(msgspec.Struct):
+    """The settings that reports compute with."""
+
+    samples: Count
+    repeats: Count
+    simulate: str | None = None
+    batch_size: Count | None = None
+    global_batch: Count | None = None
+    cap: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
     """The metric and the loss on held-out rows after so much training. None where undefined."""
 
-    samples: int
-    seconds: float
-    score: float | None
-    loss: float | None
-    validation_score: float | None = None
-    validation_loss: float | None = None
+    samples: Count
+    seconds: Amount
+    score: Score | None
+    loss: Score | None
+    validation_score: Score | None = None
+    validation_loss: Score | None = None
 
 
 def crossing(
@@ -63,13 +79,13 @@ def crossing(
 
 @dataclass(frozen=True, kw_only=True)
 class Repeat:
-    seed: int
-    seconds: float
-    samples_per_s: float  # from empty tables, so with the making of rows
-    steady_samples_per_s: float | None = None  # on samples whose rows all exist
-    score: float | None
-    loss: float | None
-    time_to_target_s: float | None
+    seed: Annotated[int, Meta(ge=0)]
+    seconds: Amount
+    samples_per_s: Amount  # from empty tables, so with the making of rows
+    steady_samples_per_s: Amount | None = None  # on samples whose rows all exist
+    score: Score | None
+    loss: Score | None
+    time_to_target_s: Amount | None
     curve: list[Point]
 
     def __post_init__(self) -> None:
@@ -85,27 +101,27 @@ class Repeat:
 class Load:
     """What one rank did in a run: medians over the repeats."""
 
-    rank: int
-    samples: int  # 0 on a server
-    sent_bytes: int
-    compute_s: float
-    wait_s: float
-    busy_s: float  # on the clock and not waiting
+    rank: Count
+    samples: Count  # 0 on a server
+    sent_bytes: Count
+    compute_s: Amount
+    wait_s: Amount
+    busy_s: Amount  # on the clock and not waiting
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     """One training of a search, scored on validation rows."""
 
-    lr: float
-    sparse_lr: float
-    servers: int
-    batch_size: int | None = None
-    options: dict[str, int] = field(default_factory=dict)  # the strategy's own
-    samples: int | None = None  # that it trained on before it arrived or was dropped
-    validation_score: float | None  # the best of its curve; None if it diverged
-    samples_to_goal: float | None
-    seconds_to_goal: float | None
+    lr: Amount
+    sparse_lr: Amount
+    servers: Count
+    batch_size: Count | None = None
+    options: dict[str, Count] = field(default_factory=dict)  # the strategy's own
+    samples: Count | None = None  # that it trained on before it arrived or was dropped
+    validation_score: Score | None  # the best of its curve; None if it diverged
+    samples_to_goal: Amount | None
+    seconds_to_goal: Amount | None
     chosen: bool = False
 
 
@@ -120,43 +136,43 @@ class Result:
     """One strategy. Figures are medians over its repeats, and None until it has one."""
 
     strategy: str
-    workers: int = 0
-    servers: int = 0
-    threads: int | None = None  # a worker's
+    workers: Count = 0
+    servers: Count = 0
+    threads: Count | None = None  # a worker's
     device: str | None = None  # the workers'
     compress: str | None = None
     crosses_nodes: bool = False
     uses_collectives: bool = False
     skipped: str | None = None
     diverged: bool = False
-    lr: float | None = None
-    sparse_lr: float | None = None
-    global_batch: int | None = None
+    lr: Amount | None = None
+    sparse_lr: Amount | None = None
+    global_batch: Count | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the strategy's own
-    updates: int | None = None
-    samples: int | None = None
-    samples_per_s: float | None = None
-    steady_samples_per_s: float | None = None
+    updates: Count | None = None
+    samples: Count | None = None
+    samples_per_s: Amount | None = None
+    steady_samples_per_s: Amount | None = None
     repeats: list[Repeat] = field(default_factory=list)
-    score: float | None = None
-    loss: float | None = None
-    time_to_target_s: float | None = None
-    bytes_per_sample: float | None = None
-    phases_s: dict[str, float] | None = None
-    phases_cpu_s: dict[str, float] | None = None
-    server_phases_s: dict[str, float] | None = None
-    server_phases_cpu_s: dict[str, float] | None = None
-    staleness: dict[str, float] | None = None
-    peak_rss_bytes: dict[str, int | None] | None = None
+    score: Score | None = None
+    loss: Score | None = None
+    time_to_target_s: Amount | None = None
+    bytes_per_sample: Amount | None = None
+    phases_s: dict[str, Amount] | None = None
+    phases_cpu_s: dict[str, Amount] | None = None
+    server_phases_s: dict[str, Amount] | None = None
+    server_phases_cpu_s: dict[str, Amount] | None = None
+    staleness: dict[str, Count | Amount] | None = None
+    peak_rss_bytes: dict[str, Count | None] | None = None
     check: Check | None = None
     worker_loads: list[Load] = field(default_factory=list)
     server_loads: list[Load] = field(default_factory=list)
     # The mean worker's seconds in phases that send or wait; and of those, the seconds by which
     # the slowest worker's compute held it up.
-    exchange_s: float | None = None
-    straggling_s: float | None = None
+    exchange_s: Amount | None = None
+    straggling_s: Amount | None = None
     # Pushes over all repeats that were 0, 1, 2 to 3, 4 to 7, ... updates stale.
-    staleness_histogram: list[int] = field(default_factory=list)
+    staleness_histogram: list[Count] = field(default_factory=list)
     tuning: list[Trial] = field(default_factory=list)
     recipe: list[str] = field(default_factory=list)  # the lines that train under it
     core_each: Repeat | None = None  # a simulated round, where the real ranks shared cores
@@ -185,15 +201,15 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterFacts:
-    ranks: int
-    nodes: int
-    machines: int
-    cores: int
+    ranks: Count
+    nodes: Count
+    machines: Count
+    cores: Count
     oversubscribed: bool
     processor: str
     device: str
     gpu: str | None = None
-    gpus: int = 0
+    gpus: Count = 0
     collectives: str = "mpi"
     mpi: str
     cuda_aware: bool
@@ -206,11 +222,11 @@ class ClusterFacts:
 class SimulationError:
     """How far simulations were from real runs, each as a share of the real figure."""
 
-    runs: int
-    most_ranks: int
-    median: float  # in speed
-    worst: float
-    time_median: float  # in time to target
+    runs: Count
+    most_ranks: Count
+    median: Amount  # in speed
+    worst: Amount
+    time_median: Amount  # in time to target
 
     def __str__(self) -> str:
         return (
@@ -223,13 +239,13 @@ class SimulationError:
 @dataclass(frozen=True, kw_only=True)
 class DataFacts:
     name: str
-    train_rows: int
-    validation_rows: int
-    test_rows: int
-    dense_features: int
-    slots: int
+    train_rows: Count
+    validation_rows: Count
+    test_rows: Count
+    dense_features: Count
+    slots: Count
     positive_label: str | None = None
-    best_auc: float | None  # of the hidden model, where the labels were generated
+    best_auc: Amount | None  # of the hidden model, where the labels were generated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,13 +254,13 @@ class TableFacts:
 
     name: str
     sparse: bool
-    row_bytes: int  # the weights, as they travel
-    held_row_bytes: int  # with optimizer state and the row's share of the index
-    keys_per_sample: float = 0.0
-    rows: int | None = None  # if the model fixes their number
+    row_bytes: Count  # the weights, as they travel
+    held_row_bytes: Count  # with optimizer state and the row's share of the index
+    keys_per_sample: Amount = 0.0
+    rows: Count | None = None  # if the model fixes their number
     # The first `samples[i]` training rows hold `distinct_keys[i]` keys.
-    samples: list[int] = field(default_factory=list)
-    distinct_keys: list[int] = field(default_factory=list)
+    samples: list[Count] = field(default_factory=list)
+    distinct_keys: list[Count] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         rising = all(a < b for a, b in pairwise([0, *self.samples]))
@@ -282,28 +298,25 @@ class _JsonFile:
         """Atomically, so that a run that is killed leaves its last whole record."""
         try:
             with replacing(path) as file:
-                file.write(json.dumps(self._stored(), indent=1, allow_nan=False) + "\n")
+                file.write(json.dumps(asdict(self), indent=1, allow_nan=False) + "\n")
         except OSError as error:
             raise SaveError(
                 f"cannot write {path}: {error.strerror}. Make room there, or give another --out."
             ) from error
 
-    def _stored(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Record(_JsonFile):
-    schema: int = SCHEMA
+    schema: Count = SCHEMA
     started: str
     complete: bool
     config: dict[str, Any]
     cluster: ClusterFacts
     data: DataFacts
     metric: Metric = AUC
-    target: float | None
-    chance: float | None = None  # the score of a model that learns nothing
-    elapsed_s: float | None = None
+    target: Score | None
+    chance: Score | None = None  # the score of a model that learns nothing
+    elapsed_s: Amount | None = None
     warnings: list[str]
     results: list[Result]
     sweep: Sweep | None = None
@@ -332,15 +345,6 @@ class Record(_JsonFile):
                     )
         return replace(self, target=target, results=results)
 
-    def _stored(self) -> dict[str, Any]:
-        stored = asdict(self)
-        for part in _parts(stored):
-            for name in [name for name in _FIRST_NAMES if name in part]:
-                part[_FIRST_NAMES[name]] = (
-                    part[name] if self.metric == AUC or self.metric.own else None
-                )
-        return stored
-
     @classmethod
     def read(cls, path: Path) -> "Record":
         """Fields that a later release added within this schema are ignored."""
@@ -358,17 +362,18 @@ class Record(_JsonFile):
             raise InputError(
                 f"{path} has schema {schema}; this psbench reads {SCHEMA}. Upgrade it."
             )
-        if schema not in (1, SCHEMA) or "results" not in stored:
+        if schema not in (1, 2, SCHEMA) or "results" not in stored:
             raise InputError(f"{path} is not the record of a run. {remedy}")
         try:
-            record: Record = typed(
-                cls, _from_schema_1(stored) if schema == 1 else stored, "record", _ANY_SIGN
-            )
-            for name, kind in _SETTINGS_SHOWN.items():
-                typed(kind, record.config.get(name), f"record.config.{name}")
-            return record
-        except ValueError as error:
+            stored = _from_schema_1(stored) if schema == 1 else stored
+            record = msgspec.convert(stored | {"schema": SCHEMA}, cls)
+            msgspec.convert(record.config, _Shown)
+        except (msgspec.ValidationError, ValueError) as error:
             raise InputError(f"{path} is damaged: {error}. Restore it, or run again.") from error
+        for settings in (record.config, record.sweep.shared if record.sweep else {}):
+            if (target := settings.pop("target_auc", None)) is not None:  # an earlier flag
+                settings["target"] = target
+        return record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -409,5 +414,5 @@ def _from_schema_1(stored: dict[str, Any]) -> dict[str, Any]:
     for part in _parts(stored):
         part |= {name: part[first] for name, first in _FIRST_NAMES.items() if first in part}
     if "What is shown as AUC is the metric of" in str(stored.get("warnings")):
-        return stored | {"schema": SCHEMA, "metric": asdict(Metric("metric", own=True))}
-    return stored | {"schema": SCHEMA, "chance": 0.5}
+        return stored | {"metric": asdict(Metric("metric", own=True))}
+    return stored | {"chance": 0.5}

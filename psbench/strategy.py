@@ -40,8 +40,8 @@ _LEAST_AUC = 0.65  # the built-in strategies pass 0.75
 def check_strategy(strategy: str | type[Strategy], comm: object = None, **options: Any) -> str:
     """Collective. Raises AssertionError on every rank if it fails; else says what it proved."""
     name, kind, asked = from_keywords(strategy, options)
-    small = {"batch_size": 8, "samples": _SAMPLES, "width": 4, "lr": 0.05}
-    settings = with_known_names(RunSettings.of(**asked.flat() | small))
+    small: dict[str, Any] = {"batch_size": 8, "samples": _SAMPLES, "width": 4, "lr": 0.05}
+    settings = with_known_names(RunSettings(**vars(asked) | small))
     workload = replace(
         WORKLOADS["sparse"], slots=3, ids_per_slot=20, mean_keys_per_slot=2, features=2
     )

@@ -214,9 +214,10 @@ def the_message(done, exit_code):
 def benchmark_plan(cluster, **settings):
     """As a run makes it."""
     from psbench.bench import runner
+    from psbench.runtime.plan import make_plan
 
     asked = RunSettings.of(**{"device": "cpu", "threads": 1} | settings)
-    return runner.planned(cluster, runner.checked(asked, cluster.size))
+    return make_plan(cluster, runner.checked(asked, cluster.size))
 
 
 def netlab_bytes_per_s():

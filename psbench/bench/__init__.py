@@ -3,9 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from psbench.cluster.devices import Devices
 from psbench.cluster.hardware import Hardware, hardware_of
 from psbench.config import COMMON, Options, choose, listed, option
+from psbench.data.dataset import Dataset
+from psbench.data.generated import WORKLOADS
 from psbench.errors import InputError
+from psbench.models.task import Task
 from psbench.runtime.plan import Plan
 from psbench.runtime.settings import Settings
 from psbench.strategies import FLAGS
@@ -18,6 +22,8 @@ _SEARCHABLE = (
     *(n for n, o in FLAGS.items() if isinstance(o, Steps)),
     "servers",
 )
+CAP_FACTOR = 3
+MOST_HELD_OUT_ROWS = 65_536  # for validation and, under a budget, for the test
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +58,6 @@ class MeasuringOptions(Options):
     target: float | None = option(
         None, "The score to reach, in the job's metric. Default: near single's best.", group=COMMON
     )
-    target_auc: float | None = option(None, "The same as --target, for AUC.")
     dry_run: bool = option(False, "Only estimate memory and duration.")
     straggler: str | None = option(None, "Slow ranks: RANKS:FACTOR, or RANKS:FACTOR:CHANCE.")
     trace: str | None = option(None, "A file for every rank's timeline, which Perfetto opens.")
@@ -64,23 +69,19 @@ class RunSettings(MeasuringOptions, Settings):
     """Of `psbench run`."""
 
     @classmethod
-    def of(cls, **values: Any) -> Self:
+    def of(cls, strategy_options: str | None = None, **values: Any) -> Self:
         """Only here is it known what the user gave, which tuning must leave as it is."""
-        settings = super().of(**values)
+        settings = super().of(strategy_options, **values)
         if settings.search is not None or not (settings.tune or settings.budget):
             return settings
         given = {name for name, value in values.items() if value is not None} - {"lr"}
-        given |= {
-            item.partition("=")[0].strip() for item in listed(settings.strategy_options or "")
-        }
+        given |= settings.options.keys()
         if "global_batch" in given:
             given.add("batch_size")
         return replace(settings, search=",".join(n for n in _SEARCHABLE if n not in given))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.target is not None and self.target_auc is not None:
-            raise InputError("--target and --target-auc conflict: give only one.")
         if "batch_size" in self.searched and self.global_batch:
             raise InputError("--global-batch fixes the batch: take batch_size out of --search.")
         if self.hardware and "cuda" in (self.device, self.server_device):
@@ -100,11 +101,35 @@ class RunSettings(MeasuringOptions, Settings):
         return [name for name in _SEARCHABLE if name in names]
 
     @property
-    def asked_target(self) -> float | None:
-        return self.target_auc if self.target is None else self.target
+    def _races(self) -> bool:
+        """Unless the user fixed the length, a run ends at the target, and has a cap."""
+        return not (self.samples or self.epochs or self.cap)
 
     def fresh_rows(self, samples: int) -> int:
-        return max(samples, self.cap or 0)
+        return CAP_FACTOR * samples if self._races else max(samples, self.cap or 0)
+
+    def rows_to_set_aside(self, rows: int, ranks: int) -> int:
+        """Tuning always needs some."""
+        if (usual := super().rows_to_set_aside(rows, ranks)) or not self.searched:
+            return usual
+        if self.generated:
+            return WORKLOADS[self.workload or ""].test_rows
+        if rows < 10:
+            raise InputError(f"tuning cannot spare validation rows from {rows}. Use more rows.")
+        return min(rows // 10, MOST_HELD_OUT_ROWS)
+
+    def resolved(self, dataset: Dataset, task: Task, devices: Devices, ranks: int) -> Self:
+        settings = super().resolved(dataset, task, devices, ranks)
+        if "lr" in self.searched and task.optimizer and task._lr is None:
+            others = [name for name in self.searched if name != "lr"]
+            if self.tune and not others:
+                raise InputError(
+                    f"--tune cannot change the rate of {self.model}'s optimizer: drop it."
+                )
+            settings = replace(settings, search=",".join(others) or "none")
+        if self._races and devices.kind != "cuda-sim":  # which is slow, and there to check
+            settings = replace(settings, cap=CAP_FACTOR * (settings.samples or 0))
+        return settings
 
 
 RunPlan = Plan[RunSettings]

@@ -1,13 +1,12 @@
 """`--budget`: how long a whole run may take, and how that time is shared out."""
 
 import math
-import re
 import time
 
 from psbench.bench import RunPlan
 from psbench.cluster.group import Group
-from psbench.config import LONG_SECONDS, listed
-from psbench.errors import InputError, counted
+from psbench.config import budget_s, listed
+from psbench.errors import counted
 from psbench.strategies import FLAGS, STRATEGIES, declared
 
 TUNING_SHARE = 0.45  # of the time that is left when tuning starts
@@ -17,18 +16,11 @@ _MOST_DOUBLINGS = 4  # of the usual length, either way
 _MOST_EPOCHS = 4  # of a file, unless the usual length is more
 
 
-def seconds_of(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,6}(?:\.\d{1,6})?) *([a-z]+)", text.strip().lower())
-    if not found or found[2] not in LONG_SECONDS or not float(found[1]):
-        raise InputError(f"--budget is {text!r}. Give a time with a unit: 90s, 10m or 2h.")
-    return float(found[1]) * LONG_SECONDS[found[2]]
-
-
 class Budget:
     """The first rank's clock, so that all ranks decide alike. Without a text, it never ends."""
 
     def __init__(self, everyone: Group, text: str | None) -> None:
-        self.seconds = seconds_of(text) if text else math.inf
+        self.seconds = budget_s(text) if text else math.inf
         self._everyone, self._started = everyone, time.monotonic()
 
     def spent_s(self) -> float:
@@ -66,7 +58,7 @@ def announcement(plan: RunPlan, left_s: float) -> str:
         used = [name for name in settings.searched if name in own or name not in FLAGS]
         names = ", ".join(name.replace("_", " ") for name in used)
         steps.insert(0, f"tune for up to {TUNING_SHARE * left_s:.0f} s ({names})")
-    if settings.asked_target is None:
+    if settings.target is None:
         steps.insert(0, f"set the target on {settings.samples:,} samples")
     return (
         f"the plan for the {left_s:.0f} s left: {'; '.join(steps)}; run "

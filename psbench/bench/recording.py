@@ -14,18 +14,18 @@ import numpy as np
 
 from psbench import machine
 from psbench.bench import RunPlan
-from psbench.bench.budget import seconds_of
-from psbench.bench.course import chance
 from psbench.bench.footprint import table_facts
 from psbench.bench.recipes import recipe
 from psbench.bench.results import Entry, result_of
 from psbench.bench.stragglers import Straggler
+from psbench.bench.target import chance
 from psbench.bench.tuning import MOST_TRIALS
 from psbench.cluster.devices import Devices
 from psbench.cluster.launch import library_name
 from psbench.cluster.meter import PHASES
 from psbench.cluster.simulated import measured_error
 from psbench.cluster.topology import Cluster
+from psbench.config import budget_s
 from psbench.data.objectives import BINARY
 from psbench.errors import counted
 from psbench.files import replacing
@@ -301,7 +301,7 @@ def _of_the_budget(plan: RunPlan, entries: list[Entry], elapsed_s: float) -> lis
             f"The search of {', '.join(entry.name for entry in cut)} had settings left to try "
             f"after {counted(trials, 'trial')}. {remedy}."
         )
-    if budget and elapsed_s > _OVERRUN * seconds_of(budget):
+    if budget and elapsed_s > _OVERRUN * budget_s(budget):
         found.append(
             f"The run took {elapsed_s:.0f} s, because --budget {budget} is too short to prepare "
             "and repeat every strategy. Raise it, or enter fewer strategies."

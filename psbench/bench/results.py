@@ -1,9 +1,11 @@
 """From measurements to a strategy's entry in the record."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median, median_low
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,6 @@ from psbench.metric import Metric
 from psbench.record import Check, Load, Point, Repeat, Result, Trial
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
-from psbench.strategies import FLAGS
 from psbench.strategies.base import Strategy
 
 
@@ -81,7 +82,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None, metric:
         lr=lr,
         sparse_lr=sparse_lr,
         global_batch=placement.global_batch,
-        options={name: own for name, own in placement.options.items() if name in FLAGS},
+        options={name: _plain(own) for name, own in placement.options.items()},
     )
     if not runs:
         return found
@@ -122,6 +123,12 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None, metric:
         straggling_s=max(0.0, median(run.straggling_s for run in runs)),
         staleness_histogram=np.trim_zeros(by_staleness, "b").tolist(),
     ).timed_to(target, metric)
+
+
+def _plain(option: Any) -> Any:
+    """A user's strategy may have options that JSON cannot hold."""
+    is_finite = type(option) is float and math.isfinite(option)
+    return option if is_finite or type(option) in (NoneType, bool, int, str) else str(option)
 
 
 def _loads(ranks: tuple[int, ...], runs: list[list[Tally]]) -> list[Load]:

@@ -8,30 +8,35 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from psbench.bench import MeasuringOptions, RunPlan, RunSettings, core_each, footprint, tuning
-from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples, seconds_of
+from psbench.bench import (
+    CAP_FACTOR,
+    MOST_HELD_OUT_ROWS,
+    MeasuringOptions,
+    RunPlan,
+    RunSettings,
+    core_each,
+    footprint,
+    tuning,
+)
+from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples
 from psbench.bench.checks import audit, check
-from psbench.bench.course import Course, require_real_target, set_course, target_of
-from psbench.bench.evidence import Judge
 from psbench.bench.measure import Measurement, at_whole_steps, measure, trial, warmed_up
 from psbench.bench.recording import record_of, spans_per_rank, write_trace
 from psbench.bench.results import Entry, result_of
 from psbench.bench.stragglers import Straggler
+from psbench.bench.target import Target, chance, set_target, target_of
 from psbench.cluster.codecs import compression
 from psbench.cluster.topology import Cluster
-from psbench.config import listed
-from psbench.data.generated import WORKLOADS
+from psbench.config import budget_s, listed
 from psbench.data.source import Progress
 from psbench.errors import InputError, SaveError
+from psbench.evidence import Judge
 from psbench.files import require_writable
 from psbench.record import Estimate, Record, Sweep
 from psbench.runtime.placement import Placement
 from psbench.runtime.plan import make_plan
-from psbench.runtime.settings import default_samples, with_known_names
+from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
-
-_MOST_HELD_OUT_ROWS = 65_536  # for validation and, under a budget, for the test
-_CAP_FACTOR = 3
 
 
 def run(
@@ -57,14 +62,14 @@ def run(
     for done, entry in enumerate(entries):
         told(f"{entry.name}: compiling, checking, warming up", done / len(entries))
         _enter(plan, entry, keys)
-    course = set_course(plan, entries, told)
+    target = set_target(plan, entries, told)
     if settings.searched:
-        tuning.tune(plan, entries, course, budget, told)
+        tuning.tune(plan, entries, target, budget, told)
         for entry in entries:
             if entry.runs:
                 _enter(plan, entry, keys)
 
-    race = _Race(plan, entries, course, started, sweep)
+    race = _Race(plan, entries, target, started, sweep)
     for repeat in range(settings.repeats):
         for done, entry in enumerate(entries):
             if entry.runs:
@@ -92,13 +97,13 @@ class _Race:
         self,
         plan: RunPlan,
         entries: list[Entry],
-        course: Course,
+        target: Target,
         started: datetime,
         sweep: Sweep | None,
     ) -> None:
-        self._plan, self._entries, self._course = plan, entries, course
+        self._plan, self._entries, self._target = plan, entries, target
         self._started, self._sweep = started, sweep
-        self._stops = course.stops(plan, [entry.placement for entry in entries if entry.placement])
+        self._stops = target.stops(plan, [entry.placement for entry in entries if entry.placement])
         self.spans = spans_per_rank(plan.cluster.size, len(entries)) if plan.settings.trace else 0
         self.took_s: dict[str, float] = {}  # each entry's last round, on and off the clock
 
@@ -108,7 +113,7 @@ class _Race:
         """One of the `first` rounds also finds the steady speed, and the very first is traced."""
         plan, placement = entry.plan(shared), entry.placement
         assert placement is not None
-        if until := self._course.finish(plan):  # the target, not the validation rows, ends a race
+        if until := self._target.finish(plan):  # the target, not the validation rows, ends a race
             none = plan.dataset.validation.slice(0, 0)
             plan = replace(plan, dataset=replace(plan.dataset, validation=none))
         return measure(
@@ -133,16 +138,16 @@ class _Race:
         self.took_s[entry.name] = plan.cluster.everyone.broadcast(time.monotonic() - began)
 
     def undecided(self) -> list[Entry]:
-        plan, target = self._plan, self._course.target
-        results = [result_of(entry, plan.settings, target, plan.metric) for entry in self._entries]
+        plan, score = self._plan, self._target.score
+        results = [result_of(entry, plan.settings, score, plan.metric) for entry in self._entries]
         names = plan.cluster.everyone.broadcast(Judge(sequential=True).undecided(results))
         return [entry for entry in self._entries if entry.name in names]
 
     def save(self, complete: bool) -> Record:
         plan, entries = self._plan, self._entries
-        target = target_of(plan, entries, self._course)
+        score = target_of(plan, entries, self._target)
         record = replace(
-            record_of(plan, entries, target, self._started, complete), sweep=self._sweep
+            record_of(plan, entries, score, self._started, complete), sweep=self._sweep
         )
         if plan.cluster.rank == 0:
             with suppress(SaveError):  # the measurements are worth going on with, and showing
@@ -185,7 +190,9 @@ def _estimates(plan: RunPlan, progress: Progress) -> list[Estimate]:
 def _fitted(cluster: Cluster, settings: RunSettings, budget: Budget, progress: Progress) -> RunPlan:
     """Collective. Under a budget, with a length that fits it at the strategies' speeds."""
     progress("preparing the data", 0)
-    plan = planned(cluster, settings)
+    plan = make_plan(cluster, settings)
+    if settings.target is not None:
+        plan.metric.require_target(settings.target, chance(plan))
     if not settings.budget:
         return plan
     if not (settings.samples or settings.epochs):
@@ -193,9 +200,9 @@ def _fitted(cluster: Cluster, settings: RunSettings, budget: Budget, progress: P
         round_s = sum(own.seconds / own.trainings for own in estimates)
         samples = fitting_samples(plan, round_s, budget.left_s())
         if samples != plan.settings.samples:
-            cap, rows = settings.cap or _CAP_FACTOR * samples, plan.settings.validation_rows
+            cap, rows = settings.cap or CAP_FACTOR * samples, plan.settings.validation_rows
             sized = replace(settings, samples=samples, cap=cap, validation_rows=rows or None)
-            plan = planned(cluster, sized)
+            plan = make_plan(cluster, sized)
     progress(announcement(plan, budget.left_s()), budget.share_spent())
     return plan
 
@@ -204,59 +211,17 @@ def checked(settings: RunSettings, ranks: int) -> RunSettings:
     """With known names. Refuses all that can be refused without the data."""
     Straggler.parse(settings.straggler, ranks)
     if settings.budget is not None:
-        seconds_of(settings.budget)
+        budget_s(settings.budget)
     if settings.searched and settings.validation_rows == 0:
         raise InputError("tuning chooses on validation rows: drop --validation-rows 0.")
     if "lr" in settings.searched and settings.lr == 0:
         raise InputError("tuning tries multiples of --lr, so that cannot be 0.")
     names = [STRATEGIES.spelled(name, "all") for name in listed(settings.strategies) or [""]]
     names = [each for name in names for each in (STRATEGIES if name == "all" else [name])]
-    settings.require_known_options(STRATEGIES[name] for name in names)
-    target = settings.target_auc
-    if ":" not in (settings.model or "") and target is not None and not 0.5 <= target <= 1:
-        raise InputError(f"--target-auc is {target}, but must be a number from 0.5 to 1.")
-    return with_known_names(replace(settings, strategies=",".join(names)))
-
-
-def planned(cluster: Cluster, settings: RunSettings) -> RunPlan:
-    """Collective. Unless the user fixed the length, it is a race, and has a cap."""
-    races = not (settings.samples or settings.epochs or settings.cap)
-    if settings.generated:
-        if races:  # now, so that enough rows are generated
-            settings = replace(
-                settings, cap=_CAP_FACTOR * default_samples(settings, 0, cluster.size)
-            )
-        if settings.searched and not settings.validation_rows:
-            settings = replace(
-                settings, validation_rows=WORKLOADS[settings.workload or ""].test_rows
-            )
+    settings = settings.for_strategies(STRATEGIES[name] for name in names)
     if settings.budget and not settings.eval_rows:
-        settings = replace(settings, eval_rows=_MOST_HELD_OUT_ROWS)
-    plan = _with_validation_rows(make_plan(cluster, settings), settings)
-    require_real_target(plan)
-    if "lr" in settings.searched and plan.task.optimizer and plan.task._lr is None:
-        others = [name for name in settings.searched if name != "lr"]
-        if settings.tune and not others:
-            raise InputError(
-                f"--tune cannot change the rate of {settings.model}'s optimizer: drop it."
-            )
-        plan = plan.but(search=",".join(others) or "none")
-    # A simulated GPU is slow, and there to check.
-    if races and plan.devices.kind != "cuda-sim":
-        return plan.but(cap=_CAP_FACTOR * (plan.settings.samples or 0))
-    return plan.but(cap=None) if races else plan
-
-
-def _with_validation_rows(plan: RunPlan, asked: RunSettings) -> RunPlan:
-    if not asked.searched or len(plan.dataset.validation):
-        return plan
-    rows = plan.dataset.train
-    cut = len(rows) - min(len(rows) // 10, _MOST_HELD_OUT_ROWS)
-    if cut == len(rows):
-        raise InputError(f"tuning cannot spare validation rows from {len(rows)}. Use more rows.")
-    train, validation = rows.slice(0, cut), rows.slice(cut, len(rows))
-    dataset = replace(plan.dataset, train=train, validation=validation, resident=None)
-    return make_plan(plan.cluster, asked, dataset)
+        settings = replace(settings, eval_rows=MOST_HELD_OUT_ROWS)
+    return with_known_names(replace(settings, strategies=",".join(names)))
 
 
 def _entries(settings: RunSettings) -> list[Entry]:

@@ -21,6 +21,7 @@ from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.record import INCIDENTAL, CutShortError, Record, Sweep
+from psbench.runtime.plan import make_plan
 from psbench.runtime.settings import overlay
 
 Values = dict[str, Any]  # of settings, by name
@@ -192,7 +193,7 @@ def _finished(folder: Path, points: list[_Point]) -> list[str]:
 
 def _sizes(settings: RunSettings, part: Cluster) -> Values:
     """The defaults that depend on the rank count. Those of the largest hold for every count."""
-    settled = runner.planned(part, settings).settings
+    settled = make_plan(part, settings).settings
     names = "samples", "cap", "batch_size", "validation_rows"
     return {name: getattr(settled, name) for name in names}
 

@@ -12,13 +12,14 @@ from typing import Any
 
 from psbench.bench import RunPlan
 from psbench.bench.budget import TUNING_SHARE, Budget
-from psbench.bench.course import Course
 from psbench.bench.measure import REHEARSAL, at_whole_steps, measure, warmed_up
 from psbench.bench.results import Entry
+from psbench.bench.target import Target
 from psbench.errors import CannotRunError
 from psbench.record import Point, Trial, crossing
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
+from psbench.strategies import FLAGS
 from psbench.strategies.parameter_server import MOST_AHEAD
 
 USUAL_TRIALS, MOST_TRIALS = 16, 40  # of each strategy
@@ -33,15 +34,15 @@ Setting = Mapping[str, float]  # by the names in --search; `lr` is a factor on t
 def tune(
     plan: RunPlan,
     entries: list[Entry],
-    course: Course,
+    target: Target,
     budget: Budget,
     progress: Callable[[str], None],
 ) -> None:
     """Collective. The strategies take turns, so each may have as many trials as any other."""
     rows = plan.dataset.validation
     plan = replace(plan, dataset=replace(plan.dataset, test=rows, validation=rows.slice(0, 0)))
-    stops = course.stops(plan, [entry.placement for entry in entries if entry.placement])
-    searches = [_Search(plan, e, course, stops) for e in entries if e.runs and not e.twin]
+    stops = target.stops(plan, [entry.placement for entry in entries if entry.placement])
+    searches = [_Search(plan, e, target, stops) for e in entries if e.runs and not e.twin]
     going = {search: search.climb() for search in searches}
     now_s, turn_s = budget.spent_s(), 0.0
     end_s = now_s + TUNING_SHARE * max(budget.seconds - now_s, 0)
@@ -73,17 +74,17 @@ def _seconds(tried: _Tried) -> float:
 
 
 class _Search:
-    def __init__(self, plan: RunPlan, entry: Entry, course: Course, stops: list[int]) -> None:
+    def __init__(self, plan: RunPlan, entry: Entry, target: Target, stops: list[int]) -> None:
         assert entry.placement is not None
         self.entry, self._entrant = entry, entry.placement
-        self._plan, self._course, self._stops = entry.plan(plan), course, stops
+        self._plan, self._target, self._stops = entry.plan(plan), target, stops
         self._tried: list[_Tried] = []
         self._best: _Tried | None = None
         entry.search_finished = False
 
     def climb(self) -> Iterator[bool]:
         """Yields after each trial. It ends where no neighbour is better."""
-        known = {"lr": self._course.lr_factor, "batch_size": self._entrant.batch_size}
+        known = {"lr": self._target.lr_factor, "batch_size": self._entrant.batch_size}
         if servers := len(self._entrant.team.roles.servers):
             known["servers"] = servers
         known |= self._entrant.options
@@ -173,7 +174,11 @@ class _Search:
     def _run(self, setting: Setting, name: str) -> _Tried:
         """A trial is dropped once it cannot beat the best, which differs from it in `name`."""
         plan, placement, changes = self._placed(setting)
-        metric, goal, best = plan.metric, self._course.goal, self._best and self._best.trial
+        metric, goal, best = (
+            plan.metric,
+            self._target.validation_score,
+            self._best and self._best.trial,
+        )
 
         def until(point: Point) -> bool:
             if metric.reaches(point.score, goal):
@@ -207,8 +212,7 @@ class _Search:
         changes: dict[str, Any] = {n: setting[n] for n in ("batch_size", "servers") if n in setting}
         if changes.get("servers") == len(entrant.team.roles.servers):
             del changes["servers"]  # the default count may lie otherwise on the nodes
-        flags = {name: setting[name] for name in setting if name in usual.strategy_flags}
-        changes["strategy_flags"] = {**usual.strategy_flags, **flags}
+        changes |= {name: setting[name] for name in setting if name in FLAGS}
         plan = self._plan.but(**changes)
         placement = plan.place(self.entry.name, self.entry.kind)
         if "lr" in setting:  # the usual rates grow with the samples in an update

@@ -4,7 +4,6 @@
 the cluster.
 """
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from psbench.cluster.devices import DeviceOptions
 from psbench.cluster.hardware import Hardware, hardware_of
 from psbench.cluster.preemption import announce_preemption
 from psbench.cluster.topology import Cluster, RoleOptions
-from psbench.config import COMMON, Options, choose, listed, option
+from psbench.config import BYTES, COMMON, Options, choose, listed, option, quantity
 from psbench.data.source import Progress
 from psbench.errors import InputError, Preempted
 from psbench.files import require_writable
@@ -27,8 +26,7 @@ from psbench.runtime.settings import Settings
 from psbench.training import InferSettings, TrainSettings
 
 _SHARED = flags_of(RoleOptions, but=("ranks_per_trainer", "threads")) | flags_of(DeviceOptions)
-_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
-_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SIZE_UNITS = {"": 1, "b": 1, "kib": 2**10, "kb": 1e3} | BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,7 +197,6 @@ def comm(given: dict[str, Any]) -> None:
 
 
 def _size_bytes(text: str) -> int:
-    found = re.fullmatch(r"([1-9]\d{0,11}) *([a-z]*)", text.lower())
-    if not found or found[2] not in _UNITS or int(found[1]) * _UNITS[found[2]] > 2**32:
+    if not 1 <= (size_bytes := quantity("--sizes", text, _SIZE_UNITS)) <= 2**32:
         raise InputError(f"--sizes has {text!r}. Give sizes such as 64, 4KB or 16MiB, up to 4GiB.")
-    return int(found[1]) * _UNITS[found[2]]
+    return int(size_bytes)

@@ -30,7 +30,7 @@ class Growth(NamedTuple):
     extrapolated: bool
 
 
-class Appetite:
+class SampleNeeds:
     """How the samples that each strategy needs for the target grow with its workers."""
 
     def __init__(self, records: Sequence[Record], batch: float) -> None:
@@ -99,7 +99,7 @@ class Advice:
         self, job: RealJob, calibration: Calibration, forecasts: Sequence[Forecast]
     ) -> None:
         self.job, self.calibration = job, calibration
-        self.appetite = Appetite(calibration.records, calibration.batch)
+        self.needs = SampleNeeds(calibration.records, calibration.batch)
         self.offers = [
             self._offer(forecast.site, prediction)
             for forecast in forecasts
@@ -123,7 +123,7 @@ class Advice:
         return [*(offer for offer in self.known if offer in named), *unmeasured.values()]
 
     def _offer(self, site: Site, prediction: Prediction) -> Offer:
-        job, growth = self.job, self.appetite.growth(prediction.strategy, prediction.workers)
+        job, growth = self.job, self.needs.growth(prediction.strategy, prediction.workers)
         nodes = site.nodes + (site.server_nodes if prediction.servers else 0)
         least_hours = job.samples / prediction.samples_per_s / _HOUR_S
         factor = growth.factor if growth and growth.factor < math.inf else None

@@ -12,7 +12,6 @@ from markupsafe import Markup
 
 from psbench.errors import InputError
 from psbench.files import as_cell, printable
-from psbench.metric import AUC
 from psbench.predict.buying import Advice
 from psbench.report.forecasts import advice_notes, conclusions, offer_cells, offer_titles, question
 from psbench.report.study import Study, outcome
@@ -30,7 +29,7 @@ from psbench.report.verdict import (
 _MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
 _PLAIN_COLUMNS = (
     *("strategy", "workers", "servers", "skipped", "diverged", "lr", "sparse_lr", "global_batch"),
-    *("updates", "samples", "samples_per_s", "auc", "log_loss", "time_to_target_s"),
+    *("updates", "samples", "samples_per_s", "score", "loss", "time_to_target_s"),
     *("bytes_per_sample", "exchange_s", "straggling_s"),
 )
 
@@ -68,7 +67,7 @@ def spreadsheet(study: Study) -> str:
     rows = []
     for run in study.runs:
         record, cluster = run.record, run.record.cluster
-        as_auc, best = record.metric == AUC or record.metric.own, winners(record)
+        best = winners(record)
         causes = {found.strategy: found.cause for found in bottlenecks(record)}
         shared = {
             "started": record.started,
@@ -77,15 +76,11 @@ def spreadsheet(study: Study) -> str:
             "nodes": cluster.nodes,
             "network": cluster.network,
             "straggler": record.config.get("straggler"),
-            "target_auc": record.target if as_auc else None,
         }
         # An axis such as `servers` or `lr` is what was asked; the column of that name is what ran.
         shared |= {f"axis_{axis}": value for axis, value in run.at.items() if axis not in shared}
         for result in record.results:
-            own = vars(result) | {"auc": None, "log_loss": None}
-            if as_auc:
-                own |= {"auc": result.score, "log_loss": result.loss}
-            row = shared | {name: own[name] for name in _PLAIN_COLUMNS}
+            row = shared | {name: getattr(result, name) for name in _PLAIN_COLUMNS}
             row |= {f"{phase}_s": (result.phases_s or {}).get(phase) for phase in PHASES}
             row |= {
                 "repeats": len(result.repeats),
@@ -97,8 +92,6 @@ def spreadsheet(study: Study) -> str:
                 "metric": record.metric.name,
                 "higher_is_better": record.metric.higher_is_better,
                 "target": record.target,
-                "score": result.score,
-                "loss": result.loss,
                 "steady_samples_per_s": result.steady_samples_per_s,
                 "crosses_nodes": result.crosses_nodes,
                 "simulated": cluster.simulated,

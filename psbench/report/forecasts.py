@@ -188,11 +188,11 @@ def conclusions(advice: Advice) -> list[str]:
 
 
 def advice_notes(advice: Advice) -> Iterator[str]:
-    appetite, records = advice.appetite, advice.calibration.records
+    needs, records = advice.needs, advice.calibration.records
     simulated = [record for record in records if record.cluster.simulated]
     yield (
         "samples: how many times as many as one worker it needs, from "
-        f"{counted(len(records), 'run')} to {records[0].metric.at(appetite.target)}, "
+        f"{counted(len(records), 'run')} to {records[0].metric.at(needs.target)}, "
         f"{len(simulated)} of them simulated. at best: the hours if it needed no more. Each "
         "cluster is listed with its soonest strategy."
     )
@@ -203,7 +203,7 @@ def advice_notes(advice: Advice) -> Iterator[str]:
         yield "unmeasured: no run has that strategy, so the samples that it needs are unknown."
     if missed := {o.prediction.strategy for o in advice.offers if o.measured and not o.hours}:
         yield f"Left out where a run missed the target: {', '.join(sorted(missed))}."
-    if (times := advice.job.samples / appetite.least_samples) > _FAR_LONGER:
+    if (times := advice.job.samples / needs.least_samples) > _FAR_LONGER:
         yield (
             f"All hours extrapolate to a job {times:,.0f} times as long as the runs. A long job "
             'usually loses less to many workers, so expect a time between "at best" and "hours".'

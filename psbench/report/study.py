@@ -9,9 +9,9 @@ from statistics import fmean, variance
 from typing import Any, NamedTuple
 
 from psbench.bench import RunSettings
-from psbench.bench.evidence import LEAST_REPEATS, t_95
 from psbench.config import flag
 from psbench.errors import InputError, counted
+from psbench.evidence import LEAST_REPEATS, t_95
 from psbench.metric import Metric
 from psbench.record import INCIDENTAL, Record, Result, crossing
 from psbench.report.verdict import across_nodes, judge, ranking, standing, winners

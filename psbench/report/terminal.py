@@ -11,8 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from psbench.bench.evidence import LEAST_REPEATS
 from psbench.errors import counted
+from psbench.evidence import LEAST_REPEATS
 from psbench.files import printable
 from psbench.metric import AUC
 from psbench.record import CommRecord, Estimate, Record, Result, SimulationError

@@ -3,10 +3,10 @@
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-from psbench.bench.budget import seconds_of
-from psbench.bench.evidence import EQUAL_WITHIN, LEAST_REPEATS, Judge, Margin, in_order
 from psbench.cluster.hardware import hardware_of
+from psbench.config import budget_s
 from psbench.errors import counted
+from psbench.evidence import EQUAL_WITHIN, LEAST_REPEATS, Judge, Margin, in_order
 from psbench.record import Record, Result, crossing
 
 _CORES_FULL = 0.6  # of all cores' time: from there, ranks that share them hold each other up
@@ -161,7 +161,7 @@ def next_command(record: Record) -> str:
         minutes = max(10, round(_BUDGET_FACTOR * (record.elapsed_s or 0) / 60))
         return f"add --budget {minutes}m to the same command, for a verdict that you can defend."
     if not best or standing(record, best) == "undecided":
-        minutes = max(1, round(_BUDGET_FACTOR * seconds_of(str(budget)) / 60))
+        minutes = max(1, round(_BUDGET_FACTOR * budget_s(str(budget)) / 60))
         return f"give --budget {minutes}m, to decide it."
     if cluster.simulated:
         return "give sweep --over nodes=2,4,8,16 and then psbench predict, to see what to buy."

@@ -151,8 +151,8 @@ def from_keywords(
     ours: dict[str, Any] = {"timeout": _LIBRARY_TIMEOUT_S}
     for option in keywords.keys() - own:
         ours[choose("option", option, [*_KEYWORDS, *own])] = keywords[option]
-    text = ",".join(f"{option}={keywords[option]}" for option in own if option in keywords)
-    return name, kind, Settings.of(strategy_options=text, device="cpu", **ours)
+    options = {option: keywords[option] for option in own if keywords.get(option) is not None}
+    return name, kind, Settings(options=options, device="cpu", **ours).for_strategies([kind])
 
 
 @contextmanager

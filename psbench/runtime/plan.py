@@ -27,8 +27,6 @@ from psbench.runtime.settings import (
     Settings,
     generated_rows,
     learning_rates,
-    sized_for,
-    validation_rows,
 )
 from psbench.strategies.base import Job, Strategy
 from psbench.tables.backend import Backend
@@ -108,7 +106,6 @@ def make_plan(
     task: Task = BuiltIn()
     if settings.model and ":" in settings.model:
         devices, dataset, task = _own_model_where_it_runs(cluster, settings, devices, dataset)
-        settings = _with_own_rate(settings, task)
         cluster.everyone.separate_generators()
         if cluster.simulated:
             _require_apart(cluster, task, settings.model)
@@ -116,13 +113,8 @@ def make_plan(
             dataset = replace(dataset, notes=[*dataset.notes, note])
     devices.announce(cluster)
     settings = _on(devices, settings)
-    if devices.kind == "cuda-sim" and not settings.samples:  # it is slow, and there to check
-        settings = replace(settings, epochs=settings.epochs or 1)
     dataset, backend = dataset or load_dataset(cluster, settings), devices.backend(cluster.rank)
-    if settings.table == "ctr" and dataset.objective != BINARY:
-        raise InputError("CTR rows count clicks, which need a binary label: drop --table ctr.")
-    settings = sized_for(settings, len(dataset.train), cluster.size)
-    settings = replace(settings, validation_rows=len(dataset.validation))
+    settings = settings.resolved(dataset, task, devices, cluster.size)
     if dataset.train.size_bytes <= devices.room_for_data_bytes(cluster.rank):
         dataset = replace(dataset, resident=dataset.train.on(backend))
     copies_batches = cluster.rank in devices.gpu_of and dataset.resident is None
@@ -177,7 +169,7 @@ def _own_model(
     sums = [zlib.crc32(part.tobytes()) for part in (rows.labels, test.labels)]
     if any(theirs != sums for theirs in cluster.everyone.allgather(sums)):
         raise InputError(f"{reference} gives each rank other batches. Seed it, or do not shuffle.")
-    cut = len(rows) - validation_rows(settings, len(rows), cluster.size)
+    cut = len(rows) - settings.rows_to_set_aside(len(rows), cluster.size)
     if cut < 1:
         raise InputError(f"--validation-rows leaves none of the {len(rows)} rows to train on.")
     test = test.slice(0, min(settings.eval_rows or len(test), len(test)))
@@ -194,15 +186,6 @@ def _require_apart(cluster: Cluster, task: Task, reference: str | None) -> None:
         )
 
 
-def _with_own_rate(settings: AnySettings, task: Task) -> AnySettings:
-    """`--lr` is that of an own optimizer's first group, and the others keep their proportion."""
-    if task.optimizer and task._lr is None and settings.lr is not None:
-        raise InputError(f"{settings.model} has an optimizer with its own rate: drop --lr.")
-    if task._lr is not None and settings.sparse_lr is not None:
-        raise InputError(f"{settings.model} has an optimizer for its tables: drop --sparse-lr.")
-    return replace(settings, lr=task._lr) if settings.lr is None else settings
-
-
 def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
     """Collective. One rank of each machine prepares the data, and all of them map it."""
     if settings.generated:
@@ -213,7 +196,7 @@ def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
         cluster, settings.data or settings.workload, partial(_prepared, settings)
     )
     rows = len(dataset.train)
-    set_aside = validation_rows(settings, rows, cluster.size)
+    set_aside = settings.rows_to_set_aside(rows, cluster.size)
     if set_aside >= rows:
         raise InputError(
             f"--validation-rows {set_aside} leaves none of {rows} training rows. Lower it."
@@ -267,7 +250,7 @@ def _generated(settings: Settings, ranks: int) -> Iterator[Path]:
             folder = Path(
                 cleanup.enter_context(tempfile.TemporaryDirectory(prefix="psbench-data-"))
             )
-            generate(folder, workload, rows, settings.validation_rows or 0, settings.seed)
+            generate(folder, workload, rows, settings.rows_to_set_aside(rows, ranks), settings.seed)
         except OSError as error:
             raise InputError(
                 f"cannot prepare the data in {tempfile.gettempdir()}: {error}. Set TMPDIR to a "

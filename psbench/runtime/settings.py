@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from psbench.cluster.devices import DeviceOptions
+from psbench.cluster.devices import DeviceOptions, Devices
 from psbench.cluster.topology import RoleOptions
 from psbench.config import COMMON, Options, choose, flag, option
+from psbench.data.dataset import Dataset
 from psbench.data.generated import WORKLOADS
+from psbench.data.objectives import BINARY
 from psbench.data.source import DataOptions, FileOptions
 from psbench.errors import InputError
 from psbench.models import MODELS, ModelOptions
-from psbench.models.task import brings_batches
+from psbench.models.task import Task, brings_batches
 from psbench.strategies import FLAGS, StrategyOptions
 from psbench.strategies.base import Interval
 from psbench.tables.ctr import Ctr, CtrOptions
@@ -58,14 +60,6 @@ class Settings(
     DeviceOptions,
     CtrOptions,
 ):
-    @classmethod
-    def of(cls, **values: Any) -> Self:
-        """From values named as their flags are."""
-        return cls(strategy_flags={n: values.pop(n) for n in FLAGS if n in values}, **values)
-
-    def flat(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.declared()}
-
     @property
     def generated(self) -> bool:
         return self.workload in WORKLOADS
@@ -73,6 +67,31 @@ class Settings(
     def fresh_rows(self, samples: int) -> int:
         """How many rows to generate for a job of this length."""
         return samples
+
+    def rows_to_set_aside(self, rows: int, ranks: int) -> int:
+        """For validation: a tenth of a file, where we would repeat epochs that may overfit."""
+        if self.generated or self.validation_rows is not None:
+            return self.validation_rows or 0
+        ours_to_choose = self.samples is None and self.epochs is None
+        return rows // 10 if ours_to_choose and default_samples(self, rows, ranks) > rows else 0
+
+    def resolved(self, dataset: Dataset, task: Task, devices: Devices, ranks: int) -> Self:
+        """With a value for all that was left open, whatever the strategy. `make_plan` calls it."""
+        if task.optimizer and task._lr is None and self.lr is not None:
+            raise InputError(f"{self.model} has an optimizer with its own rate: drop --lr.")
+        if task._lr is not None and self.sparse_lr is not None:
+            raise InputError(f"{self.model} has an optimizer for its tables: drop --sparse-lr.")
+        if self.table == "ctr" and dataset.objective != BINARY:
+            raise InputError("CTR rows count clicks, which need a binary label: drop --table ctr.")
+        only_checks = devices.kind == "cuda-sim" and not self.samples  # and is slow
+        settings = replace(
+            self,
+            # That of an own optimizer's first group. The others keep their proportion.
+            lr=task._lr if self.lr is None else self.lr,
+            epochs=self.epochs or (1 if only_checks else None),
+            validation_rows=len(dataset.validation),
+        )
+        return sized_for(settings, len(dataset.train), ranks)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,13 +101,6 @@ class Settings(
         for name in _NEED_DATA:
             if getattr(self, name) is not None and self.data is None:
                 raise InputError(f"{flag(name)} describes a file: give --data too.")
-
-    if not TYPE_CHECKING:  # or mypy would take any name
-
-        def __getattr__(self, name):
-            if name not in FLAGS:
-                raise AttributeError(name)
-            return self.strategy_flags[name]
 
 
 def overlay(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -130,14 +142,6 @@ def generated_rows(settings: Settings, ranks: int) -> int:
     return min(settings.fresh_rows(samples), _MOST_GENERATED_SAMPLES * usual)
 
 
-def validation_rows(settings: Settings, rows: int, ranks: int) -> int:
-    """A tenth of a file's training rows, where we would repeat epochs that may overfit."""
-    if settings.validation_rows is not None:
-        return settings.validation_rows
-    ours_to_choose = settings.samples is None and settings.epochs is None
-    return rows // 10 if ours_to_choose and default_samples(settings, rows, ranks) > rows else 0
-
-
 def sized_for(settings: AnySettings, rows: int, ranks: int) -> AnySettings:
     """With the batch, the samples and the intervals settled, for this many training rows."""
     if settings.epochs:
@@ -146,13 +150,12 @@ def sized_for(settings: AnySettings, rows: int, ranks: int) -> AnySettings:
         samples = settings.samples or default_samples(settings, rows, ranks)
     batch_size = None if settings.global_batch else _batch_size(settings, rows, ranks)
     steps = samples // (ranks * (batch_size or settings.global_batch or 1))
-    flags = dict(settings.strategy_flags)
-    for name, declared in FLAGS.items():
-        if isinstance(declared, Interval) and flags[name] is None:
-            flags[name] = max(1, min(declared.usual, steps // _INTERVALS_A_RUN))
-    return replace(
-        settings, batch_size=batch_size, samples=samples, epochs=None, strategy_flags=flags
-    )
+    intervals: dict[str, Any] = {
+        name: max(1, min(declared.usual, steps // _INTERVALS_A_RUN))
+        for name, declared in FLAGS.items()
+        if isinstance(declared, Interval) and vars(settings)[name] is None
+    }
+    return replace(settings, batch_size=batch_size, samples=samples, epochs=None, **intervals)
 
 
 def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]:

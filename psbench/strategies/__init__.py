@@ -1,13 +1,15 @@
 """Ways to distribute training, by name: ours, those that packages register, any module:Class."""
 
 import inspect
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, make_dataclass, replace
 from importlib.metadata import entry_points
-from typing import Any
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Self
 
 from psbench.cluster.codecs import compression
-from psbench.config import Option, Options, choose, listed, option
+from psbench.config import Option, Options, choose, option
 from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.strategies.allreduce import Allreduce
@@ -75,9 +77,13 @@ STRATEGIES = Registry(
 )
 
 
-def declared(kind: type[Strategy]) -> dict[str, Any]:
+def declared(kind: type[Strategy]) -> dict[str, Option]:
     """A strategy's `defaults`, with those that it inherits."""
-    return {n: d for base in kind.__mro__[::-1] for n, d in vars(base).get("defaults", {}).items()}
+    return {
+        name: default if isinstance(default, Option) else Option(default)
+        for base in kind.__mro__[::-1]
+        for name, default in vars(base).get("defaults", {}).items()
+    }
 
 
 FLAGS: dict[str, Option] = {
@@ -85,59 +91,92 @@ FLAGS: dict[str, Option] = {
 }
 
 
+_TITLE = "Strategies"
+_PAIRS = Option(None, "NAME=VALUE,... for any chosen strategy.", str | None, group=_TITLE)
+
+if TYPE_CHECKING:
+    _Flags = Options
+else:  # an ordinary field for each
+    _Flags = make_dataclass(
+        "_Flags",
+        [(name, own.type or own.kind, own.as_field()) for name, own in FLAGS.items()],
+        bases=(Options,),
+        namespace={"title": _TITLE},
+        frozen=True,
+        kw_only=True,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
-class StrategyOptions(Options):
-    title = "Strategies"
+class StrategyOptions(_Flags):
+    title = _TITLE
     compress: str | None = option(None, "fp16, bf16, or topk:R to send the largest share R.")
-    strategy_options: str | None = option(None, "NAME=VALUE,... for a strategy of your own.")
-    strategy_flags: Mapping[str, Any] = field(default_factory=dict)  # the values of FLAGS
+    # From --strategy-options or keywords. After `for_strategies`: typed, and without any flag's.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         compression(self.compress)
-        values = {n: o.checked(n, self.strategy_flags.get(n, o.default)) for n, o in FLAGS.items()}
-        object.__setattr__(self, "strategy_flags", values)
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        flags = {name: replace(o, group=StrategyOptions.title) for name, o in FLAGS.items()}
-        return super().declared() | flags
+        return super().declared() | {"strategy_options": _PAIRS}
+
+    @classmethod
+    def of(cls, strategy_options: str | None = None, **values: Any) -> Self:
+        """From values named as their flags are."""
+        return cls(**{"options": pairs_in(strategy_options or ""), **values})
+
+    def flat(self) -> dict[str, Any]:
+        """What `of` takes, as records and checkpoints store it."""
+        text = ",".join(f"{name}={value}" for name, value in self.options.items())
+        values = vars(self) | {"strategy_options": text or None}
+        return {name: values[name] for name in self.declared()}
+
+    def for_strategies(self, kinds: Iterable[type[Strategy]]) -> Self:
+        """Each of `options` goes to its flag if it has one, and else gets its strategy's type."""
+        known = [pair for kind in kinds for pair in declared(kind).items()]
+        flags, options = {}, {}
+        for name, given in self.options.items():
+            if not (owners := [own for other, own in known if other == name]):
+                names = ", ".join(dict(known)) or "none"
+                raise InputError(f"no chosen strategy has the option {name!r}. They have: {names}.")
+            values = [_typed(name, given, own) for own in owners]
+            for own, value in zip(owners, values, strict=True):
+                if own is FLAGS.get(name):
+                    flags[name] = value
+                else:  # where strategies disagree on its type, each reads it for itself
+                    options[name] = value if len(set(map(type, values))) == 1 else given
+        return replace(self, options=options, **flags)
 
     def options_of(self, kind: type[Strategy]) -> dict[str, Any]:
-        """A strategy's own: from --strategy-options, or else their flags, or else its defaults."""
-        texts, options = self._texts(), {}
-        for name, default in declared(kind).items():
-            option = default if isinstance(default, Option) else Option(default)
-            value = self.strategy_flags[name] if option is FLAGS.get(name) else option.default
-            if name in texts:
-                value = option.checked(name, _parsed(name, texts[name], option))
-            options[name] = (
-                option.usual if value is None and isinstance(option, Interval) else value
-            )
+        """All of one strategy's options: what was given, or else its defaults."""
+        options = {}
+        for name, own in declared(kind).items():
+            value = vars(self)[name] if own is FLAGS.get(name) else own.default
+            if name in self.options:
+                value = _typed(name, self.options[name], own)
+            options[name] = own.usual if value is None and isinstance(own, Interval) else value
         return options
 
-    def require_known_options(self, kinds: Iterable[type[Strategy]]) -> None:
-        known = {name: None for kind in kinds for name in self.options_of(kind)}
-        if unknown := [name for name in self._texts() if name not in known]:
-            raise InputError(
-                f"no chosen strategy has the option {unknown[0]!r}. They have: "
-                f"{', '.join(known) or 'none'}."
-            )
 
-    def _texts(self) -> dict[str, str]:
-        pairs = (item.partition("=") for item in listed(self.strategy_options or ""))
-        return {name.strip(): text.strip() for name, _, text in pairs}
+def pairs_in(text: str) -> dict[str, str]:
+    """From NAME=VALUE,NAME=VALUE. A value may hold commas, as in columns=user,item."""
+    pairs = (item.partition("=") for item in re.split(",(?=[^,=]*=)", text) if item.strip(", "))
+    return {name.strip(", "): value.strip(", ") for name, _, value in pairs}
 
 
-def _parsed(name: str, text: str, option: Option) -> Any:
+def _typed(name: str, given: Any, option: Option) -> Any:
+    """Text is read as the option's type, and so is anything given for a number or a switch."""
+    kind = option.kind
+    if kind is NoneType or not (isinstance(given, str) or kind in (bool, int, float, str)):
+        return option.checked(name, given)
     try:
-        return (
-            {"true": True, "false": False}[text.lower()]
-            if option.kind is bool
-            else option.kind(text)
-        )
+        text = str(given)
+        value = {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
     except (ValueError, KeyError):
-        like = getattr(option, "usual", option.default)
+        like = option.usual if isinstance(option, Interval) else option.default
         raise InputError(
             f"the option {name} is {text!r}, but needs a value like {like!r}."
         ) from None
+    return option.checked(name, value)

@@ -267,7 +267,7 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
         lack = f"{settings.checkpoint} has no checkpoint to resume, and " if settings.resume else ""
         raise InputError(f"{lack}train needs --strategy, one of {', '.join(STRATEGIES)}.")
     strategy = STRATEGIES.spelled(settings.strategy)
-    settings.require_known_options([STRATEGIES[strategy]])
+    settings = settings.for_strategies([STRATEGIES[strategy]])
     settings = replace(settings, strategy=strategy, validation_rows=0)
     settings = with_known_names(settings)
     from_a_file = (settings.data or settings.workload) and not settings.generated

@@ -154,7 +154,7 @@ def test_a_straggler_sleeps_its_factor(backend, monkeypatch, text, rank, slept_s
 
         fake = SimpleNamespace(now_s=lambda: clock[0], sleep=sleep)
         monkeypatch.setattr(stragglers, "clock", fake)
-        model = SimpleNamespace(gradients=lambda params, batch: spend(1))
+        model = SimpleNamespace(tables=[], hyperparameters=(), gradients=lambda *_: spend(1))
         slowed = stragglers.Straggler.parse(text, 5).slowing(model, backend, rank, seed)
         for _ in range(200):
             slowed.gradients(None, None)

@@ -9,6 +9,7 @@ from helpers import sent_bytes
 from psbench.bench import RunSettings, runner
 from psbench.bench.measure import measure, trial
 from psbench.record import crossing
+from psbench.runtime.plan import make_plan
 from psbench.strategies import STRATEGIES
 from psbench.tables.cache import RowCache
 
@@ -18,11 +19,11 @@ SAMPLES, STOPS, AUC_TOLERANCE = 2**22, 4, 0.002
 @pytest.mark.mpi(min_size=2)
 def test_bytes_and_time_to_target(benchmark, cluster, capsys):
     asked = RunSettings.of(device="cpu", samples=SAMPLES, threads=1, cache_steps=128)
-    plan = runner.planned(cluster, runner.checked(asked, cluster.size))
+    plan = make_plan(cluster, runner.checked(asked, cluster.size))
     [spec] = [table for table in plan.model().tables if table.sparse]
     rows = len(set(plan.dataset.train.keys.ravel().tolist())) if cluster.rank == 0 else 0
     cache_mb = cluster.everyone.broadcast(rows // 5 * RowCache.row_bytes(spec) // 10**6)
-    plan = plan.but(strategy_flags={**plan.settings.strategy_flags, "cache_mb": cache_mb})
+    plan = plan.but(cache_mb=cache_mb)
     stops, runs = [SAMPLES * stop // STOPS for stop in range(1, STOPS + 1)], []
 
     def both():

@@ -10,8 +10,8 @@ import pytest
 
 from helpers import placed_or_skip
 from psbench.bench import RunSettings, measure
-from psbench.bench.evidence import student_radius
 from psbench.cluster.meter import Meter
+from psbench.evidence import student_radius
 from psbench.runtime.plan import make_plan
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES

@@ -29,7 +29,7 @@ def test_pulling_ahead(benchmark, cluster, capsys, monkeypatch):
 
     def run(ahead, progress=Group.progress):
         monkeypatch.setattr(Group, "progress", progress)
-        own = plan.but(strategy_flags={"pull_ahead": ahead})
+        own = plan.but(pull_ahead=ahead)
         placement = own.place("ps-async", STRATEGIES["ps-async"])
         trial(own, placement, 4)
         return measure(own, placement, own.model(), [SAMPLES], repeat=0)

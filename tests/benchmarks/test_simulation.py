@@ -10,6 +10,7 @@ from psbench.bench.measure import measure, trial
 from psbench.cluster.clock import clock
 from psbench.cluster.hardware import Hardware
 from psbench.cluster.simulated import simulate
+from psbench.runtime.plan import make_plan
 from psbench.strategies import STRATEGIES
 
 
@@ -28,7 +29,7 @@ def test_wall_time_and_memory(benchmark, capsys, name, nodes, steps):
 
     def work(cluster):
         asked = RunSettings.of(device="cpu", samples=samples, eval_rows=1024)
-        plan = runner.planned(cluster, runner.checked(asked, cluster.size))
+        plan = make_plan(cluster, runner.checked(asked, cluster.size))
         placement = plan.place(name, STRATEGIES[name])
         trial(plan, placement, 1)
         cluster.everyone.barrier()

@@ -10,6 +10,7 @@ import pytest
 from psbench.bench import RunSettings, runner
 from psbench.bench.measure import trial
 from psbench.cluster.topology import all_workers
+from psbench.runtime.plan import make_plan
 from psbench.strategies import STRATEGIES
 
 STEPS, ROUNDS = 24, 3  # so many steps that the first pull, which nothing overlaps, counts little
@@ -26,7 +27,7 @@ def test_servers_on_as_many_spare_hosts(benchmark, cluster, capsys):
     spare = len(cluster.nodes) // 2
     sizes = {"samples": 8192, "threads": 1, "server_nodes": spare}
     asked = RunSettings.of(workload="dense", device="cpu", **sizes)
-    plan = runner.planned(cluster, runner.checked(asked, cluster.size))
+    plan = make_plan(cluster, runner.checked(asked, cluster.size))
     sides = [plan.place("ps-sync", STRATEGIES["ps-sync"]), plan.place("allreduce", OnHalf)]
     assert sides[0].global_batch == sides[1].global_batch
     for side in sides:

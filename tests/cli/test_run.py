@@ -33,7 +33,7 @@ def test_a_whole_comparison(table):
     for result in record["results"]:
         assert re.search(rf"^{result['strategy']} .* ok$", done.stdout, re.MULTILINE)
         assert result["samples"] == 8000
-        assert result["auc"] > 0.85
+        assert result["score"] > 0.85
         assert [repeat["seed"] for repeat in result["repeats"]] == [0, 1, 2]
         for repeat in result["repeats"]:
             assert repeat["samples_per_s"] == pytest.approx(8000 / repeat["seconds"])
@@ -71,9 +71,9 @@ def test_one_process_skips_servers_and_its_config_runs_again(table):
     assert invoke("run", "--config", config) == 0
     again = strict_json(table.parent / "record.json")
     assert again["results"][0]["repeats"] != record["results"][0]["repeats"]
-    assert (again["config"], again["results"][0]["auc"]) == (
+    assert (again["config"], again["results"][0]["score"]) == (
         record["config"],
-        record["results"][0]["auc"],
+        record["results"][0]["score"],
     )
 
 
@@ -102,7 +102,7 @@ def test_no_learning_names_no_winner(table, capsys):
 
 def test_divergence_is_reported_and_the_record_stays_strict(table):
     done, record = compare(table, "--lr", 1e30, "--optimizer", "sgd", *QUICK, ranks=3)
-    assert all(result["diverged"] and result["auc"] is None for result in record["results"])
+    assert all(result["diverged"] and result["score"] is None for result in record["results"])
     assert "Verdict: No winner" in done.stdout
     assert "RuntimeWarning" not in done.stderr
 
@@ -119,7 +119,7 @@ def test_ctr_is_learned_through_its_rows(tmp_path):
         invoke("run", *flags, "--out", tmp_path / "r.json", *more)
         record = strict_json(tmp_path / "r.json")
         result = record["results"][0]
-        return (result["auc"] - 0.5) / (record["data"]["best_auc"] - 0.5), result["samples"]
+        return (result["score"] - 0.5) / (record["data"]["best_auc"] - 0.5), result["samples"]
 
     share, samples = learned()
     assert share >= 0.7
@@ -141,9 +141,9 @@ def test_ctr_is_learned_through_its_rows(tmp_path):
         (["--straggler", "0"], "must be RANKS:FACTOR"),
         (["--straggler", "0:0.5"], "FACTOR from 1"),
         (["--straggler", "0-1:2"], "ranks from 0 up to 0"),
-        (["--budget", "10"], "a time with a unit"),
+        (["--budget", "10"], "a number and a unit, such as 10m or 10h"),
         (["--search", "batch"], "Did you mean batch_size?"),
-        (["--target", "0.7", "--target-auc", "0.7"], "give only one"),
+        (["--budget", "0m"], "above 0"),
         (["--workload", "purchases", "--skew", "1"], "drop --skew"),
         (["--tune", "--validation-rows", "0"], "chooses on validation rows"),
     ],
@@ -245,5 +245,5 @@ def test_a_switch_may_be_false_a_timeout_endless_and_a_batch_short(table, capsys
     invoke("run", *flags, "--config", config, "--out", out, "--html", "none", "--simulate", "none")
     assert strict_json(out)["config"]["cvm"] == "off"
     assert "1 update of 6 " in capsys.readouterr().out
-    with pytest.raises(InputError, match="--target-auc is nan, which is not a number"):
-        invoke("run", *flags, "--target-auc", "nan")
+    with pytest.raises(InputError, match="--target is nan, which is not a number"):
+        invoke("run", *flags, "--target", "nan")

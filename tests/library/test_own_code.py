@@ -1,6 +1,7 @@
 """The user's own models and strategies, in the benchmark."""
 
 import shlex
+import time
 from dataclasses import replace
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 import psbench.jax
 import psbench.strategies
 import psbench.torch
-from helpers import write_table
+from helpers import benchmark_plan, measured, write_table
 from psbench import InputError
 from psbench.bench import RunSettings
 from psbench.bench.runner import run
@@ -136,11 +137,55 @@ def test_a_users_model_is_checked_and_learns(
         lr=0.2 if least < 0 else 0.05,
         samples=16384 if least < 0 else 4096,
     )
-    measured = [result for result in record.results if not result.skipped]
-    assert [(r.strategy, r.check.detail) for r in measured if not r.check.passed] == []
-    assert min(result.score for result in measured) > least
+    ran = [result for result in record.results if not result.skipped]
+    assert [(r.strategy, r.check.detail) for r in ran if not r.check.passed] == []
+    assert min(result.score for result in ran) > least
     assert record.target > least - 0.3
     assert record.metric.own != from_file
+
+
+PAUSE_S = 0.005
+
+
+class Slow(torch.autograd.Function):
+    @staticmethod
+    def forward(context, rows):
+        time.sleep(PAUSE_S)
+        return rows.clone()
+
+    @staticmethod
+    def backward(context, grads):
+        time.sleep(PAUSE_S)
+        return grads
+
+
+class Pausing(torch.nn.Module):
+    """It pauses after a foreseen lookup, after another, and after its dense gradients are whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.foreseen, self.hashed = (torch.nn.Embedding(101, 1, sparse=True) for _ in range(2))
+        self.top = torch.nn.Linear(1, 1)
+
+    def forward(self, batch):
+        rows = Slow.apply(self.foreseen(batch.ids[:, 0]))
+        return self.top(Slow.apply(rows + self.hashed(batch.keys % 101)))
+
+
+def pausing(shape):
+    assert shape.vocabulary_sizes
+    torch.manual_seed(0)
+    return psbench.torch.Task(Pausing())
+
+
+@pytest.mark.parametrize("name", ["allreduce", "sharded", "ps-sync", "ps-async", "heter"])
+def test_a_users_arithmetic_is_booked_to_compute(cluster, tmp_path, name):
+    folder = Path(cluster.everyone.broadcast(str(tmp_path)))
+    cluster.everyone.together(lambda: cluster.rank or write_table(folder / "t.csv", 500))
+    small = {"samples": 192, "batch_size": 8}
+    plan = benchmark_plan(cluster, model=f"{HERE}:pausing", data=str(folder / "t.csv"), **small)
+    for worker in measured(plan, name).workers:
+        assert worker.wall_s["compute"] >= 4 * PAUSE_S * worker.pushes_sent
 
 
 def test_a_strategy_comes_by_class_or_entry_point_with_its_options(cluster, tmp_path, monkeypatch):
@@ -153,6 +198,7 @@ def test_a_strategy_comes_by_class_or_entry_point_with_its_options(cluster, tmp_
     assert [(r.strategy, r.check.passed) for r in record.results] == [
         (n, True) for n in names.split(",")
     ]
+    assert [result.options for result in record.results] == [{"wire": "float32"}] * 2
 
 
 @pytest.mark.parametrize(

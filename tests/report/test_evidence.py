@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from helpers import made_up_result as result
-from psbench.bench.evidence import Judge, anytime_radius, in_order, student_radius
+from psbench.evidence import Judge, anytime_radius, in_order, student_radius
 
 SEQUENTIAL = Judge(sequential=True)
 NOISES = {

@@ -48,7 +48,7 @@ def test_a_sweep_varies_the_hardware(tmp_path, quick, capsys):
     assert "All runs are simulated" in said(capsys)
     slow, fast = (strict_json(path)["results"][0] for path in sorted(tmp_path.glob("*.json")))
     assert slow["repeats"][0]["seconds"] > slow["updates"]
-    assert slow["auc"] == fast["auc"]
+    assert slow["score"] == fast["score"]
 
 
 def test_a_strategy_from_outside_runs_and_is_checked(tmp_path, quick, monkeypatch):
@@ -57,7 +57,7 @@ def test_a_strategy_from_outside_runs_and_is_checked(tmp_path, quick, monkeypatc
     assert invoke("run", *quick, *flags, "--out", tmp_path / "r.json", "--html", "none") == 0
     ours, theirs = strict_json(tmp_path / "r.json")["results"]
     assert theirs["check"]["passed"]
-    assert theirs["auc"] == pytest.approx(ours["auc"], abs=1e-3)
+    assert theirs["score"] == pytest.approx(ours["score"], abs=1e-3)
 
 
 def test_ranks_that_share_a_core_get_a_time_with_one_each(tmp_path, quick):
@@ -75,7 +75,7 @@ def test_a_simulated_training_equals_a_real_one(tmp_path, quick):
     [real] = strict_json(tmp_path / "r.json")["results"]
     invoke("run", *flags, "--simulate", "ranks-per-node=2", "--html", "none")
     [simulated] = strict_json(tmp_path / "r.json")["results"]
-    for figure in ("log_loss", "bytes_per_sample", "updates"):
+    for figure in ("loss", "bytes_per_sample", "updates"):
         assert simulated[figure] == pytest.approx(real[figure], rel=1e-5)
 
 

@@ -59,11 +59,7 @@ def test_a_verdict_in_rmse_races_downwards(tmp_path, capsys):
     assert invoke("run", *flags, *RUN, "--repeats", 3, "--target", 150, "--out", out) == 0
     record, said = strict_json(out), capsys.readouterr().out
     assert record["metric"] == {"name": "RMSE", "higher_is_better": False, "own": False}
-    assert (record["target"], record["target_auc"], record["results"][0]["auc"]) == (
-        150,
-        None,
-        None,
-    )
+    assert record["target"] == 150
     *_, before, last = record["results"][0]["repeats"][0]["curve"]
     assert before["score"] > 150 >= last["score"]
     assert "reaches RMSE 150 first" in said
@@ -79,7 +75,6 @@ def test_a_verdict_in_rmse_races_downwards(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("kind", "more", "expected"),
     [
-        ("number", ["--target-auc", 0.7], "scored by RMSE, not by AUC"),
         ("number", ["--target", 900], "no better than chance.*Give a lower one"),
         ("classes", ["--target", 0.2], "no better than chance.*Give a higher one"),
         ("classes", ["--target", 90], "accuracy is at most 1"),

@@ -15,6 +15,7 @@ from functools import partial
 from importlib.resources import files
 from typing import Any, TypeVar, cast
 
+import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
@@ -29,7 +30,6 @@ from psbench.cluster.simulated.scheduler import Actor, Scheduler, local
 from psbench.cluster.topology import Cluster, Place
 from psbench.errors import InputError, PsbenchError
 from psbench.record import SimulationError
-from psbench.typed import typed
 from psbench_kernels import Array
 
 Outcome = TypeVar("Outcome")
@@ -76,7 +76,7 @@ def simulate(
 def measured_error() -> SimulationError:
     """As scripts/simulation-check last found it."""
     stored = json.loads(files(__package__).joinpath("measured_error.json").read_text())
-    return typed(SimulationError, stored["summary"], "the measured error")
+    return msgspec.convert(stored["summary"], SimulationError)
 
 
 class _NoRollCall(RollCall):

@@ -8,7 +8,6 @@ from statistics import median
 from psbench.bench import RunPlan
 from psbench.bench.measure import REHEARSAL, Measurement, evaluation_stops, measure
 from psbench.bench.results import Entry, chosen_point
-from psbench.errors import InputError
 from psbench.metric import AUC
 from psbench.record import Point, crossing
 from psbench.runtime.placement import Placement
@@ -23,25 +22,25 @@ _STOP_GROWTH = 2 ** (1 / 4)  # so that at most a sixth of a run lies past the ta
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
-    target: float | None = None  # on the test rows
-    goal: float | None = None  # the same on the validation rows, for tuning
-    need: float | None = None  # the samples that the baseline needed
+class Target:
+    score: float | None = None  # on the test rows
+    validation_score: float | None = None  # its like on the validation rows, for tuning
+    samples: float | None = None  # that the baseline needed
     lr_factor: float = 1.0  # under which the baseline was most accurate
 
     def stops(self, plan: RunPlan, placements: list[Placement]) -> list[int]:
         cap, samples = plan.settings.cap, plan.settings.samples or 0
-        if not cap or self.target is None:
+        if not cap or self.score is None:
             return evaluation_stops(plan, placements)
-        first = max(1, min((self.need or samples / 4) / 4, cap))
+        first = max(1, min((self.samples or samples / 4) / 4, cap))
         count = math.ceil(math.log(cap / first, _STOP_GROWTH))
         return sorted({round(first * _STOP_GROWTH**stop) for stop in range(count)} | {cap})
 
     def finish(self, plan: RunPlan) -> Callable[[Point], bool] | None:
         """What ends a run before its last stop."""
-        if not plan.settings.cap or self.target is None:
+        if not plan.settings.cap or self.score is None:
             return None
-        return lambda point: plan.metric.reaches(point.score, self.target)
+        return lambda point: plan.metric.reaches(point.score, self.score)
 
 
 def chance(plan: RunPlan, validation: bool = False) -> float | None:
@@ -50,35 +49,29 @@ def chance(plan: RunPlan, validation: bool = False) -> float | None:
     return None if plan.metric.own or not len(labels) else plan.objective.chance(labels.ravel())
 
 
-def require_real_target(plan: RunPlan) -> None:
-    settings, metric = plan.settings, plan.metric
-    if settings.target_auc is not None and not (metric == AUC or metric.own):
-        raise InputError(f"this job is scored by {metric.name}, not by AUC: use --target.")
-    if settings.target is not None:
-        metric.require_target(settings.target, chance(plan))
-
-
-def set_course(plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]) -> Course:
+def set_target(plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]) -> Target:
     """Collective. From a pilot: a training of the baseline that is not timed."""
     settings = plan.settings
-    if (asked := settings.asked_target) is not None:
+    if (asked := settings.target) is not None:
         goal = _goal_like(asked, plan, entries, progress) if settings.searched else asked
-        return Course(target=asked, goal=goal)
+        return Target(score=asked, validation_score=goal)
     if not (settings.cap or settings.budget or settings.search):
-        return Course()
+        return Target()
     for entry in _baselines(entries):
         with entry.skipping():
             progress(f"{entry.name}: finding the target")
             factor, pilot = _best_pilot(entry.plan(plan), entry)
             if (target := _near_the_best(plan, [pilot])) is not None:
                 reached = crossing(pilot.curve, target, plan.metric)
-                return Course(
-                    target=target if settings.cap or settings.budget else None,
-                    goal=_near_the_best(plan, [_on_validation_rows(pilot)], validation=True),
-                    need=reached and reached[1],
+                return Target(
+                    score=target if settings.cap or settings.budget else None,
+                    validation_score=_near_the_best(
+                        plan, [_on_validation_rows(pilot)], validation=True
+                    ),
+                    samples=reached and reached[1],
                     lr_factor=factor,
                 )
-    return Course()
+    return Target()
 
 
 def _goal_like(
@@ -101,10 +94,10 @@ def _goal_like(
     return target
 
 
-def target_of(plan: RunPlan, entries: list[Entry], course: Course) -> float | None:
+def target_of(plan: RunPlan, entries: list[Entry], target: Target) -> float | None:
     """Runs of a fixed length and number need no pilot: the baseline's own set the target."""
-    if course.target is not None or plan.settings.cap or plan.settings.budget:
-        return course.target
+    if target.score is not None or plan.settings.cap or plan.settings.budget:
+        return target.score
     targets = (_near_the_best(plan, entry.measurements) for entry in _baselines(entries))
     return next((target for target in targets if target is not None), None)
 

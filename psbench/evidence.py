@@ -20,8 +20,6 @@ _ROUNDS_TO_TRUST_MISSES = 6  # a fair coin falls the same way so often once in 3
 # Student's t for a two-sided 95% interval, by degrees of freedom. It is near linear in 1 / df.
 _T_95 = {math.inf: 1.960, 30: 2.042, 10: 2.228, 6: 2.447, 4: 2.776, 3: 3.182, 2: 4.303}
 
-Round = tuple[Repeat, Repeat]
-
 
 def t_95(freedom: float) -> float:
     return float(np.interp(1 / freedom, [1 / df for df in _T_95], list(_T_95.values())))
@@ -101,7 +99,7 @@ class Judge(NamedTuple):
                 return [result.strategy for result in results if result.strategy in names]
         return []
 
-    def _after(self, rounds: Sequence[Round]) -> Margin:
+    def _after(self, rounds: Sequence[tuple[Repeat, Repeat]]) -> Margin:
         logs = [_log_ratio(*pair) for pair in rounds]
         centre = fmean(logs) if logs else 0.0
         radius = anytime_radius(logs) if self.sequential else student_radius(logs)
