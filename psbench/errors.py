@@ -7,6 +7,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two."""
+    for unit, unit_s in (("year", 31_557_600), ("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * unit_s:
+            return counted(round(seconds / unit_s), unit)
+    return counted(round(seconds), "second")
+
+
 def gist(error: BaseException) -> str:
     """Another library's error, short enough to quote in a sentence."""
     text = textwrap.shorten(str(error).partition("\n\n")[0], 300, placeholder=" ...")

@@ -66,6 +66,19 @@ def processor_name() -> str:
     return named[1] if named else platform.machine()
 
 
+def boot_id() -> str:
+    """It tells apart machines whose containers have one hostname. Empty where there is none."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def start_writing(descriptor: int, start_bytes: int, size_bytes: int) -> None:
+    """Start the disk on this part of a file now. Being dirty, it stays in memory."""
+    if _LINUX:
+        os.posix_fadvise(descriptor, start_bytes, size_bytes, os.POSIX_FADV_DONTNEED)
+
+
 def has_nvidia_device() -> bool:
     """Whether the kernel offers one, whatever libraries there are to use it."""
     return any(Path("/dev").glob("nvidia[0-9]*"))
@@ -92,7 +105,23 @@ def free_memory_bytes() -> int:
                     _number_after(f"{prefix}{kind}_file", stats) for kind in ("active", "inactive")
                 )
                 free.append(int(limit) - int(file.with_name(usage_name).read_text()) + cached)
+    if (address_bytes := free_address_bytes()) is not None:
+        free.append(address_bytes)
     return max(min(free), 0)
+
+
+def free_address_bytes() -> int | None:
+    """What `ulimit -v` still leaves this process, if it sets a limit."""
+    limit_bytes, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit_bytes == resource.RLIM_INFINITY or not _LINUX:
+        return None
+    used_bytes = 1024 * _number_after("VmSize:", Path("/proc/self/status").read_text())
+    return max(limit_bytes - used_bytes, 0)
+
+
+def or_address_limit() -> str:
+    """The end of a remedy for a lack of memory."""
+    return "" if free_address_bytes() is None else ", or raise ulimit -v"
 
 
 def _number_after(label: str, text: str) -> int:
@@ -131,7 +160,7 @@ def children() -> list[int]:
 def reserve(size_bytes: int) -> mmap.mmap:
     """Zeroed address space that takes memory only once touched.
 
-    It is smaller than asked where address space is rationed (`ulimit -v`, no overcommit).
+    It is smaller than asked where the system refuses so much, as without overcommit.
     """
     try:
         region = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
@@ -147,7 +176,7 @@ def reserve(size_bytes: int) -> mmap.mmap:
 
 def aligned_alias(shared: Array) -> Array:
     """The same shared bytes, mapped again where huge pages can back them, if the system will."""
-    if not _LINUX:
+    if not _LINUX or free_address_bytes() is not None:  # it would take the address space twice
         return shared
     address = shared.ctypes.data
     for line in Path("/proc/self/maps").read_text().splitlines():

@@ -53,7 +53,7 @@ class MeasuringOptions(Options):
         None, "Samples after which a race is given up. Default: 3 × --samples.", least=1, most=2**53
     )
     out: str | None = option(
-        None, "The record's file. Default: results/psbench-TIME.json.", group=COMMON
+        None, "The record's file. Default: results/psbench-TIME-ID.json.", group=COMMON
     )
     target: float | None = option(
         None, "The score to reach, in the job's metric. Default: near single's best.", group=COMMON

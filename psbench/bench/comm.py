@@ -22,7 +22,8 @@ from psbench.cluster.devices import choose_devices
 from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
 from psbench.cluster.transport import Lane, Parts
-from psbench.errors import InputError
+from psbench.data.source import LONG_S, time_left
+from psbench.errors import InputError, duration
 from psbench.ps import Flag
 from psbench.ps.server import Server
 from psbench.record import CommRecord, CommResult
@@ -221,13 +222,17 @@ def benchmark(
     if any(cluster.everyone.allgather(needed > backend.free_bytes())):
         raise InputError(f"buffers of {max(sizes):,} bytes may not fit in memory. Lower --sizes.")
     optimizer = Optimizer(name=settings.optimizer, lr=0.01)
+    started, cases = time.monotonic(), len(names) * len(sizes)
+    if (least_s := cases * repeats * 2 * _TRIAL_S) >= LONG_S:  # psbench's way, and plain MPI's
+        progress(f"this will take about {duration(least_s)}, and longer on a slow link", 0)
     for name in names:
         make = _COLLECTIVES.get(name) or partial(RoundTrip, name=name, optimizer=optimizer)
         kind = STRATEGIES["allreduce" if name in _COLLECTIVES else "ps-sync"]  # for its roles
         with required(name):
             placement = place(cluster, settings, name, kind, devices, backend)
         for size in sizes:
-            progress(f"{name}, {size:,} bytes", len(results) / (len(names) * len(sizes)))
+            done = len(results) / cases
+            progress(f"{name}, {size:,} bytes{time_left(time.monotonic() - started, done)}", done)
             values, own = math.ceil(size / _VALUE_BYTES), None
             if placement.team.members:
                 own = _measured(make(placement, values), placement, repeats)

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from psbench import machine
 from psbench.bench import RunPlan
 from psbench.cluster.devices import Devices
 from psbench.data.batch import Batch
@@ -70,6 +71,7 @@ def table_bytes(plan: RunPlan, placement: Placement, keys: dict[str, int]) -> in
             raise CannotRunError(
                 f"its tables would take about {needs[name] / 1e6:,.0f} MB of a machine or GPU with "
                 f"{free / 1e6:,.0f} MB free. Use a smaller --width, or shard them over more nodes"
+                + machine.or_address_limit()
             )
     return max(needs.values())
 

@@ -26,7 +26,7 @@ REHEARSAL = 1_000_003  # the repeat of pilots and trials, which no measured roun
 _GOLDEN = (5**0.5 - 1) / 2
 _STEADY_SHARE = 0.25
 _WARM_UP_STEPS = 4
-_THREAD_TRIALS, _TRIAL_STEPS = 4, 24
+_THREAD_TRIALS, TRIAL_STEPS = 4, 24
 
 
 # Where accuracy is measured, in 16ths of the run: densest early, where it changes fastest.
@@ -154,7 +154,9 @@ def measure(
         # A lone rank waits for nobody, so it has run out of memory, and leaves nobody waiting.
         if len(roles.workers + roles.servers) > 1:
             raise
-        shortage = str(error).rstrip(".") or "it ran out of memory"
+        shortage = str(error).rstrip(".")
+        if isinstance(error, MemoryError):
+            shortage = f"it ran out of memory. Use a smaller model{machine.or_address_limit()}"
     own = [
         [vars(point) for point in curve or []],
         asdict(meter.tally),
@@ -245,12 +247,12 @@ def warmed_up(plan: RunPlan, placement: Placement) -> Placement:
     return placement if with_threads > without else plain
 
 
-def trial_speed(plan: RunPlan, placement: Placement, steps: int = _TRIAL_STEPS) -> float:
+def trial_speed(plan: RunPlan, placement: Placement, steps: int = TRIAL_STEPS) -> float:
     run = trial(plan, placement, steps)
     return run.samples / run.seconds
 
 
-def trial(plan: RunPlan, placement: Placement, steps: int = _TRIAL_STEPS) -> Measurement:
+def trial(plan: RunPlan, placement: Placement, steps: int = TRIAL_STEPS) -> Measurement:
     """Collective. The first few steps of each worker."""
     step_samples = len(placement.team.roles.workers) * placement.batch_size
     samples = min(steps * step_samples, plan.settings.samples or 0)

@@ -1,6 +1,7 @@
 """A whole run: check each strategy, set the target, tune, and race in interleaved rounds."""
 
 import gc
+import secrets
 import time
 from collections import Counter
 from contextlib import suppress
@@ -20,7 +21,14 @@ from psbench.bench import (
 )
 from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples
 from psbench.bench.checks import audit, check
-from psbench.bench.measure import Measurement, at_whole_steps, measure, trial, warmed_up
+from psbench.bench.measure import (
+    TRIAL_STEPS,
+    Measurement,
+    at_whole_steps,
+    measure,
+    trial,
+    warmed_up,
+)
 from psbench.bench.recording import record_of, spans_per_rank, write_trace
 from psbench.bench.results import Entry, result_of
 from psbench.bench.stragglers import Straggler
@@ -28,8 +36,8 @@ from psbench.bench.target import Target, chance, set_target, target_of
 from psbench.cluster.codecs import compression
 from psbench.cluster.topology import Cluster
 from psbench.config import budget_s, listed
-from psbench.data.source import Progress
-from psbench.errors import InputError, SaveError
+from psbench.data.source import LONG_S, Progress
+from psbench.errors import InputError, SaveError, duration
 from psbench.evidence import Judge
 from psbench.files import require_writable
 from psbench.record import Estimate, Record, Sweep
@@ -37,6 +45,8 @@ from psbench.runtime.placement import Placement
 from psbench.runtime.plan import make_plan
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
+
+_STEPS_TO_ESTIMATE = 16
 
 
 def run(
@@ -46,9 +56,7 @@ def run(
     started = datetime.now().astimezone()
     settings = checked(settings, cluster.size)
     budget = Budget(cluster.everyone, settings.budget)
-    out = settings.out or cluster.everyone.broadcast(
-        f"results/psbench-{started:%Y%m%d-%H%M%S}.json"
-    )
+    out = settings.out or cluster.everyone.broadcast(default_out(started))
     settings = replace(settings, out=str(Path(out)))
     cluster.everyone.on_first(lambda: _require_outputs(settings))
     plan = _fitted(cluster, settings, budget, progress)
@@ -62,6 +70,11 @@ def run(
     for done, entry in enumerate(entries):
         told(f"{entry.name}: compiling, checking, warming up", done / len(entries))
         _enter(plan, entry, keys)
+    if not settings.budget and (seconds := _training_s(plan, entries)) >= LONG_S:
+        longest = ""
+        if settings.cap and (most_s := seconds * settings.cap / (settings.samples or 1)) > seconds:
+            longest = f", or {duration(most_s)} if no run reaches the target"
+        told(f"the training will take about {duration(seconds)}{longest}")
     target = set_target(plan, entries, told)
     if settings.searched:
         tuning.tune(plan, entries, target, budget, told)
@@ -90,6 +103,29 @@ def run(
             race.measure(entry, repeat)
     gc.unfreeze()  # a sweep goes on to another run, which must not inherit this one's garbage
     return race.save(complete=True)
+
+
+def default_out(started: datetime) -> str:
+    """The end is random, since several jobs may start in one second, and on any machine."""
+    return f"results/psbench-{started:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}.json"
+
+
+def _training_s(plan: RunPlan, entries: list[Entry]) -> float:
+    """Collective. What all trainings of the usual length will take, from a few steps of each."""
+    samples, each_s = plan.settings.samples or 0, []
+    for entry in entries:
+        if entry.runs and (placement := entry.placement):
+            steps = samples // (len(placement.team.roles.workers) * placement.batch_size)
+            if steps >= _STEPS_TO_ESTIMATE:  # or its check has taken longer than it will
+                with entry.skipping():
+                    run = trial(entry.plan(plan), placement, min(steps // 8, TRIAL_STEPS))
+                    each_s.append(samples * run.real_s / run.samples)
+    trainings = _trainings(plan.settings) + core_each.is_wanted(plan)
+    return trainings * sum(each_s)
+
+
+def _trainings(settings: RunSettings) -> int:
+    return settings.repeats + (tuning.USUAL_TRIALS if settings.searched else 0)
 
 
 class _Race:
@@ -171,7 +207,7 @@ def dry_run(cluster: Cluster, settings: RunSettings, progress: Progress) -> list
 def _estimates(plan: RunPlan, progress: Progress) -> list[Estimate]:
     settings = plan.settings
     entries, keys, estimates = _entries(settings), footprint.keys_met(plan), []
-    trainings = settings.repeats + (tuning.USUAL_TRIALS if settings.searched else 0)
+    trainings = _trainings(settings)
     for entry in entries:
         progress(f"{entry.name}: compiling, timing a few steps", 0)
         with entry.skipping():

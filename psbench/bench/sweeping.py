@@ -1,6 +1,7 @@
 """One run for each point of a grid of settings, into one folder."""
 
 import gc
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from psbench.cluster.hardware import KEYS, hardware_of, number_or_text, with_key
 from psbench.cluster.simulated import simulate
 from psbench.cluster.topology import Cluster
 from psbench.config import choose, flag, listed
-from psbench.data.source import Progress, quiet
+from psbench.data.source import Progress, quiet, time_left
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.record import INCIDENTAL, CutShortError, Record, Sweep
@@ -103,6 +104,8 @@ def sweep(
         part = parts[at.ranks]
         return everyone.broadcast(everyone.together(lambda: part and work(part)))
 
+    started, measured = time.monotonic(), 0
+    to_measure = sum(at.path.name not in finished for at in points)
     for number, at in enumerate(points):
         where = ", ".join(f"{name} {value}" for name, value in at.sweep.point.items())
 
@@ -112,7 +115,9 @@ def sweep(
         if at.path.name in finished:
             told("already measured", 1)
             continue
-        settings = at.settings
+        left = time_left(time.monotonic() - started, measured / to_measure)
+        told(f"point {measured + 1} of {to_measure}{left}", 0)
+        settings, measured = at.settings, measured + 1
         if at.sweep.scaling:
             told("sizing the job", 0)
             sizes = on_ranks_of(largest, partial(_sizes, settings))

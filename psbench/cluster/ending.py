@@ -9,13 +9,14 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from errno import ENOMEM
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from psbench import events
+from psbench import events, machine
 from psbench.cluster.launch import MPI, killed_after, launch, start_mpi
-from psbench.errors import InputError, InterruptedRunError, Preempted, PsbenchError
+from psbench.errors import InputError, InterruptedRunError, Preempted, PsbenchError, gist
 
 _ELECTION_S = 0.5
 _SPEAKER_S = 10.0  # how long a silent rank gives the speaker before it speaks after all
@@ -131,6 +132,9 @@ def explained(error: BaseException) -> str:
         return str(error)
     if os.environ.get("PSBENCH_TRACEBACK"):
         return "".join(traceback.format_exception(error))
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == ENOMEM):
+        remedy = f"Use a smaller model or batch{machine.or_address_limit()}"
+        return f"it ran out of memory ({gist(error)}). {remedy}."
     last = traceback.extract_tb(error.__traceback__)[-1]
     where = f"{Path(last.filename).name}, line {last.lineno}"
     if isinstance(error, SystemExit):

@@ -144,7 +144,9 @@ class Cluster:
         everyone, node = Group(comm.Dup(), waiter), comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank)
         own = Place(
             node=node.group.Translate_ranks([0], comm.group)[0],
-            host=socket.gethostname(),
+            host=host_names(everyone.allgather([socket.gethostname(), machine.boot_id()]))[
+                comm.rank
+            ],
             cores=machine.allowed_cores(),
             launcher_cores=len(machine.allowed_cores(os.getppid())),
             quota=machine.core_quota(),
@@ -234,6 +236,16 @@ class Cluster:
                 waiter.until(post(probe, other, _PROBE_TAG).Test, "a probe of the link")
             times_s.append(clock.now_s() - started_s)
         return 2 * _PROBE_BYTES / self.everyone.allgather(min(times_s))[pair[0]]
+
+
+def host_names(machines: Sequence[Sequence[str]]) -> list[str]:
+    """From each rank's hostname and boot id. Machines that share a hostname are numbered."""
+    boots: dict[str, dict[str, int]] = {}
+    for name, boot in machines:
+        boots.setdefault(name, {}).setdefault(boot, len(boots[name]) + 1)
+    return [
+        f"{name}#{boots[name][boot]}" if len(boots[name]) > 1 else name for name, boot in machines
+    ]
 
 
 @contextmanager

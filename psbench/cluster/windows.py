@@ -14,6 +14,7 @@ from psbench.errors import CannotRunError
 from psbench_kernels import Array
 
 _ALIGNMENT = 64
+_ADDRESS_SHARE = 6  # under `ulimit -v`, a reservation takes one part in so many of what is left
 _AHEAD_BYTES = 2 * 2**20
 _SPARE_BYTES = 8 * 2**20  # for pages taken ahead, and for MPI's own message queues
 
@@ -48,13 +49,21 @@ class Windows:
         return array
 
     def reserve_rows(self, columns: int, dtype: DTypeLike) -> Array:
-        rows = self._reserved_bytes // (columns * np.dtype(dtype).itemsize)
+        free_bytes, size_bytes = machine.free_address_bytes(), self._reserved_bytes
+        if free_bytes is not None:
+            size_bytes = min(size_bytes, free_bytes // _ADDRESS_SHARE)
+        rows = min(self._group.allgather(size_bytes)) // (columns * np.dtype(dtype).itemsize)
         return self._allocate((rows, columns), dtype)
 
     def touch(self, reserved: Array, start: int, stop: int) -> None:
         row_bytes = reserved.strides[0]
         used_bytes = self._free_at_start - machine.free_shared_bytes()
         self._require(max(used_bytes + (stop - start) * row_bytes, stop * row_bytes))
+        if stop > len(reserved):
+            raise CannotRunError(
+                f"a table needs more than the {reserved.nbytes / 1e6:,.0f} MB of address space "
+                "that it can have. Raise ulimit -v"
+            )
         # The first rank runs ahead, or all would queue for the same new page.
         ahead_bytes = _AHEAD_BYTES if self._group.rank == 0 else 0
         machine.populate(reserved, start * row_bytes, stop * row_bytes + ahead_bytes)

@@ -4,14 +4,19 @@
 
 PURPOSE is a hash of the sources' paths and options. STATE is a hash of all else that the content
 depends on, such as the files' sizes and times, and a new state displaces the old. An entry is
-written under another name and then renamed, and never changes after that.
+written under another name and then renamed, and its rows never change after that.
+
+A job dies of SIGBUS if another machine removes rows that it has mapped. Locks may be missing, or
+local to a machine, so each machine that uses an entry also keeps a file in it fresh.
 """
 
 import hashlib
 import json
 import os
 import shutil
+import socket
 import tempfile
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,6 +25,7 @@ from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
+from psbench import machine
 from psbench.config import BYTES, quantity
 from psbench.data.source import Source
 from psbench.errors import InputError
@@ -28,8 +34,9 @@ from psbench.files import locked, sync
 Fill = Callable[[Path], None]  # an empty folder
 _VERSION = "v1"  # of the folders' arrangement
 _CONTENTS = "contents.json"  # its time is that of the entry's last use
+_LEASE = "used-by-"
 _LIMIT, _USUAL_LIMIT = "PSBENCH_CACHE_LIMIT", "50GB"
-_SURELY_UNUSED_S = 86_400  # where no lock shows it
+_RENEWAL_S, _SURELY_UNUSED_S = 3600, 86_400  # of a lease
 _SAMPLE_BYTES = 1 << 16
 
 
@@ -56,6 +63,8 @@ def cached(
                     _create(entry, write, sources, stamps)
                 using.enter_context(_locked(entry / _CONTENTS, alone=False))
                 (entry / _CONTENTS).touch()
+                (entry / _own_lease()).touch()
+                _leases().append(entry / _own_lease())
             _trim(states.parent, limit_bytes)
         except OSError as error:
             raise InputError(
@@ -112,18 +121,49 @@ def _is_whole(entry: Path) -> bool:
 
 
 def _contents(folder: Path) -> str:
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _CONTENTS)
-    return json.dumps({str(file.relative_to(folder)): file.stat().st_size for file in files})
+    return json.dumps({str(f.relative_to(folder)): f.stat().st_size for f in _files(folder)})
+
+
+def _files(folder: Path) -> list[Path]:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return sorted(file for file in files if not file.name.startswith((_CONTENTS, _LEASE)))
+
+
+def _own_lease() -> str:
+    return _LEASE + _digest([socket.gethostname(), machine.boot_id()])
+
+
+@cache
+def _leases() -> list[Path]:
+    """Those that a thread keeps fresh, for as long as this process lives."""
+    leases: list[Path] = []
+
+    def renew() -> None:
+        while True:
+            time.sleep(_RENEWAL_S)
+            for lease in leases:
+                with suppress(OSError):
+                    os.utime(lease)
+
+    threading.Thread(target=renew, daemon=True).start()
+    return leases
 
 
 def _remove_if_unused(entry: Path) -> bool:
-    """An entry, or what a killed job left. Rows that are mapped stay readable."""
-    with suppress(BlockingIOError, FileNotFoundError):
-        idle_s = time.time() - _last_use(entry)
-        with _locked(entry / _CONTENTS, alone=True, wait=False) as has_locks:
-            if has_locks or idle_s > _SURELY_UNUSED_S:
-                shutil.rmtree(entry, ignore_errors=True)
-                return True
+    """An entry, or what a killed job left."""
+
+    def is_fresh(path: Path) -> bool:
+        return time.time() - path.stat().st_mtime <= _SURELY_UNUSED_S
+
+    with suppress(BlockingIOError, FileNotFoundError), ExitStack() as locks:
+        users = {lease.name for lease in entry.glob(f"{_LEASE}*") if is_fresh(lease)}
+        used_lately = users or time.time() - _last_use(entry) <= _SURELY_UNUSED_S
+        files = [entry / _CONTENTS, *_files(entry)]
+        has_locks = all(locks.enter_context(_locked(f, alone=True, wait=False)) for f in files)
+        if not used_lately or (has_locks and users <= {_own_lease()}):
+            locks.close()  # NFS cannot remove a folder with open files
+            shutil.rmtree(entry, ignore_errors=True)
+            return True
     return False
 
 

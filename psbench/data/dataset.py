@@ -16,9 +16,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from psbench import machine
 from psbench.data.batch import Batch
 from psbench.data.objectives import BINARY, Binary, Classes, Number, Objective
 from psbench.data.vocabulary import Vocabulary
+from psbench.files import locked
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
 
@@ -138,8 +140,7 @@ def write_rows(folder: Path, batches: Iterable[Batch], lasting: bool = False) ->
                     files[name].write(np.ascontiguousarray(array, _DTYPES[name]).ravel().data)
             for name, file in files.items():
                 if lasting and (pending := file.tell() - flushed[name]) >= _CHUNK_BYTES:
-                    # This starts the disk on them now. Being dirty, they stay in memory.
-                    os.posix_fadvise(file.fileno(), flushed[name], pending, os.POSIX_FADV_DONTNEED)
+                    machine.start_writing(file.fileno(), flushed[name], pending)
                     flushed[name] += pending
     if one_key_a_bag:
         (folder / "offsets").write_bytes(b"")
@@ -213,7 +214,7 @@ class StoredRows:
 
 
 def map_rows(folder: Path) -> Batch:
-    """The rows stay readable after the folder is deleted."""
+    """The rows stay readable if this machine deletes the folder, but not if another does."""
     shape = json.loads((folder / "shape.json").read_text())
     arrays = {name: _mapped(folder / name, dtype) for name, dtype in _DTYPES.items()}
     arrays["dense"] = arrays["dense"].reshape(len(arrays["labels"]), shape["features"])
@@ -227,6 +228,8 @@ def _mapped(file: Path, dtype: str) -> Array:
         return np.empty(0, dtype)
     if (mapping := _mappings.get(key := (facts.st_dev, facts.st_ino, facts.st_size))) is None:
         with file.open("rb") as stream:
+            # The mapping keeps the lock, and with it the cache from removing the file.
+            locked(stream.fileno(), alone=False)
             _mappings[key] = mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     return np.frombuffer(mapping, dtype)
 

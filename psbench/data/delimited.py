@@ -125,11 +125,12 @@ class Delimited(Reader):
         )
         with TemporaryFile() as block, database().cursor() as cursor:
             block.writelines([b"\n", text.encode()])  # DuckDB would drop a U+FEFF at the start.
-            block.flush()
+            size_bytes = block.tell()
+            block.seek(0)  # on macOS, whoever opens /dev/fd/N shares its position
             parameters = {
                 "path": f"/dev/fd/{block.fileno()}",
                 "columns": {f"c{at}": "VARCHAR" for at in range(self.most_fields)},
-                "most_bytes": 2 * block.tell(),  # so that no line is too long
+                "most_bytes": 2 * size_bytes,  # so that no line is too long
                 "separator": self.separator,
                 "empty_row": f"[\\x00{_SPACES}]*",
                 "keeps_empty_rows": self.keeps_empty_rows,

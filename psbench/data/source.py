@@ -19,7 +19,7 @@ from typing import NamedTuple, Self, TextIO
 
 from psbench.config import COMMON, Options, listed, option
 from psbench.data.objectives import LABEL_KINDS
-from psbench.errors import InputError
+from psbench.errors import InputError, duration
 
 # Told what is being done, and what share of it is done.
 Progress = Callable[[str, float], None]
@@ -29,6 +29,7 @@ KEY_VERSION = 2  # Raise it with any change to how a value becomes a key: saved 
 _RANGE = re.compile(r"(\D*)(\d{1,5})\.\.\1(\d{1,5})(:\w+)?")
 _BAR_WIDTH = 20
 _INTERVAL_S = 2.0
+LONG_S = 10.0  # a shorter wait needs no estimate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,13 +80,24 @@ class Bar:
 
     def __init__(self) -> None:
         self._started = self._shown = time.monotonic()
-        self._last = ""
+        self._last, self._stage, self._stage_started = "", "", self._started
+        self._reported = self._started
 
     def __call__(self, doing: str, done: float) -> None:
         now, state = time.monotonic(), f"{doing}: {done:.0%}"
+        if doing != self._stage:
+            self._stage, self._stage_started = doing, self._reported
+        self._reported = now
         if now - self._shown >= _INTERVAL_S and state != self._last:
             self._shown, self._last = now, state
+            state += time_left(now - self._stage_started, done)
             print(progress_line(state, done, self._started), file=sys.stderr, flush=True)
+
+
+def time_left(spent_s: float, done: float) -> str:
+    """To end a line of progress with, if the rest goes as fast as this share did."""
+    left_s = spent_s * (1 - done) / done if done else 0
+    return f", about {duration(left_s)} left" if left_s >= LONG_S else ""
 
 
 def progress_line(doing: str, done: float, started: float) -> str:

@@ -211,15 +211,28 @@ def share_dataset(
     cluster: Cluster, source: object, provide: Callable[[Progress], AbstractContextManager[Path]]
 ) -> Dataset:
     """Collective. `provide` gives the folder of the data set that comes from `source`."""
-    everyone, leader = cluster.everyone, cluster.host[0]
+    everyone, rank = cluster.everyone, cluster.rank
+    node = next(node for node in cluster.nodes + cluster.spare_nodes if rank in node)
     with ExitStack() as cleanup:
 
-        def folder() -> str | None:
-            if cluster.rank != leader:
+        def provided(leader: int) -> list[str] | None:
+            if rank != leader:
                 return None
-            return str(cleanup.enter_context(provide(Bar() if cluster.rank == 0 else quiet)))
+            return _identity(cleanup.enter_context(provide(quiet if rank else Bar())))
 
-        dataset = Dataset.open(Path(everyone.allgather(everyone.together(folder))[leader]))
+        # Containers on one machine may not see each other's files. Whoever cannot see the folder
+        # of the machine's first rank tries that of its node's first, and then makes its own.
+        folder = None
+        for peers in (cluster.host, node, [rank]):
+            lacking = everyone.allgather(folder is None)
+            if not any(lacking):
+                break
+            leader = next((peer for peer in peers if lacking[peer]), -1)
+            offered = everyone.allgather(everyone.together(partial(provided, leader)))[leader]
+            if folder is None and (rank == leader or _identity(Path(offered[0])) == offered):
+                folder = Path(offered[0])
+        assert folder is not None
+        dataset = Dataset.open(folder)
         # This also keeps the folder until all have mapped it.
         facts = everyone.allgather(
             [len(dataset.train), len(dataset.train.keys), len(dataset.test), dataset.crc32]
@@ -227,6 +240,15 @@ def share_dataset(
     if any(theirs != facts[0] for theirs in facts):
         raise InputError(f"{source} differs between machines. Give each the same file.")
     return dataset
+
+
+def _identity(folder: Path) -> list[str]:
+    """Equal for two processes only if they see the same files at this path."""
+    try:
+        facts = (folder / "facts.json").stat()
+    except OSError:
+        return []
+    return [str(folder), str(facts.st_ino), str(facts.st_mtime_ns)]
 
 
 def _prepared(settings: DataOptions, progress: Progress) -> AbstractContextManager[Path]:

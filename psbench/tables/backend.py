@@ -96,9 +96,12 @@ class Backend:
 
     def extended(self, rows: Array, count: int) -> Array:
         """`rows` followed by rows of zeros, at least `count` in all."""
-        # One reservation as large as memory itself, so that rows never have to move.
-        row_bytes = rows.shape[1] * rows.itemsize
-        region = machine.reserve(machine.memory_bytes())
+        # One reservation as large as memory itself, so that rows never have to move. Under
+        # `ulimit -v` that would starve all else, so there the table doubles.
+        row_bytes, size_bytes = rows.shape[1] * rows.itemsize, machine.memory_bytes()
+        if (free_bytes := machine.free_address_bytes()) is not None:
+            size_bytes = max(count * row_bytes, min(2 * count * row_bytes, free_bytes // 2), 1)
+        region = machine.reserve(size_bytes)
         capacity = len(region) // row_bytes
         if capacity < count:
             raise MemoryError(f"a table needs {count * row_bytes:,} bytes")
@@ -139,7 +142,8 @@ def refusal(table: str, backend: Backend, held_bytes: int, more_bytes: int) -> P
     return PsbenchError(
         f"table {table!r} needs {(held_bytes + more_bytes) / 1e6:,.0f} MB, and the "
         f"{backend.name} memory limit leaves it {limit_bytes / 1e6:,.0f} MB. Use a smaller "
-        "--width or an optimizer with less state, shard it over more nodes, or raise the limit."
+        "--width or an optimizer with less state, shard it over more nodes, or raise the limit"
+        f"{'' if machine.free_address_bytes() is None else ' and ulimit -v'}."
     )
 
 

@@ -59,6 +59,7 @@ def test_a_large_table_beside_a_small_one(backend, capsys):
     small, _, small_new_s = filled(backend, SMALL)
     large, peak_bytes, large_new_s = filled(backend, LARGE)
     times_s = {"new": (small_new_s, large_new_s), "known": known_key_s(small, large)}
+    assert peak_bytes < 1.5 * LARGE * BYTES_A_ROW
     with capsys.disabled():
         print(
             f"\n{LARGE:,} rows: peak {peak_bytes / 1e9:.2f} GB, "

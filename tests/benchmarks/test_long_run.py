@@ -103,3 +103,5 @@ def test_memory_over_a_hundred_million_samples(tmp_path, capsys):
         print(f"\n{log.read_text().count('saving')} saves")
         for rank, mib in enumerate(fifths.T):
             print(f"rank {rank}: {mib.round(1)} MiB, a range of {np.ptp(mib) / mib.min():.1%}")
+    assert log.read_text().count("saving") >= 5, "too few saves to show a leak in one"
+    assert (fifths[-1] < 1.05 * fifths[1]).all()  # the first fifth still compiles and makes rows

@@ -59,7 +59,7 @@ def test_pulling_ahead(benchmark, cluster, capsys, monkeypatch):
 @pytest.mark.parametrize("name", ["ps-async", "ps-sync"])
 def test_the_librarys_one_line(cluster, capsys, name):
     def seconds(ahead):
-        made, own_s = test_many_tables.task(), 0.0
+        made, own_s, last = test_many_tables.task(), 0.0, 0.0
         model, batches = made.module, test_many_tables.batches()[:128]
         with (
             suppress(ServerDone),
@@ -73,12 +73,17 @@ def test_the_librarys_one_line(cluster, capsys, name):
                 if step == test_many_tables.WARM_UP:
                     started = time.perf_counter()
                 ours.zero_grad()
-                torch.nn.functional.binary_cross_entropy_with_logits(model(x), y).backward()
+                loss = torch.nn.functional.binary_cross_entropy_with_logits(model(x), y)
+                loss.backward()
                 ours.step()
-            own_s = time.perf_counter() - started
+            own_s, last = time.perf_counter() - started, loss.item()
+        losses[ahead] = max(cluster.everyone.allgather(last))
         return max(cluster.everyone.allgather(own_s))
 
+    losses = {}
     gains = spread([seconds(ahead=False) / seconds(ahead=True) for _ in range(ROUNDS)])
+    assert max(losses.values()) < 0.1  # the label follows from one id, and chance is 0.69
+    assert name != "ps-sync" or losses[True] == losses[False]
     if cluster.rank == 0:
         with capsys.disabled():
             print(f"\nUnder {name}, a PyTorch loop with `ahead` has {gains} times the speed.")

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from psbench.bench import RunSettings, runner
+from psbench.bench.checks import audit
 from psbench.bench.measure import measure, trial
 from psbench.cluster.clock import clock
 from psbench.cluster.hardware import Hardware
@@ -34,12 +35,13 @@ def test_wall_time_and_memory(benchmark, capsys, name, nodes, steps):
         trial(plan, placement, 1)
         cluster.everyone.barrier()
         wall_s, cpu_s = time.perf_counter(), clock.cpu_s()
-        measure(plan, placement, plan.model(), [samples], 0)
+        assert audit(measure(plan, placement, plan.model(), [samples], 0), samples) is None
         return time.perf_counter() - wall_s, clock.cpu_s() - cpu_s
 
     ranks = benchmark.pedantic(simulate, (Hardware(nodes=nodes, ranks_per_node=4), work))
     wall_s, cpu_s = max(wall for wall, _ in ranks), sum(cpu for _, cpu in ranks)
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    assert peak_gb < 1.5 + 0.02 * 4 * nodes  # the interpreter and the data, and 20 MB a rank
     benchmark.extra_info |= {"wall_to_cpu": wall_s / cpu_s, "peak_gb": peak_gb}
     with capsys.disabled():
         print(

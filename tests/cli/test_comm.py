@@ -45,7 +45,7 @@ def test_exactly_the_spoiled_values_are_counted(tmp_path):
     assert "14 values arrived wrong" in done.stderr
 
 
-@pytest.mark.parametrize("sizes", ["", "0", "4XB", "1.5MB", "5GiB"])
+@pytest.mark.parametrize("sizes", ["", "0", "4XB", "0.5", "5GiB"])
 def test_bad_sizes_are_refused(sizes):
     with pytest.raises(InputError, match="--sizes has"):
         invoke("comm", "--sizes", sizes)

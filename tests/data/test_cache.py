@@ -1,13 +1,16 @@
 import errno
+import gc
 import os
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-from psbench.data import conversion
+from psbench import machine
+from psbench.data import cache, conversion
 from psbench.data.cache import cached
 from psbench.data.dataset import Dataset
 from psbench.data.prepare import prepared
@@ -148,3 +151,54 @@ def test_jobs_share_a_folder_that_has_no_locks(entry, monkeypatch):
     together = threading.Barrier(3)
     with ThreadPoolExecutor(3) as jobs:
         assert set(jobs.map(job, range(3))) == {"whole"}
+
+
+def test_rows_stay_for_as_long_as_they_are_mapped(write, tmp_path):
+    path = write(TABLE)
+
+    def use(seed):
+        options = DataOptions(data=str(path), cache_dir=str(tmp_path / "cache"), seed=seed)
+        with prepared(options) as folder:
+            return folder, Dataset.open(folder)
+
+    folder, mapped = use(0)
+    use(1)
+    assert (folder / "train" / "labels").exists()
+    del mapped
+    gc.collect()
+    use(2)
+    assert not folder.exists()
+
+
+def test_another_machines_entry_stays_while_its_job_lives_though_no_lock_shows_it(
+    entry, monkeypatch
+):
+    def age(lease):
+        os.utime(lease, (0, 0))
+        os.utime(lease.with_name("contents.json"), (0, 0))
+
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(machine, "boot_id", lambda: "another")
+        elsewhere.setattr(cache, "_RENEWAL_S", 0.01)
+        cache._leases.cache_clear()
+        with entry(details=1) as theirs:
+            age(lease := next(theirs.glob("used-by-*")))
+        deadline = time.monotonic() + 30
+        while not lease.stat().st_mtime and time.monotonic() < deadline:
+            time.sleep(0.01)
+    with entry(details=2):
+        assert (theirs / "rows").exists()
+    cache._leases().clear()  # that job ends, and a day passes
+    time.sleep(0.05)
+    age(lease)
+    with entry(details=3):
+        assert not theirs.exists()
+
+
+def test_the_bar_says_what_is_left_of_a_long_stage(monkeypatch, capsys):
+    clock = SimpleNamespace(now_s=0, monotonic=lambda: clock.now_s)
+    monkeypatch.setattr("psbench.data.source.time", clock)
+    bar = Bar()
+    for clock.now_s, stage, done in (500, "checking", 1), (560, "converting", 0.1):
+        bar(stage, done)
+    assert capsys.readouterr().err.endswith("converting: 10%, about 9 minutes left\n")

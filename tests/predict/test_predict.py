@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -84,11 +85,20 @@ def test_workers_that_pull_ahead_keep_the_servers_link_full(workers):
     assert 1024 / found.samples_per_s == pytest.approx(16e6, rel=1e-3)
 
 
-def test_shared_cores_limit_simulated_hosts():
-    site = Site(nodes=8, bits_per_s=1e15, latency_s=0)
-    own, shared = (predict(CTR, s, "sharded", 0) for s in (site, replace(site, shared_cores=2)))
-    # With a core each, a step also waits for the slowest of the eight.
-    assert own.samples_per_s / shared.samples_per_s == pytest.approx(3.1616, rel=1e-4)
+def test_shared_cores_limit_simulated_hosts(monkeypatch):
+    def gain(cores, spread):
+        """Of eight ranks with a core each, over the same on so many cores."""
+        monkeypatch.setattr("psbench.predict._SPREAD", spread)
+        site = Site(nodes=8, bits_per_s=1e15, latency_s=0)
+        own, shared = (
+            predict(CTR, replace(site, shared_cores=n), "sharded", 0) for n in (0, cores)
+        )
+        return own.samples_per_s / shared.samples_per_s
+
+    assert [gain(cores, 0) for cores in (1, 2, 4, 8)] == pytest.approx([8, 4, 2, 1])
+    # With a core each, a step waits for the slowest of the eight. Of eight normal draws, the
+    # largest lies 1.42 deviations above their mean, and the usual bound on that is sqrt(2 ln 8).
+    assert 4 / (1 + 0.1 * math.sqrt(2 * math.log(8))) <= gain(2, 0.1) < 4 / (1 + 0.1 * 1.42)
 
 
 def test_sharding_divides_memory_and_replicas_do_not():

@@ -1,14 +1,18 @@
 """Gradients in fewer bytes. Numba has no 16-bit floats on CPUs, so they are held as uint16."""
 
+import functools
+import platform
 from typing import Any
 
+import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import kernel
+from psbench_kernels.reference import compression as reference
 from psbench_kernels.reference.compression import fp16_shift, is_listed
 
 
@@ -28,7 +32,21 @@ def _half_value(typing: Any, bits: Any) -> Any:
     return types.float32(types.uint16), generate
 
 
+@functools.cache
+def _converts_halves() -> bool:
+    """Without an instruction for it, LLVM calls a library that Numba has not linked."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return True
+    features = numba.config.CPU_FEATURES  # the user's choice, or else None
+    if features is None and numba.config.ENABLE_AVX and platform.machine() == "x86_64":
+        features = binding.get_host_cpu_features().flatten()
+    return "+f16c" in (features or "").split(",")
+
+
 def encode_fp16(values: Array, scratch: Array, payload: Array) -> None:
+    if not _converts_halves():
+        reference.encode_fp16(values, scratch, payload)
+        return
     payload[:4].view(np.int32)[0] = shift = fp16_shift(values)
     _to_fp16(values, 2.0**shift, payload[4 : 4 + 2 * len(values)].view(np.uint16))
 
@@ -40,6 +58,9 @@ def _to_fp16(values: Array, scale: float, out: Array) -> None:
 
 
 def decode_fp16(payload: Array, out: Array) -> None:
+    if not _converts_halves():
+        reference.decode_fp16(payload, out)
+        return
     shift = int(payload[:4].view(np.int32)[0])
     _from_fp16(payload[4 : 4 + 2 * len(out)].view(np.uint16), 2.0**-shift, out)
 

@@ -9,8 +9,11 @@ import fcntl
 import functools
 import hashlib
 import os
+import shutil
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS = {"error_model": "numpy", "nogil": True, "_nrt": False}
+_LONGEST_TURN_S = 120  # no kernel compiles so long, so its process was killed
 
 
 @functools.cache
@@ -39,6 +43,30 @@ def cache_folder() -> Path:
     return folder
 
 
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    """Where files have no locks, whoever makes a subfolder has the turn."""
+    with (folder / "lock").open("w") as lock, ExitStack() as turn:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:
+            while not _made(folder / "turn"):
+                time.sleep(0.02)
+            turn.callback(shutil.rmtree, folder / "turn", ignore_errors=True)
+        yield
+
+
+def _made(turn: Path) -> bool:
+    try:
+        turn.mkdir()
+    except FileExistsError:
+        with suppress(FileNotFoundError):
+            if time.time() - turn.stat().st_mtime > _LONGEST_TURN_S:
+                turn.rmdir()
+        return False
+    return True
+
+
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, on first use, through the locked cache."""
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_folder())
@@ -50,8 +78,7 @@ def kernel(function: Function) -> Function:
 
     def compile_alone(signature: Any) -> Any:
         dispatcher.targetctx.refresh()  # slow the first time, and needs no lock
-        with (cache_folder() / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with alone_in(cache_folder()):
             return load_or_compile(signature)
 
     dispatcher.compile = compile_alone

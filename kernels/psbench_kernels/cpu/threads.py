@@ -29,6 +29,7 @@ _LEAST_PRODUCTS = 2**21  # the same, for the multiplications of a matrix product
 # Waking a thread takes as long as a small kernel, so one that waits polls first, for about 1 ms.
 _POLLS = 2000
 _LINGERING_POLLS = 8  # meanwhile the sender lets go of the interpreter, which the reader needs
+_STAGGERED = 4  # so many helpers each linger longer than the last; more would only start late
 _LINUX = sys.platform == "linux"
 _core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu if _LINUX else int
 
@@ -77,8 +78,9 @@ class _Helper:
     def _serve(self, place: int) -> None:
         np.seterr(all="ignore")  # as in a session: overflow is reported once, as divergence
         allowed = os.sched_getaffinity(0) if _LINUX else set()
+        lingering = min(place, _STAGGERED) * _LINGERING_POLLS
         while True:
-            task, failures, senders_core = self._tasks.take(place * _LINGERING_POLLS)
+            task, failures, senders_core = self._tasks.take(lingering)
             # Linux often wakes a thread on its waker's core, and leaves two that poll there.
             if _core() == senders_core and allowed - {senders_core}:
                 os.sched_setaffinity(0, allowed - {senders_core})
