@@ -73,5 +73,5 @@ def test_numba_compiles_through_our_lock_and_without_reference_counts(monkeypatc
     monkeypatch.setattr(jit, "alone_in", lambda folder: turns.append(folder) or alone_in(folder))
     assert jit.kernel(first)(np.ones(1)) == 1
     assert turns == [jit.cache_folder()]
-    with pytest.raises(numba.NumbaError, match="NRT|Only accept returning of array passed"):
+    with pytest.raises(numba.NumbaError, match=r"NRT|Only accept returning of array passed"):
         jit.kernel(copied)(np.ones(1))
