@@ -24,13 +24,14 @@ from psbench.cluster.topology import Cluster
 from psbench.cluster.transport import Lane, Parts
 from psbench.data.source import LONG_S, time_left
 from psbench.errors import InputError, duration
-from psbench.ps import Flag
+from psbench.ps import Kind
+from psbench.ps.client import Reply
 from psbench.ps.server import Server
 from psbench.record import CommRecord, CommResult
 from psbench.runtime.placement import Placement, place, required
 from psbench.runtime.settings import Settings
 from psbench.strategies import STRATEGIES
-from psbench.strategies.parameter_server import SynchronousServer
+from psbench.strategies.ps_sync import SynchronousServer
 from psbench.tables.keys import even_slices
 from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import Push, TableSpec
@@ -106,8 +107,8 @@ class RoundTrip:
             return
         push = Push({_TABLE: self._grads}, samples=1, lr_scale=1.0) if self._pushes else None
         for left in reversed(range(times)):
-            flags = Flag.TRAIN if left else Flag.FLUSH | Flag.STOP
-            end.client.wait(end.client.request(flags, push, dense=end.dense if self._pulls else {}))
+            reply = Reply(dense=end.dense if self._pulls else {})
+            end.client.wait(end.client.request(Kind.PULL if left else Kind.STOP, push, reply))
 
     def _plain(self, times: int) -> None:
         members, comm = self._members, self._members.comm

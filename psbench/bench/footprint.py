@@ -103,7 +103,7 @@ class _Spy(Single):
         predict(self, model, batch, _SPIED_BATCH)
         yield from self._seen
 
-    def start_pull(self, pull: Pull) -> None:
+    def route(self, pull: Pull) -> None:
         self._seen += [(name, self.backend.to_host(own).copy()) for name, own in pull.keys.items()]
 
 

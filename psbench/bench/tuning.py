@@ -20,7 +20,7 @@ from psbench.record import Point, Trial, crossing
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
 from psbench.strategies import FLAGS
-from psbench.strategies.parameter_server import MOST_AHEAD
+from psbench.strategies.ps_async import MOST_AHEAD
 
 USUAL_TRIALS, MOST_TRIALS = 16, 40  # of each strategy
 _STEP, _INTERVAL_STEP = 2, 3

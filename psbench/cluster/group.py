@@ -21,7 +21,6 @@ import numpy as np
 
 from psbench import machine
 from psbench.cluster.launch import MPI
-from psbench.cluster.progress import Progress
 from psbench.cluster.rollcall import RollCall, stall
 from psbench.errors import InputError, PsbenchError
 from psbench_kernels import Array
@@ -100,10 +99,6 @@ class Group:
     def helper(self) -> Executor:
         """A second thread of this rank, which may use MPI if that `allows_threads`."""
         return ThreadPoolExecutor(1)
-
-    def progress(self) -> Progress | None:
-        """What keeps this rank's messages moving while it computes, if that is possible."""
-        return Progress() if self.allows_threads else None
 
     def shared_memory(self, size_bytes: int) -> tuple[Array, Callable[[], None]]:
         """Bytes that all its ranks see while they keep them, and what to call once done.

@@ -113,10 +113,10 @@ class Meter:
             self.tally.sent_bytes += size_bytes
             self.tally.sends_in[self.phase] = True
 
-    def applied(self, pushes: int, staleness: int = 0) -> None:
-        """One update took in these pushes, whose weights were `staleness` updates old."""
+    def applied(self, pushes: int, staleness: int = 0, updates: int = 1) -> None:
+        """The updates took in these pushes, whose weights were `staleness` updates old."""
         tally = self.tally
-        tally.updates += 1
+        tally.updates += updates
         tally.pushes_applied += pushes
         tally.staleness_sum += staleness * pushes
         tally.staleness_histogram[min(int(staleness).bit_length(), 31)] += pushes

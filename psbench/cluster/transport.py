@@ -14,7 +14,6 @@ from psbench.cluster.codecs import Codec
 from psbench.cluster.group import PIECE_BYTES, Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
-from psbench.cluster.progress import Progress
 from psbench.tables.keys import even_slices, slices
 from psbench_kernels import Array
 
@@ -171,7 +170,6 @@ class Transport:
         self._queued: list[Callable[[], object]] = []
         self._unsized: list[Callable[[], object]] = []  # sends that await a size, and all later
         self._awaits_device = False
-        self.progress: Progress | None = None
 
     def send(
         self, array: Array, peer: int, transfers: Transfers, codec: Codec | None = None
@@ -216,8 +214,6 @@ class Transport:
             action()
 
     def done(self, transfers: Transfers) -> bool:
-        if self.progress:
-            self.progress.rest()
         if self._queued or self._unsized:
             self.post()
         if not self._test_all(transfers.requests):
@@ -231,11 +227,6 @@ class Transport:
 
     def wait(self, transfers: Transfers, what: str) -> None:
         self._waiter.until(partial(self.done, transfers), what)
-
-    def keep_moving(self, transfers: Transfers) -> None:
-        """While the caller computes, until its next `done` or `wait`."""
-        if self.progress:
-            self.progress.watch(partial(self._test_all, list(transfers.requests)))
 
     def exchange(self, *lanes: Lane) -> None:
         """Every rank sends to every rank, all at once.

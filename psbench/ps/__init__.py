@@ -5,7 +5,7 @@ then a step's gradients, each in table order, which has the dense tables first. 
 header, and the weights in table order. Gradients need no keys if they name their pull, whose row
 numbers the server has kept. A server answers each worker's requests in order.
 
-A synchronous worker announces its next keys before it computes. The server finds their rows
+A synchronous worker sends its next keys before it computes. The server finds their rows
 meanwhile, and reads them only after the update.
 
 A synchronous server's large shards travel in pieces. It updates and returns one while the next
@@ -16,7 +16,7 @@ Ranks are numbered within the team: workers first, then servers.
 
 import math
 from collections.abc import Iterable, Sequence
-from enum import IntFlag
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -29,31 +29,34 @@ ABSENT = -1
 # Nothing overlaps the first piece's way up, and each piece costs Python a message.
 MOST_PIECES, _LEAST_PIECE_BYTES = 16, 2**17
 _PIECE_S = 1e-4  # what a piece of rows costs a server and a worker together
-_COUNTS = 6  # whole numbers that start a header
+_COUNTS = 8  # whole numbers that start a header
 
 
-class Flag(IntFlag):
-    STEP = 1  # a step has ended: its gradients follow
-    TRAIN = 2  # the pull is for training: make missing rows
-    TURN = 4  # hand out the next batch number
-    FLUSH = 8  # reply once every worker has flushed
-    STOP = 16  # the worker asks nothing more until the server serves again
-    TRADE = 32  # reply with the rows that changed, and their keys
-    EARLY = 64  # dense gradients of a step that has not ended; there is no reply
-    REPLACE = 128  # the early gradients of this step are void
-    ANNOUNCE = 256  # the keys of a later pull, whose rows the server finds now; there is no reply
-    ANNOUNCED = 512  # the pull's keys do not follow, since they were announced
+class Kind(IntEnum):
+    """What a request asks for. Any that gets a reply may bring a step's gradients along."""
+
+    PULL = 0  # weights for training: make missing rows
+    PEEK = 1  # weights, if any, with zeros for missing rows
+    FIND = 2  # find the rows of a later pull now; there is no reply
+    EARLY = 3  # take dense gradients of a step that has not ended; there is no reply
+    TRADE = 4  # the rows that changed, and their keys
+    FLUSH = 5  # a reply once every worker has flushed
+    STOP = 6  # as FLUSH, and the worker asks nothing more until the server serves again
 
 
 class Request(NamedTuple):
     """A request's header. It travels as float64, which holds whole numbers exactly."""
 
-    flags: Flag
+    kind: Kind
+    wants_turn: bool  # whether the server hands out the next batch number
+    voids_early: bool  # whether the early gradients of this step do not count
     samples: int
-    steps: int
+    steps: int  # that have ended, and whose gradients follow; or ABSENT
     pull: int  # the id of the pull that it asks for
     ahead: int  # how many steps the worker will compute before the one that needs this pull
-    pieces: int  # of each sparse table that it pulls: a power of two, so that workers' pieces nest
+    # Of each sparse table that it pulls: a power of two, so that workers' pieces nest. It is 0 if
+    # the keys do not follow, since their rows have been found.
+    pieces: int
     # By table: the rows (or weights, if dense) that are pushed, or ABSENT; the id of the pull that
     # they belong to, or NO_PULL if their keys come along; and the rows that are pulled, or ABSENT.
     pushed: list[int]
@@ -62,6 +65,14 @@ class Request(NamedTuple):
     lr_scale: float
     hyperparameters: Sequence[float]
     piece_sizes: list[int]  # end to end
+
+    @property
+    def ends_step(self) -> bool:
+        return self.steps != ABSENT
+
+    @property
+    def flushes(self) -> bool:
+        return self.kind >= Kind.FLUSH
 
     @staticmethod
     def size(tables: int, hyperparameters: int) -> int:
@@ -77,13 +88,13 @@ class Request(NamedTuple):
     def read(cls, header: Array, tables: int, hyperparameters: int) -> "Request":
         reals = _COUNTS + 3 * tables
         sizes = reals + 1 + hyperparameters
-        flags, samples, steps, pull, ahead, pieces, *counts = header[:reals].astype(int).tolist()
+        whole = header[:reals].astype(int).tolist()
+        kind, wants_turn, voids_early, samples, steps, pull, ahead, pieces, *counts = whole
         by_table = counts[:tables], counts[tables : 2 * tables], counts[2 * tables :]
         lr_scale, *own = header[reals:sizes].tolist()
         piece_sizes = header[sizes : sizes + pieces * tables].astype(int).tolist()
-        return cls(
-            Flag(flags), samples, steps, pull, ahead, pieces, *by_table, lr_scale, own, piece_sizes
-        )
+        start = Kind(kind), wants_turn, voids_early, samples, steps, pull, ahead, pieces
+        return cls(*start, *by_table, lr_scale, own, piece_sizes)
 
 
 def blank_reply(tables: int) -> Array:

@@ -1,5 +1,6 @@
 """One update from the pushes of some workers."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,9 +8,9 @@ import numpy as np
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench.ps import in_table_order
-from psbench.ps.peer import Peer
+from psbench.ps.peer import Peer, Pushed, share
 from psbench.tables.backend import Buffer
-from psbench.tables.keys import Merger, slices
+from psbench.tables.keys import Merger, joined, slices
 from psbench.tables.optimizers import Step, agreed_scale, clipping
 from psbench.tables.store import Store
 from psbench_kernels.buffers import Padded
@@ -18,75 +19,84 @@ from psbench_kernels.buffers import Padded
 class Averager:
     """Applies the mean of pushes, weighted by samples."""
 
-    def __init__(
-        self, store: Store, meter: Meter, clip_norm: float | None, servers: Group, streams: bool
-    ) -> None:
-        """If it `streams`, the pushes may still be arriving, and all of them will get a reply."""
-        self._meter, self._streams, backend = meter, streams, store.backend
+    def __init__(self, store: Store, meter: Meter, clip_norm: float | None, servers: Group) -> None:
+        self._meter, backend = meter, store.backend
         self._clip_norm, self._servers = clip_norm, servers
         self._store, self._backend = store, backend
         self._mergers = {name: Merger(table.spec, backend) for name, table in store.sparse.items()}
         self._tables = in_table_order(table.spec for table in store.tables.values())
         self._numbers = Buffer(backend, np.int64)
         self._first_row = backend.xp.zeros(1, np.int64)
+        self._updated: dict[str, int] = {}  # by sparse table, the last step that it had a part in
 
-    def apply(self, peers: Sequence[Peer]) -> None:
+    def apply(self, pushes: Sequence[Pushed], streams: Sequence[Peer]) -> None:
+        """The pushes of `streams` may still be arriving, and each of those will get a reply."""
+        requests = [push.request for push in pushes]
         # A worker that only joins a step may be behind in its schedule.
-        first = next((peer for peer in peers if peer.request.samples), peers[0]).request
-        samples = sum(peer.request.samples for peer in peers)
-        lr_scale = agreed_scale(first.lr_scale, (peer.request.lr_scale for peer in peers))
-        step = self._store.next_step(samples, lr_scale, tuple(first.hyperparameters))
+        first = next((request for request in requests if request.samples), requests[0])
+        lr_scale = agreed_scale(first.lr_scale, (request.lr_scale for request in requests))
+        terms = sum(r.samples for r in requests), lr_scale, tuple(first.hyperparameters)
+        if any(request.steps for request in requests) or math.isnan(lr_scale):
+            step, self._updated = self._store.next_step(*terms), {}
+        else:  # sums that a worker held back: Adam must not count their steps again
+            step = Step(int(self._store.updates[0]), *terms)
         with clipping(self._backend, step, self._clip_norm, self._total_squares) as step:
             for name in self._tables:
-                counts = [count for peer in peers for count in peer.piece_counts(name)]
+                counts = [len(push.grads[name].pieces) for push in pushes if name in push.grads]
+                counts += filter(None, (peer.pieces_owed(name) for peer in streams))
                 # An update that waits to be clipped gains nothing from pieces.
                 parts = min(counts, default=0) if step.held is None else 1
+                pushers = [push for push in pushes if push.request.samples and name in push.grads]
                 for part in range(parts):
-                    self._take_part(name, part, parts, peers, step)
+                    self._take_part(name, part, parts, pushers, streams, step)
 
     def _take_part(
-        self, name: str, part: int, parts: int, peers: Sequence[Peer], step: Step
+        self,
+        name: str,
+        part: int,
+        parts: int,
+        pushers: list[Pushed],
+        streams: Sequence[Peer],
+        step: Step,
     ) -> None:
-        if self._streams:
+        if streams:
             with self._meter.paused():
-                for peer in peers:
+                for peer in streams:
                     peer.await_part(name, part, parts)
-        if pushers := _pushers(name, peers):
-            places = [peer.pushed_part(name, part, parts) for peer in pushers]
-            if name in self._mergers:
-                self._apply_sparse(name, places, pushers, step, continues=part > 0)
-            else:
-                self._apply_dense(name, places[0], pushers, step)
-        if self._streams and step.held is None:
+        places = [joined(share(push.grads[name].pieces, part, parts)) for push in pushers]
+        if pushers and name in self._mergers:
+            self._apply_sparse(name, places, pushers, step)
+        elif pushers:
+            self._apply_dense(name, places[0], pushers, step)
+        if streams and step.held is None:
             self._meter.enter("pull")
-            for peer in peers:
+            for peer in streams:
                 peer.return_part(name, parts - part)
             self._meter.enter("update")
 
     def _total_squares(self, dense: float, sparse: float) -> float:
         return sum(self._servers.allgather(dense + sparse))
 
-    def _apply_dense(self, name: str, piece: slice, pushers: list[Peer], step: Step) -> None:
+    def _apply_dense(self, name: str, piece: slice, pushers: list[Pushed], step: Step) -> None:
         # Summing into the first push spares a pass over the weights.
         first, *others = pushers
-        total = first.grads[name][piece]
+        total = first.grads[name].values[piece]
         with self._backend.graph():
-            for peer in others:
-                grads, weight = (
-                    peer.grads[name][piece],
-                    peer.request.samples / first.request.samples,
-                )
+            for push in others:
+                grads = push.grads[name].values[piece]
+                weight = push.request.samples / first.request.samples
                 self._backend.kernels.sgd(total[None], self._first_row, grads[None], weight, -1.0)
             scale = first.request.samples / step.samples
             self._store.dense[name].update(total, scale, step, piece.start)
 
     def _apply_sparse(
-        self, name: str, places: list[slice], pushers: list[Peer], step: Step, continues: bool
+        self, name: str, places: list[slice], pushers: list[Pushed], step: Step
     ) -> None:
         table, own = self._store.sparse[name], list(zip(pushers, places, strict=True))
-        grads = [peer.grads[name][place] for peer, place in own]
-        rows = [peer.pushed_rows(name)[place] for peer, place in own]
-        weights = [peer.request.samples / step.samples for peer in pushers]
+        grads = [push.grads[name].values[place] for push, place in own]
+        rows = [push.grads[name].rows[place] for push, place in own]
+        weights = [push.request.samples / step.samples for push in pushers]
+        continues, self._updated[name] = self._updated.get(name) == step.number, step.number
         if len(pushers) == 1:
             table.update(rows[0], grads[0], weights[0], step, continues)
             return
@@ -104,7 +114,3 @@ class Averager:
             table.update(
                 Padded(padded.array.view(np.int64), padded.count), sums, 1.0, step, continues
             )
-
-
-def _pushers(name: str, peers: Sequence[Peer]) -> list[Peer]:
-    return [peer for peer in peers if peer.request.samples and name in peer.grads]

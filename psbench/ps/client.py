@@ -1,6 +1,7 @@
 """A worker's connection to all servers."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from math import inf
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from psbench.cluster.topology import Team
 from psbench.cluster.transport import Transfers, Transport
 from psbench.ps import (
     ABSENT,
-    Flag,
+    Kind,
     Request,
     blank_reply,
     in_table_order,
@@ -20,35 +21,38 @@ from psbench.ps import (
 )
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import dense_parts, joined, slices
-from psbench.tables.spec import NO_PULL, ByPull, Params, Push, TableSpec
+from psbench.tables.spec import NO_PULL, ByPull, Push, TableSpec
 from psbench.tables.store import Dealt
 from psbench_kernels import Array
 
 Cut = tuple[Array, list[list[slice]]]  # an array, and each server's pieces of it
 Keys = tuple[Array, list[slice]]  # and each server's part
 
-_NO_PUSH = Push({}, samples=0, lr_scale=1.0, steps=0)
+_NO_PUSH = Push({}, samples=0, lr_scale=1.0, steps=ABSENT)
 _DISTINCT_SHARE = 0.5  # of a batch's keys, roughly: pieces are chosen before it is known
 
 
-class _Order(NamedTuple):
-    """A request to all servers."""
+class Message(NamedTuple):
+    """A request to all servers, before it is cut into each one's part."""
 
-    flags: Flag
-    push: Push
-    pull: int
-    ahead: int
-    pieces: int
-    keys: list[Keys]
-    grads: dict[str, Cut]
-    answers: dict[str, Cut]
+    kind: Kind
+    push: Push = _NO_PUSH
+    keys: Sequence[Keys] = ()
+    grads: Mapping[str, Cut] = {}
+    answers: Mapping[str, Cut] = {}
+    pull: int = NO_PULL
+    pieces: int = 1
+    ahead: int = 0
+    wants_turn: bool = False
 
 
 class Reply:
-    """What the servers answer to one request. It is whole once `Client.wait` has returned."""
+    """The room for the servers' answer to one request. It is whole after `Client.wait`."""
 
-    def __init__(self) -> None:
-        self.params = Params({}, {}, {})
+    def __init__(self, pull: int = NO_PULL, dense: Mapping[str, Array] = {}) -> None:
+        self.pull, self.dense = pull, dense
+        self.dealt: dict[str, Dealt] = {}  # the sparse tables, in table order
+        self.pieces = 1  # of each of those for a server; 0 once the servers have their keys
         self.transfers = Transfers()
         self.headers: list[Array] = []  # one from each server
         self.sent: list[object] = []  # the request's arrays, kept until they have left
@@ -92,65 +96,54 @@ class Client:
             for t in tables
             if t.sparse
         }
-        self._next = Reply()
+        self._asked: dict[tuple[str, int], list[list[slice]]] = {}  # the pieces, by table and pull
+        self._sending = Reply()  # what has no reply of its own is awaited with the next request
 
     def initialise(self, weights: Mapping[str, Array]) -> None:
         """Give the servers their first dense weights. They answer nobody before this."""
+        sending = Transfers()
         for name, by_server in self._dense_pieces.items():
             for server, pieces in zip(self._servers, by_server, strict=True):
-                self._transport.send(weights[name][joined(pieces)], server, self._next.transfers)
-        self._transport.wait(self._next.transfers, "the servers to start")
+                self._transport.send(weights[name][joined(pieces)], server, sending)
+        self._transport.wait(sending, "the servers to start")
 
     def deal(self, name: str, keys: Array) -> Dealt:
         """For the next push, whose rows then follow this order and name NO_PULL as their pull."""
         return self._pulls[name, NO_PULL].deal(keys, len(self._servers))
 
+    def route(self, pull: int, keys: Mapping[str, Array]) -> Reply:
+        reply = Reply(pull)
+        reply.pieces = self._piece_count(keys)
+        for name in filter(keys.__contains__, self._tables):
+            dealt = self._pulls[name, pull]
+            reply.dealt[name] = dealt.deal(keys[name], len(self._servers), reply.pieces)
+        return reply
+
+    def find(self, reply: Reply) -> None:
+        """Send a training pull's keys ahead of its request."""
+        message = self._pulling(Message(Kind.FIND), reply)
+        for shard in range(len(self._servers)):
+            self._send(message, shard)
+        reply.pieces = 0
+
     def request(
-        self,
-        flags: Flag,
-        push: Push | None = None,
-        pull: int = NO_PULL,
-        keys: Mapping[str, Array] = {},
-        dense: Mapping[str, Array] = {},
-        ahead: int = 0,
+        self, kind: Kind, push: Push | None, reply: Reply, ahead: int = 0, wants_turn: bool = False
     ) -> Reply:
-        """Push, and then pull these keys' rows, and dense tables into these arrays."""
-        own_keys, grads = self._pushed(push or _NO_PUSH)  # before the id is dealt anew
-        pieces = self._piece_count(keys)
-        dealt = self._dealt(pull, keys, 0 if Flag.ANNOUNCED in flags else pieces)
-        rows, keys = {n: d.rows for n, d in dealt.items()}, {n: d.keys for n, d in dealt.items()}
-        self._next.params = Params(dict(dense), rows, keys)
-        weights = {**dense, **{name: own.values for name, own in rows.items()}}
-        answers = self._cut(weights, dict.fromkeys(keys, pull))
-        if push:
-            flags |= Flag.STEP | Flag.REPLACE if push.replaces_early else Flag.STEP
-        if Flag.ANNOUNCED not in flags:
-            own_keys += [(own.keys, own.parts) for own in dealt.values()]
-        order = _Order(flags, push or _NO_PUSH, pull, ahead, pieces, own_keys, grads, answers)
-        transport, reply = self._transport, self._next
+        """Push, and then pull all that the reply has room for."""
+        message = Message(kind, ahead=ahead, wants_turn=wants_turn)
+        message = self._pulling(self._pushing(message, push) if push else message, reply)
+        transport, sending = self._transport, self._sending
         transport.meter.switch("push")
+        reply.transfers, reply.sent = sending.transfers, sending.sent
         reply.headers = [blank_reply(len(self._tables)) for _ in self._servers]
         # Workers start at different servers, so that they do not all queue at the first.
         for turn in range(len(self._servers)):
             shard = (transport.rank + turn) % len(self._servers)
             transport.receive_header(reply.headers[shard], self._servers[shard], reply.transfers)
-            self._send(order, shard)
+            self._send(message, shard)
         transport.post()
-        self._next = Reply()
+        self._sending = Reply()
         return reply
-
-    def announce(self, pull: int, keys: Mapping[str, Array]) -> None:
-        """Send a training pull's keys ahead of its request, which must then say so."""
-        pieces = self._piece_count(keys)
-        dealt = self._dealt(pull, keys, pieces)
-        own_keys = [(own.keys, own.parts) for own in dealt.values()]
-        rows = self._cut(
-            {n: own.rows.values for n, own in dealt.items()}, dict.fromkeys(keys, pull)
-        )
-        order = _Order(Flag.ANNOUNCE, _NO_PUSH, pull, 0, pieces, own_keys, {}, rows)
-        for shard in range(len(self._servers)):
-            self._send(order, shard)
-        self._transport.keep_moving(self._next.transfers)
 
     def wait(self, reply: Reply) -> Reply:
         self._transport.meter.switch("wait")
@@ -158,25 +151,23 @@ class Client:
         reply.sent.clear()
         return reply
 
-    def done(self, reply: Reply) -> bool:
-        return self._transport.done(reply.transfers)
-
     def push_early(self, name: str, grads: Array) -> None:
         """Start a dense gradient on its way. The next push counts it in."""
-        order = _Order(Flag.EARLY, _NO_PUSH, NO_PULL, 0, 1, [], self._cut({name: grads}, {}), {})
+        message = Message(Kind.EARLY, grads={name: (grads, self._dense_pieces[name])})
         for shard, pieces in enumerate(self._dense_pieces[name]):
             if len(grads[joined(pieces)]):
-                self._send(order, shard)
+                self._send(message, shard)
         self._transport.post()
 
     def trade(
-        self, flags: Flag, push: Push | None, dense: Mapping[str, Array]
+        self, push: Push | None, dense: Mapping[str, Array], wants_turn: bool
     ) -> tuple[Reply, list[tuple[str, Array, Array]]]:
         """Push, and pull the dense weights.
 
         Returns each sparse table's name, and the keys and weights of the rows that changed.
         """
-        reply, changed = self.wait(self.request(flags | Flag.TRADE, push, 0, dense=dense)), []
+        reply, changed = Reply(0, dense), []
+        self.wait(self.request(Kind.TRADE, push, reply, wants_turn=wants_turn))
         for column, (name, table) in enumerate(self._tables.items(), start=1):
             if table.sparse:
                 parts = slices([int(header[column]) for header in reply.headers])
@@ -187,13 +178,6 @@ class Client:
                     self._transport.receive(weights[part], server, reply.transfers)
                 changed.append((name, changed_keys, weights))
         return self.wait(reply), changed
-
-    def _dealt(self, pull: int, keys: Mapping[str, Array], pieces: int) -> dict[str, Dealt]:
-        """In table order. Without `pieces`, they have been dealt already."""
-        dealt = {name: self._pulls[name, pull] for name in self._tables if name in keys}
-        for name, own in dealt.items() if pieces else ():
-            own.deal(keys[name], len(self._servers), pieces)
-        return dealt
 
     def _piece_count(self, keys: Mapping[str, Array]) -> int:
         if self._link_bytes_per_s == inf:
@@ -206,34 +190,43 @@ class Client:
         wire_s = _DISTINCT_SHARE * size_bytes / len(self._servers) / self._link_bytes_per_s
         return row_piece_count(wire_s, len(keys))
 
-    def _pushed(self, push: Push) -> tuple[list[Keys], dict[str, Cut]]:
-        grads = self._cut(push.grads, push.pulls)
-        without_pull = (name for name in grads if push.pulls.get(name) == NO_PULL)
-        dealt = [self._pulls[name, NO_PULL] for name in without_pull if self._tables[name].sparse]
-        # Copies, since the next push may be dealt before this one has left.
-        return [(own.keys.copy(), own.parts) for own in dealt], grads
+    def _pushing(self, message: Message, push: Push) -> Message:
+        keys, grads = [], {}
+        for name in filter(push.grads.__contains__, self._tables):
+            if name in self._dense_pieces:
+                pieces = self._dense_pieces[name]
+            elif (pull := push.pulls.get(name, 0)) != NO_PULL:
+                pieces = self._asked[name, pull]
+            else:
+                dealt = self._pulls[name, NO_PULL]
+                keys.append((dealt.keys.copy(), dealt.parts))  # the next push may be dealt soon
+                pieces = dealt.pieces
+            grads[name] = push.grads[name], pieces
+        return message._replace(push=push, keys=keys, grads=grads)
 
-    def _cut(self, arrays: Mapping[str, Array], pulls: Mapping[str, int]) -> dict[str, Cut]:
-        return {
-            name: (
-                arrays[name],
-                self._dense_pieces.get(name) or self._pulls[name, pulls.get(name, 0)].pieces,
-            )
-            for name in filter(arrays.__contains__, self._tables)
-        }
+    def _pulling(self, message: Message, reply: Reply) -> Message:
+        dense, keys = self._dense_pieces, list(message.keys)
+        answers = {name: (reply.dense[name], dense[name]) for name in dense if name in reply.dense}
+        for name, dealt in reply.dealt.items():
+            answers[name] = dealt.rows.values, dealt.pieces
+            self._asked[name, reply.pull] = dealt.pieces
+            if reply.pieces:
+                keys.append((dealt.keys, dealt.parts))
+        return message._replace(keys=keys, answers=answers, pull=reply.pull, pieces=reply.pieces)
 
-    def _send(self, order: _Order, shard: int) -> None:
-        transport, server, transfers = self._transport, self._servers[shard], self._next.transfers
-        push = order.push
+    def _send(self, message: Message, shard: int) -> None:
+        transport, server, push = self._transport, self._servers[shard], message.push
+        transfers = self._sending.transfers
         grads, answers = (
             {
                 name: [array[piece] for piece in pieces[shard]]
                 for name, (array, pieces) in cut.items()
             }
-            for cut in (order.grads, order.answers)
+            for cut in (message.grads, message.answers)
         )
         header = Request(
-            *(order.flags, push.samples, push.steps, order.pull, order.ahead, order.pieces),
+            *(message.kind, message.wants_turn, push.replaces_early, push.samples, push.steps),
+            *(message.pull, message.ahead, message.pieces),
             [sum(map(len, grads[name])) if name in grads else ABSENT for name in self._tables],
             [push.pulls.get(name, 0) for name in self._tables],
             [sum(map(len, answers[name])) if name in answers else ABSENT for name in self._tables],
@@ -245,12 +238,12 @@ class Client:
                 for piece in answers[name]
             ],
         ).header(self._hyperparameters)
-        self._next.sent += header, order
-        for pieces in answers.values() if Flag.ANNOUNCE not in order.flags else ():
-            for piece in pieces:
+        self._sending.sent += header, message
+        if message.kind != Kind.FIND:
+            for piece in chain.from_iterable(answers.values()):
                 transport.receive(piece, server, transfers)
         transport.send_header(header, server, transfers)
-        for keys, parts in order.keys:
+        for keys, parts in message.keys:
             transport.send(keys[parts[shard]], server, transfers)
         for name, pieces in grads.items():
             for piece in pieces:

@@ -8,7 +8,7 @@ import numpy as np
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transfers, Transport
-from psbench.ps import ABSENT, Flag, Request, blank_reply, in_table_order, pieces_of
+from psbench.ps import ABSENT, Kind, Request, blank_reply, in_table_order, pieces_of
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import joined, slices
 from psbench.tables.spec import NO_PULL, ByPull
@@ -23,6 +23,27 @@ class Located(NamedTuple):
 
     numbers: Array
     pieces: list[slice]
+
+
+class Gradient(NamedTuple):
+    values: Array
+    pieces: list[slice]
+    rows: Array  # the numbers of a sparse table's rows that it belongs to
+
+
+class Pushed(NamedTuple):
+    """A push on a server. Its arrays last until the worker's next request."""
+
+    worker: int
+    request: Request
+    version: int  # how many of the server's updates its weights included
+    grads: dict[str, Gradient]
+
+    def copy(self) -> "Pushed":
+        grads = {
+            n: Gradient(g.values.copy(), g.pieces, g.rows.copy()) for n, g in self.grads.items()
+        }
+        return self._replace(grads=grads)
 
 
 class Peer:
@@ -66,27 +87,27 @@ class Peer:
         self.request = Request.read(self.header, len(store.tables), hyperparameters)
         self.grads: dict[str, Array] = {}
         self.pushed_keys: dict[str, Array] = {}  # of gradients that belong to no pull
-        self.pushed_pulls: dict[str, int] = {}
+        self._pushed_pulls: dict[str, int] = {}
         self._pushed: dict[str, Located] = {}
         self._keys: dict[str, Array] = {}
         self._owed: dict[str, list[slice]] = {}  # the pieces that it pulls, and has not got
 
     def begin(self) -> None:
         """Start receiving the arrays that the header announces."""
-        ended = Flag.STEP in self.request.flags  # otherwise some may have come ahead of their step
+        ended = self.request.ends_step  # otherwise some may have come ahead of their step
         self.request = request = Request.read(self.header, len(self._tables), self._hyperparameters)
-        if ended or Flag.REPLACE in request.flags:
+        if ended or request.voids_early:
             self.grads = {}
-        self.pushed_pulls = dict(zip(self._tables, request.pushed_pulls, strict=True))
+        self._pushed_pulls = dict(zip(self._tables, request.pushed_pulls, strict=True))
         pushed, pulled = (
             {name: n for name, n in zip(self._tables, counts, strict=True) if n != ABSENT}
             for counts in (request.pushed, request.pulled)
         )
         self.pushed_keys, self._pushed, self._keys, self._owed = {}, {}, {}, {}
-        lazily = self._synchronous and Flag.STEP in request.flags
+        lazily = self._synchronous and request.ends_step
         self._keys_due = Transfers() if lazily else None
         for name in filter(self._pushed_keys.__contains__, pushed):
-            if (pull := self.pushed_pulls[name]) == NO_PULL:
+            if (pull := self._pushed_pulls[name]) == NO_PULL:
                 self.pushed_keys[name] = self._receive_keys(self._pushed_keys[name], pushed[name])
             else:
                 self._pushed[name] = self._located[name, pull]
@@ -95,7 +116,7 @@ class Peer:
             if name in self._dense_pieces:
                 self._owed[name] = list(self._dense_pieces[name])
                 continue
-            if Flag.ANNOUNCED not in request.flags:
+            if request.pieces:
                 self._keys[name] = self._receive_keys(self._pulled_keys[name], count)
                 pieces = slices([next(piece_sizes) for _ in range(request.pieces)])
                 (buffers := self._numbers[name, request.pull]).rotate()
@@ -104,23 +125,35 @@ class Peer:
         for name, count in pushed.items():
             self._receive_grads(name, count, lazily)
 
-    def locate_announced(self) -> None:
+    def find_rows(self) -> None:
         for name, keys in self._keys.items():
             self._store.sparse[name].find_or_insert(
                 keys, self._located[name, self.request.pull].numbers
             )
 
-    def piece_counts(self, name: str) -> list[int]:
-        """In how many pieces this table's gradient comes, and its weights go back, if they do."""
-        both = self._pushed_pieces(name) if name in self.grads else None, self._owed.get(name)
-        return [len(pieces) for pieces in both if pieces]
+    def pushed(self) -> Pushed:
+        """Under a synchronous server, each part of a gradient must still be awaited."""
+        grads = {}
+        for name, values in self.grads.items():
+            if name in self.pushed_keys:
+                self._readers[name, NO_PULL].locate(self.pushed_keys[name])
+                rows = self._readers[name, NO_PULL].numbers
+            else:
+                rows = self._pushed[name].numbers if name in self._pushed else values[:0]
+            grads[name] = Gradient(values, self._pushed_pieces(name), rows)
+        version = self.versions.get(max([*self._pushed_pulls.values(), 0]), 0)
+        return Pushed(self.rank, self.request, version, grads)
+
+    def pieces_owed(self, name: str) -> int:
+        """In how many pieces this table's weights go back, if they do."""
+        return len(self._owed.get(name, ()))
 
     def await_part(self, name: str, part: int, parts: int) -> None:
         """For one of so many equal shares of the gradient's pieces."""
         if self._keys_due and name in self._pulled_keys:
             self._transport.wait(self._keys_due, "a worker's keys")
             self._keys_due = None
-        for due in _share(self._pieces_due.get(name, []), part, parts):
+        for due in share(self._pieces_due.get(name, []), part, parts):
             self._transport.wait(due, "a worker's gradients")
 
     def await_request(self) -> None:
@@ -128,16 +161,6 @@ class Peer:
             if due:
                 self._transport.wait(due, "a worker's gradients and keys")
         self._keys_due, self._pieces_due = None, {}
-
-    def pushed_part(self, name: str, part: int, parts: int) -> slice:
-        return joined(_share(self._pushed_pieces(name), part, parts))
-
-    def pushed_rows(self, name: str) -> Array:
-        """The numbers of the rows that its gradient of a sparse table belongs to."""
-        if name in self._pushed:
-            return self._pushed[name].numbers
-        self._readers[name, NO_PULL].locate(self.pushed_keys[name])
-        return self._readers[name, NO_PULL].numbers
 
     def return_part(self, name: str, parts_left: int) -> None:
         """Send the next share of a table's weights ahead of the reply, if it pulls them."""
@@ -190,7 +213,7 @@ class Peer:
             table, own = self._store.sparse[name], joined(pieces)
             numbers = self._located[name, self.request.pull].numbers
             weights = self._weights[name].empty(len(numbers), table.spec.width)
-            locate = table.find_or_insert if Flag.TRAIN in self.request.flags else table.find
+            locate = table.find_or_insert if self.request.kind == Kind.PULL else table.find
             with self._store.backend.graph():
                 if name in self._keys:
                     locate(self._keys[name][own], numbers[own])
@@ -202,5 +225,5 @@ class Peer:
         self._transport.send(array, self.rank, self.transfers)
 
 
-def _share(pieces: list[Item], part: int, parts: int) -> list[Item]:
+def share(pieces: list[Item], part: int, parts: int) -> list[Item]:
     return pieces[len(pieces) * part // parts : len(pieces) * (part + 1) // parts]

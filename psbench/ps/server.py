@@ -1,4 +1,4 @@
-"""The server's loop. Its three kinds differ in when a push is applied and a reply released."""
+"""The server's loop. Its kinds differ in when a push is applied and a reply released."""
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from psbench.cluster.codecs import Codec
 from psbench.cluster.group import Group
 from psbench.cluster.transport import Listener, Transfers, Transport
-from psbench.ps import Flag
+from psbench.ps import Kind
 from psbench.ps.averager import Averager
-from psbench.ps.peer import Peer
+from psbench.ps.peer import Peer, Pushed
 from psbench.tables.backend import Backend
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import dense_parts
@@ -40,6 +40,7 @@ class Server:
         bound: float,
         hyperparameters: int,
         clip_norm: float | None,
+        pushes_per_update: int,
     ) -> None:
         shard, shards, workers = servers.rank, servers.size, members.size - servers.size
         self.store = Store(
@@ -54,7 +55,8 @@ class Server:
         self._transport, self._waiter, self.meter = (transport, members.waiter, transport.meter)
         self.backend = backend
         self._synchronous, self._bound = synchronous, bound
-        self._averager = Averager(self.store, self.meter, clip_norm, servers, streams=synchronous)
+        self.pushes_per_update = pushes_per_update
+        self._averager = Averager(self.store, self.meter, clip_norm, servers)
         self.peers = [
             Peer(rank, self.store, self._transport, codecs, hyperparameters, synchronous)
             for rank in range(workers)
@@ -67,7 +69,8 @@ class Server:
         self._clocks = Counter({0: workers})  # of the workers that have not flushed
         self._pushed = 0  # how many of those have a push that is not applied
         self._updates = 0
-        self.order = deque[int](maxlen=_ORDER_KEPT)  # whose pushes it applied last, for the checks
+        # For the checks: of its last updates, each push's worker and number of steps.
+        self.order = deque[list[tuple[int, int]]](maxlen=_ORDER_KEPT)
         self._next_turn = workers  # each worker's first turn is its own rank
         self.holding = Holding(self.store, dict.fromkeys(self.store.tables, (shard, shards)))
         first_weights = Transfers()
@@ -87,8 +90,24 @@ class Server:
             self._transport.wait(peer.transfers, "a worker to take its last reply")
 
     def update(self, peers: Sequence[Peer]) -> None:
-        """Make one update from these workers' pushes."""
-        self._averager.apply(peers)
+        """These workers' pushes are due."""
+        self.apply([peer.pushed() for peer in peers], peers if self._synchronous else ())
+
+    def flush(self) -> None:
+        """Every worker has flushed, and none has its reply yet."""
+
+    def apply(self, pushes: Sequence[Pushed], streams: Sequence[Peer] = ()) -> None:
+        """Make one update."""
+        self.meter.enter("update")
+        self.count(pushes)
+        self._averager.apply(pushes, streams)
+
+    def count(self, pushes: Sequence[Pushed]) -> None:
+        for push in pushes:
+            staleness = self._updates - push.version if push.request.steps else 0
+            self.meter.applied(push.request.steps, staleness, updates=int(push is pushes[0]))
+        self.order.append([(push.worker, push.request.steps) for push in pushes])
+        self._updates += 1
 
     def changed_for(self, peer: Peer) -> dict[str, Array]:
         """Keys whose rows the worker should get without having asked for them."""
@@ -106,33 +125,33 @@ class Server:
         return None
 
     def _handle(self, peer: Peer) -> None:
-        if Flag.ANNOUNCE in peer.request.flags:
+        request = peer.request
+        if request.kind == Kind.FIND:
             self.meter.enter("pull")
-            peer.locate_announced()
-        if peer.request.flags & (Flag.EARLY | Flag.ANNOUNCE):
+            peer.find_rows()
+        if request.kind in (Kind.FIND, Kind.EARLY):
             self._listener.listen(peer.header, peer.rank)
             return
         self._unanswered.append(peer)
-        slowest, flags = min(self._clocks), peer.request.flags
+        slowest = min(self._clocks)
         self._clocks -= Counter([peer.clock])
-        if Flag.STEP in flags:
+        if request.ends_step:
             peer.clock += 1
             self._unapplied.append(peer)
-        if Flag.FLUSH not in flags:
+        if not request.flushes:
             self._clocks[peer.clock] += 1
-        self._pushed += Flag.STEP in flags and Flag.FLUSH not in flags
+            self._pushed += request.ends_step
         if self._unapplied and (not self._synchronous or self._pushed == self._clocks.total()):
-            self._apply()
+            self._update()
         if self._clocks:
             limit = min(self._clocks) + self._bound
             # Others can have become ready only if the slowest has moved.
             waiting = [peer] if min(self._clocks) == slowest else self._unanswered
             ready = [
-                p
-                for p in waiting
-                if p.clock + p.request.ahead <= limit and Flag.FLUSH not in p.request.flags
+                p for p in waiting if p.clock + p.request.ahead <= limit and not p.request.flushes
             ]
         else:
+            self.flush()
             ready = list(self._unanswered)
             self._clocks, self._next_turn = Counter({0: len(self.peers)}), len(self.peers)
             for other in self.peers:
@@ -140,26 +159,23 @@ class Server:
         for other in ready:
             self._answer(other)
 
-    def _apply(self) -> None:
+    def _update(self) -> None:
         self.meter.enter("update")
         # In rank order, so that rounding does not depend on who came first.
         peers, self._unapplied = sorted(self._unapplied, key=lambda peer: peer.rank), []
-        first, self._pushed = peers[0], 0
-        version = first.versions.get(max([*first.pushed_pulls.values(), 0]), 0)
-        self.meter.applied(sum(peer.request.steps for peer in peers), self._updates - version)
-        self.order.extend(peer.rank for peer in peers)
-        self._updates += 1
+        self._pushed = 0
         self.update(peers)
         for peer in peers:  # an update need not look at all that came
             peer.await_request()
 
     def _answer(self, peer: Peer) -> None:
-        self.meter.enter("pull" if peer.request.flags & (Flag.TRAIN | Flag.STEP) else None)
+        request = peer.request
+        self.meter.enter("pull" if request.kind == Kind.PULL or request.ends_step else None)
         self._unanswered.remove(peer)
-        peer.versions[peer.request.pull] = self._updates
+        peer.versions[request.pull] = self._updates
         peer.reply(self._next_turn, self.changed_for(peer))
-        self._next_turn += Flag.TURN in peer.request.flags
-        if Flag.STOP in peer.request.flags:
+        self._next_turn += request.wants_turn
+        if request.kind == Kind.STOP:
             self._stops += 1
         else:
             self._listener.listen(peer.header, peer.rank)

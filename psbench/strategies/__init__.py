@@ -20,7 +20,8 @@ from psbench.strategies.geo import Geo
 from psbench.strategies.heter import Heter
 from psbench.strategies.hogwild import Hogwild
 from psbench.strategies.hybrid import Hybrid
-from psbench.strategies.parameter_server import AsynchronousServer, BoundedServer, SynchronousServer
+from psbench.strategies.ps_async import AsynchronousServer, BoundedServer
+from psbench.strategies.ps_sync import SynchronousServer
 from psbench.strategies.sharded import Sharded
 from psbench.strategies.single import Single
 

@@ -24,7 +24,7 @@ class Allreduce(Lockstep):
     def finish_pull(self, pull: Pull) -> Params:
         params = Params(self.store.dense_weights(), {}, {})
         for name in pull.keys:
-            dealt = self.routers[name].deal(pull)
+            dealt = self.routers[name].pulls[pull.id]
             values = self.store.readers[name, pull.id].read(dealt.keys, create=pull.train)
             params.rows[name], params.keys[name] = Rows(values, dealt.rows.inverse), dealt.keys
         return params

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
 from psbench.cluster.codecs import CODECS, Codec, compression
@@ -83,6 +84,16 @@ class TableNames(Option):
     type: Any = str | None
 
 
+class Stage(IntEnum):
+    """How far a pull has come. A strategy's `route`, `find` and `read` start these stages."""
+
+    OPENED = 0
+    ROUTED = 1  # its keys are distinct, and dealt to their owners
+    FOUND = 2  # the owners find or make its rows. No step can outdate that.
+    READ = 3  # the owners read the weights, and send them
+    ARRIVED = 4
+
+
 class Pull:
     """A request for the dense weights and some keys' rows.
 
@@ -90,13 +101,14 @@ class Pull:
     keys must not change.
     """
 
-    def __init__(
-        self, strategy: "Strategy", keys: Mapping[str, Array], train: bool, joins: bool = False
-    ) -> None:
-        self.keys, self.train, self.joins, self.open = keys, train, joins, True
+    def __init__(self, strategy: "Strategy", keys: Mapping[str, Array], train: bool) -> None:
+        self.keys, self.train, self.open, self.stage = keys, train, True, Stage.OPENED
+        self.joins = False  # whether it may take the dense weights of a pull that is being read
+        self.state: Any = None  # what the strategy keeps from one stage to the next
         self._strategy = strategy
         self._id: int | None = None
         self._params: Params | None = None
+        strategy.open_pulls.append(self)
 
     @property
     def id(self) -> int:
@@ -106,9 +118,21 @@ class Pull:
         """
         if self._id is None:
             tables = self.keys.keys() or {""}
-            taken = {other._id for other in self.others() if tables & (other.keys.keys() or {""})}
-            self._id = min(set(range(len(taken) + 1)) - taken)
+            taken = [other._id for other in self.others() if tables & (other.keys.keys() or {""})]
+            self._id = min(set(range(len(taken) + 1)) - set(taken)) if taken else 0
         return self._id
+
+    def advance(self, stage: Stage) -> "Pull":
+        """Start the stages up to this one. Reading finds the rows too, if that is still to do."""
+        if self.stage < stage:
+            if self.stage is Stage.OPENED:
+                self._strategy.route(self)
+            if stage is Stage.FOUND:
+                self._strategy.find(self)
+            elif stage is Stage.READ:
+                self._strategy.read(self)
+            self.stage = stage
+        return self
 
     def wait(self) -> Params:
         """The rows last while the pull is open, and the dense weights until the next wait or step.
@@ -116,23 +140,29 @@ class Pull:
         Under a synchronous strategy they include every step that ended before this call. Under
         others they may be as old as the pull.
         """
-        if not self.open:
-            raise ValueError("this pull is closed")
         if self._params is None:
-            self._id = self.id
-            self._strategy.workers.waiter.roll_call.answer()
-            self._params = self._strategy.finish_pull(self)
+            if not self.open:
+                raise ValueError("this pull is closed")
+            self._id, strategy = self.id, self._strategy
+            strategy.workers.waiter.roll_call.answer()
+            self._params = strategy.finish_pull(self.advance(Stage.READ))
+            self.stage = Stage.ARRIVED
+            if self.keys and strategy.ahead:  # the next step's pull works while this one computes
+                for pull in strategy.open_pulls:
+                    if pull.train and pull.keys and pull.stage < Stage.READ:
+                        pull.advance(strategy.ahead)
+                        break
         return self._params
 
     def close(self) -> None:
         if self.open:
-            if self._id is not None:  # its buffers must not be reused while rows arrive in them
-                self.wait()
-            self.open, self._params = False, None
+            if self._id is not None and Stage.ROUTED < self.stage < Stage.ARRIVED:
+                self.wait()  # its buffers must not be reused while they are being filled
+            self.open, self._params, self.state = False, None, None
             self._strategy.open_pulls.remove(self)
 
     def others(self) -> list["Pull"]:
-        """Those that are under way or in use."""
+        """Those that hold buffers."""
         return [p for p in self._strategy.open_pulls if p._id is not None and p is not self]
 
 
@@ -180,6 +210,11 @@ class Strategy(ABC):
         return options
 
     @classmethod
+    def pushes_per_update(cls, options: Mapping[str, Any]) -> int:
+        """Of an asynchronous strategy: an update is the mean of so many pushes."""
+        return 1
+
+    @classmethod
     def lead_bound(cls, options: Mapping[str, Any]) -> int | None:
         """By how many steps a worker may lead the slowest, if that is limited."""
         return 0 if cls.synchronous else None
@@ -205,6 +240,7 @@ class Strategy(ABC):
         self.backend, self.meter, self.options = job.backend, job.meter, dict(job.options)
         self.holding: Holding | None = None  # the tables or shards that this worker holds
         self.lookahead = 1  # how many steps' pulls it wants open at a time
+        self.ahead = Stage.OPENED  # how far a pull goes before anyone waits for it
         self.open_pulls: list[Pull] = []
         self.overlap = job.overlap
         self._sparse_tables = {table.name for table in job.tables if table.sparse}
@@ -215,15 +251,17 @@ class Strategy(ABC):
 
     def pull(self, keys: Mapping[str, Array], train: bool = True) -> Pull:
         """Ask for the dense weights and these rows. Unless `train`, a missing row reads as 0."""
-        self.open_pulls.append(pull := Pull(self, keys, train))
-        self.start_pull(pull)
-        return pull
+        return self._started(Pull(self, keys, train))
 
     def pull_dense(self, train: bool = True) -> Pull:
         """The dense weights for the next step, whose rows may have been asked for already."""
-        self.open_pulls.append(pull := Pull(self, {}, train, joins=train))
-        self.start_pull(pull)
-        return pull
+        pull = Pull(self, {}, train)
+        pull.joins = train
+        return self._started(pull)
+
+    def _started(self, pull: Pull) -> Pull:
+        # A strategy that stops short of reading would only delay the pull that is due first.
+        return pull.advance(Stage.READ) if self.ahead is Stage.READ else pull
 
     def push(self, grads: Mapping[str, Array], pull: Pull | None, samples: int) -> None:
         """Hand over mean gradients, each table at most once a step. Dense ones need no pull.
@@ -265,8 +303,14 @@ class Strategy(ABC):
         self._turns += 1
         return Turn(self._turns - 1, self.workers.rank, self.workers.size)
 
-    def start_pull(self, pull: Pull) -> None:  # noqa: B027 (optional)
-        """Do what can be done before anyone waits for it."""
+    def route(self, pull: Pull) -> None:  # noqa: B027 (optional)
+        """Make its keys distinct, and deal them to their owners."""
+
+    def find(self, pull: Pull) -> None:  # noqa: B027 (optional)
+        """Have its rows found or made, without waiting for that."""
+
+    def read(self, pull: Pull) -> None:  # noqa: B027 (optional)
+        """Ask for its weights, without waiting for them."""
 
     def finish_pull(self, pull: Pull) -> Params:
         """The weights, with the rows in buffers that belong to the pull's id."""
@@ -292,6 +336,9 @@ class Strategy(ABC):
     def flush(self) -> None:
         """Collective. Returns once every push is applied; workers may have made unequally many."""
         self._turns = 0
+        for pull in self.open_pulls:
+            if pull.stage is Stage.FOUND:  # rows may be renumbered now
+                pull.stage, pull.state = Stage.OPENED, None
 
     def pause(self) -> None:
         """Collective. Flushes, and lets the servers' `serve` return. A later pull resumes."""

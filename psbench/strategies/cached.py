@@ -2,7 +2,7 @@
 
 A cached row is fetched, and its sum pushed, at least once in every `cache_steps` steps. The
 sums travel with their keys, so the servers know nothing of the cache. A flush pushes all sums and
-empties it.
+empties it. This follows HET (Miao et al., VLDB 2022).
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from psbench.config import Option
-from psbench.ps import Flag
+from psbench.ps import Kind
 from psbench.strategies.base import Interval, Job, Pull, Strategy
 from psbench.strategies.downpour import Downpour
 from psbench.tables.cache import Lookup, RowCache
@@ -39,12 +39,13 @@ class Cached(Downpour):
         self._lookups: dict[tuple[str, int], Lookup] = {}  # by table and pull id
         self._last_step = Push({}, samples=0, lr_scale=1.0)  # that was not skipped
 
-    def keys_to_fetch(self, pull: Pull, ahead: int) -> Mapping[str, Array]:
-        keys = dict(pull.keys)
+    def route(self, pull: Pull) -> None:
+        self.meter.switch("pull")
+        keys, ahead = dict(pull.keys), len(self._unused(pull))
         for name in self._cached(pull):
             lookup = self._caches[name].look_up(keys[name], pull.id, ahead)
             self._lookups[name, pull.id], keys[name] = lookup, lookup.missed_keys
-        return keys
+        pull.state = self.client.route(pull.id, keys)
 
     def finish_pull(self, pull: Pull) -> Params:
         params = super().finish_pull(pull)
@@ -71,12 +72,12 @@ class Cached(Downpour):
         }
         super().commit(self._with(push, leaving))
 
-    def finish(self, flags: Flag) -> None:
+    def finish(self, kind: Kind) -> None:
         drained = {name: cache.drain() for name, cache in self._caches.items()}
         if any(len(keys) for keys, _ in drained.values()):
             self.send_unsent()
             self.unsent = self._with(self._last_step, drained)
-        super().finish(flags)
+        super().finish(kind)
 
     def _cached(self, pull: Pull) -> Iterable[str]:
         return self._caches.keys() & pull.keys.keys() if pull.train else ()

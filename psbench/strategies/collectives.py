@@ -174,8 +174,8 @@ class Router:
         by_owner = dict(zip(self._owners, self.pulls[pull].parts, strict=True))
         return [by_owner.get(rank, NOTHING) for rank in range(self._transport.size)]
 
-    def deal(self, pull: Pull) -> Dealt:
-        return self.pulls[pull.id].deal(pull.keys[self._name], len(self._owners))
+    def deal(self, pull: Pull) -> None:
+        self.pulls[pull.id].deal(pull.keys[self._name], len(self._owners))
 
     def ask(self, round_: Round) -> Array:
         """Send the pull's keys to their owners. Returns the keys that were sent here."""
@@ -240,8 +240,8 @@ class Router:
 def pull_from_owners(
     rounds: Rounds, routers: Mapping[str, Router], pull: Pull
 ) -> tuple[dict[str, Rows], dict[str, Array]]:
-    """The pull's rows, and their keys."""
-    dealt = {name: routers[name].deal(pull) for name in pull.keys}
+    """A routed pull's rows, and their keys."""
+    dealt = {name: routers[name].pulls[pull.id] for name in pull.keys}
     parts = {name: routers[name].parts(pull.id) for name in pull.keys}
     operation = Operation.PULL if pull.train else Operation.PEEK
     rounds.hold(operation, parts, dict.fromkeys(parts, pull.id))

@@ -1,17 +1,17 @@
 """Asynchronous servers, with dense traffic taken off the critical path.
 
+This is Downpour SGD (Dean et al., NeurIPS 2012), as Paddle runs it.
 Sparse rows are pulled and pushed at every step. Dense gradients are summed over several steps
-before they are pushed. Fresh dense weights come by a request that no step waits for, and are taken
-up between two steps.
+before they are pushed. Fresh dense weights are read a step ahead.
 """
 
 from typing import ClassVar
 
 from psbench.config import Option, listed
-from psbench.ps import Flag
+from psbench.ps import Kind
 from psbench.ps.client import Reply
 from psbench.strategies.base import Interval, Job, Pull, TableNames
-from psbench.strategies.parameter_server import AsynchronousServer, asynchronous_amounts
+from psbench.strategies.ps_async import AsynchronousServer, asynchronous_amounts
 from psbench.tables.spec import Params, Push
 from psbench.traffic import Amounts, Layout, Sizes
 
@@ -38,26 +38,20 @@ class Downpour(AsynchronousServer):
         self._summed: set[str] = set()
         self._latest = Push({}, samples=0, lr_scale=1.0)
         self._steps_summed = self._pushes = 0
-        self._between_steps = self._dense_is_due = False
-        self._background: Reply | None = None
+        self._dense_is_due = False
 
     def finish_pull(self, pull: Pull) -> Params:
         params = super().finish_pull(pull)
         if pull.train:
             for name in params.rows.keys() - self._pulled:
                 params.rows[name].values.fill(0)
-        if self._between_steps:  # so that weights never change under a running one
-            self._between_steps = False
-            if self._dense_is_due and not self._background:
-                due = self._sums.keys() & self._pulled
-                if self.unsent:  # the pull that takes it along will come from ahead
-                    self.stale |= due
-                else:
-                    self._background = self.client.request(Flag.TRAIN, dense=self.spares(due))
-                self._dense_is_due = False
-            if self._background and self.client.done(self._background):
-                self.take_up(self._background)
-                self._background = None
+        if self._dense_is_due:
+            due, self._dense_is_due = self._sums.keys() & self._pulled, False
+            if self.unsent:  # the pull that takes it along will come from ahead
+                self.stale |= due
+            else:
+                reply = Reply(dense=self.spares(due))
+                self.in_flight.append(self.client.request(Kind.PULL, None, reply))
         return params
 
     def commit(self, push: Push) -> None:
@@ -69,7 +63,7 @@ class Downpour(AsynchronousServer):
             else:
                 self._sums[name][:] = grads.pop(name)
                 self._summed.add(name)
-        self._latest, self._between_steps = push._replace(grads=grads), True
+        self._latest = push._replace(grads=grads)
         self._steps_summed += 1
         if self._steps_summed < self.options["merge_steps"]:
             self.send_later(self._latest)
@@ -78,13 +72,11 @@ class Downpour(AsynchronousServer):
         self._dense_is_due |= self._pushes % self.options["pull_every"] == 0
         self.send_later(self._with_sums(self._latest))
 
-    def finish(self, flags: Flag) -> None:
+    def finish(self, kind: Kind) -> None:
         if self._summed:
             self.unsent = self._with_sums(self.unsent or self._latest._replace(grads={}, steps=0))
-        super().finish(flags)
-        if self._background:
-            self.take_up(self.client.wait(self._background))
-        self._background, self._dense_is_due, self._steps_summed = None, False, 0
+        super().finish(kind)
+        self._dense_is_due, self._steps_summed = False, 0
 
     def _with_sums(self, push: Push) -> Push:
         sums = {name: self._sums[name] for name in self._summed}

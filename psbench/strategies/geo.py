@@ -6,14 +6,15 @@ Beside its weights w, a worker keeps a base b. With N workers and the servers' w
     receive:  w += W - b;  b = W
 
 It sends the rows that it touched since its last exchange, and receives those that anyone changed.
-Nobody waits for another worker. The model that is evaluated and saved is W.
+Nobody waits for another worker. The model that is evaluated and saved is W. This is Paddle's
+GEO-SGD, a form of local SGD (Stich, ICLR 2019).
 """
 
 from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar
 
-from psbench.ps import Flag
+from psbench.ps import Kind
 from psbench.ps.client import Reply
 from psbench.ps.peer import Peer
 from psbench.ps.server import Server
@@ -39,20 +40,21 @@ class ChangesServer(Server):
 
     def update(self, peers: Sequence[Peer]) -> None:
         [peer] = peers
+        self.count([push := peer.pushed()])
         # Each of the worker's steps was an update; the exchange has been counted as one.
         self.store.updates[0] += peer.request.steps
         self.meter.tally.updates += peer.request.steps - 1
-        for name, delta in peer.grads.items():
+        for name, delta in push.grads.items():
             if name in self.store.dense:
-                self.store.dense[name].weights += delta
+                self.store.dense[name].weights += delta.values
                 continue
-            self.store.sparse[name].add(peer.pushed_rows(name), delta)
+            self.store.sparse[name].add(delta.rows, delta.values)
             keys = peer.pushed_keys[name].copy()
             for unseen in self._unseen:
                 unseen[name].append(keys)
 
     def changed_for(self, peer: Peer) -> dict[str, Array]:
-        if Flag.TRADE not in peer.request.flags:
+        if peer.request.kind != Kind.TRADE:
             return {}
         changed = {}
         for name, parts in self._unseen[peer.rank].items():
@@ -100,14 +102,19 @@ class Geo(ParameterServer):
         self._turns_taken += 1
         return Turn((row * self._period + self._turns_taken - 1) * self.workers.size + column)
 
-    def start_pull(self, pull: Pull) -> None:
-        """Training reads the worker's own copy, as it is at the wait."""
+    def route(self, pull: Pull) -> None:
+        if not pull.train:  # training reads the worker's own copy
+            super().route(pull)
+
+    def read(self, pull: Pull) -> None:
+        if not pull.train:
+            super().read(pull)
 
     def finish_pull(self, pull: Pull) -> Params:
         if not pull.train:
             return super().finish_pull(pull)
         if not self._in_touch:
-            self._exchange(Flag(0))
+            self._exchange()
         params = self._own.pull(pull.keys, True, pull.id)
         for name, distinct in params.keys.items():
             self._pulled[name, pull.id] = distinct
@@ -125,13 +132,13 @@ class Geo(ParameterServer):
         self._steps += push.steps
         self._steps_since += 1
         if self._steps_since == self._period:
-            self._block, self._turns_taken = self._exchange(Flag.TURN).turn, 0
+            self._block, self._turns_taken = self._exchange(wants_turn=True).turn, 0
 
-    def finish(self, flags: Flag) -> None:
+    def finish(self, kind: Kind) -> None:
         if self._steps_since:
-            self._exchange(Flag(0))
-        super().finish(flags)
-        self._in_touch &= Flag.STOP not in flags  # during a pause, the servers' weights may be set
+            self._exchange()
+        super().finish(kind)
+        self._in_touch &= kind != Kind.STOP  # during a pause, the servers' weights may be set
         self._block, self._turns_taken = self.workers.rank, 0
 
     def withheld(self) -> dict[str, Contents]:
@@ -140,13 +147,13 @@ class Geo(ParameterServer):
             n: table._replace(weights=table.weights - base[n].weights) for n, table in own.items()
         }
 
-    def _exchange(self, flags: Flag) -> Reply:
+    def _exchange(self, wants_turn: bool = False) -> Reply:
         self.meter.switch("push")
         push = None
         if self._steps_since:
             pulls = dict.fromkeys(self._own.sparse, NO_PULL)
             push = Push(self._deltas(), samples=1, lr_scale=1.0, steps=self._steps, pulls=pulls)
-        reply, changed = self.client.trade(flags, push, self.dense)
+        reply, changed = self.client.trade(push, self.dense, wants_turn)
         self._noted.clear()
         self._steps, self._steps_since, self._in_touch = 0, 0, True
         self.meter.switch("update")

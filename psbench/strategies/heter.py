@@ -13,13 +13,13 @@ import numpy as np
 from psbench.cluster.hardware import SHARED_MEMORY
 from psbench.cluster.transport import Parts
 from psbench.strategies.base import Interval, Job, Pull
+from psbench.strategies.base import Stage as PullStage
 from psbench.strategies.collectives import NOTHING, Inbox, Operation, Round, counts_from
 from psbench.strategies.sharded import Sharded
 from psbench.tables.backend import Backend, Buffer, cpu_backend
 from psbench.tables.keys import Deduplicator, Merger, slices
 from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Params
 from psbench.tables.store import Reader
 from psbench.traffic import (
     HASH_BYTES,
@@ -57,27 +57,20 @@ class Heter(Sharded):
         }
         self._pass_inbox, self._pass_keys = Inbox(backend, "uint64"), Deduplicator(backend)
         self._no_keys = backend.xp.empty(0, np.uint64)
-        self._pulls: list[Pull] = []
-        self._in_pass: set[Pull] = set()
 
-    def start_pull(self, pull: Pull) -> None:
-        if pull.train and pull.keys:
-            self._pulls.append(pull)
-
-    def finish_pull(self, pull: Pull) -> Params:
-        if pull.train and pull.keys and pull not in self._in_pass:
-            self._pulls = [other for other in self._pulls if other.open]
-            tables = {name for other in self._pulls for name in other.keys}
+    def read(self, pull: Pull) -> None:
+        if pull.train and pull.keys and pull.stage < PullStage.FOUND:
+            pulls = [other for other in self.open_pulls if other.train]
+            tables = {name for other in pulls for name in other.keys}
             self.rounds.hold(Operation.PASS, dict.fromkeys(tables, [NOTHING] * self.workers.size))
-            self._in_pass = set(self._pulls)
-        return super().finish_pull(pull)
+            for other in pulls:
+                other.stage = max(other.stage, PullStage.FOUND)
 
     def flush(self) -> None:
         super().flush()
         self.meter.switch("update")
         for table in self._passes.values():
             table.write_back()
-        self._in_pass = set()
 
     def carry_out(self, round_: Round) -> None:
         if round_.operation != Operation.PASS:
@@ -87,14 +80,14 @@ class Heter(Sharded):
         for name in round_.traffic:
             # Nodes are replicas, so each needs the keys of all. A worker that did not ask for
             # this pass names its keys again, since it may still be using them.
-            wanted = [pull.keys[name] for pull in self._pulls if pull.open and name in pull.keys]
+            wanted = [p.keys[name] for p in self.open_pulls if p.train and name in p.keys]
             own = self.backend.xp.concatenate([self._no_keys, *wanted])
             outgoing, _ = self._for_every_node(name, own, None)
             keys, lane = self._pass_inbox.lane(outgoing, counts_from(self.transport, outgoing))
             self.transport.exchange(lane)
             self._passes[name].build(self._pass_keys.distinct(keys)[0])
 
-    def read(self, name: str, keys: Array, train: bool) -> Array:
+    def read_owned(self, name: str, keys: Array, train: bool) -> Array:
         return self._passes[name].read(keys) if train else self._passes[name].peek(keys)
 
     def apply(self, name: str, keys: Array, grads: Array, step: Step) -> None:

@@ -1,6 +1,7 @@
 """Sparse rows live on synchronous servers, and dense weights on every worker, allreduced.
 
 Each kind of parameter takes the path that suits it. Every step waits for the slowest worker.
+This is Parallax (Kim et al., EuroSys 2019).
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from psbench.ps.server import Server
 from psbench.strategies.base import Job, Pull
 from psbench.strategies.collectives import Round
 from psbench.strategies.lockstep import Lockstep
-from psbench.strategies.parameter_server import SynchronousServer
+from psbench.strategies.ps_sync import SynchronousServer
 from psbench.tables.optimizers import Step
 from psbench.tables.spec import Params, Push, TableSpec
 from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, dense_sum
@@ -35,10 +36,16 @@ class Hybrid(Lockstep):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._servers = SynchronousServer(_sparse_part(job))
-        self.lookahead = self._servers.lookahead
+        self.lookahead, self.ahead = self._servers.lookahead, self._servers.ahead
 
-    def start_pull(self, pull: Pull) -> None:
-        self._servers.start_pull(pull)
+    def route(self, pull: Pull) -> None:
+        self._servers.route(pull)
+
+    def find(self, pull: Pull) -> None:
+        self._servers.find(pull)
+
+    def read(self, pull: Pull) -> None:
+        self._servers.read(pull)
 
     def finish_pull(self, pull: Pull) -> Params:
         return self._servers.finish_pull(pull)._replace(dense=self.store.dense_weights())
@@ -69,10 +76,6 @@ class Hybrid(Lockstep):
     def pause(self) -> None:
         self.flush()
         self._servers.pause()
-
-    def close(self) -> None:
-        super().close()
-        self._servers.close()
 
     @staticmethod
     def amounts(sizes: Sizes, at: Layout) -> Amounts:

@@ -8,7 +8,7 @@ import numpy as np
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transport
-from psbench.strategies.base import Job, Strategy
+from psbench.strategies.base import Job, Pull, Strategy
 from psbench.strategies.collectives import NOTHING, Early, Operation, Round, Rounds, Router
 from psbench.tables.backend import Buffer
 from psbench.tables.dense import DenseTable
@@ -79,6 +79,10 @@ class Lockstep(Strategy):
     @abstractmethod
     def step_sparse(self, round_: Round, step: Step) -> None:
         """Update the sparse tables with all workers' gradients."""
+
+    def route(self, pull: Pull) -> None:
+        for name in pull.keys:
+            self.routers[name].deal(pull)
 
     def start_push(self, name: str, grads: Array, samples: int) -> None:
         assert self._early is not None

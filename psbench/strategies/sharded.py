@@ -65,7 +65,7 @@ class Sharded(Lockstep):
         self.meter.switch("pull")
         for name in round_.traffic:
             keys = self.routers[name].ask(round_)
-            read = partial(self.read, name, train=round_.operation == Operation.PULL)
+            read = partial(self.read_owned, name, train=round_.operation == Operation.PULL)
             if relay := self._relays.get(name):
                 relay.ask(keys)
                 self._relayed[name] = round_.traffic[name].pulls
@@ -90,7 +90,7 @@ class Sharded(Lockstep):
             self._relayed[name] = pulls
         return relay.reduce(grads, counts, round_.weights)
 
-    def read(self, name: str, keys: Array, train: bool) -> Array:
+    def read_owned(self, name: str, keys: Array, train: bool) -> Array:
         """The weights of keys that this worker owns."""
         return self.store.readers[name, NO_PULL].read(keys, create=train)
 

@@ -1,8 +1,11 @@
-"""One process holds everything. Nothing travels, and nobody waits."""
+"""One process holds everything. Nothing travels, and nobody waits.
+
+While a step computes, a spare thread finds the rows of the next.
+"""
 
 from psbench.cluster.topology import Cluster, RoleOptions, Roles
-from psbench.strategies.base import Job, Pull, Strategy
-from psbench.strategies.local import LocalPulls
+from psbench.strategies.base import Job, Pull, Stage, Strategy
+from psbench.tables.backend import Task
 from psbench.tables.spec import Params, Push
 from psbench.tables.store import Holding, Store
 
@@ -19,14 +22,23 @@ class Single(Strategy):
         super().__init__(job)
         self._store = Store.private(job.tables, job.backend)
         self._store.set_dense(job.initial)
-        self.holding, self._pulls = Holding(self._store), LocalPulls(job, self._store)
-        self.lookahead = self._pulls.lookahead
+        self.holding = Holding(self._store)
+        self._finding: Task | None = None
+        if job.team.threads > 1 and job.backend.on_host:
+            self.lookahead, self.ahead = 2, Stage.FOUND
 
-    def start_pull(self, pull: Pull) -> None:
-        self._pulls.start(pull)
+    def find(self, pull: Pull) -> None:
+        own_id = pull.id
+
+        def locate() -> None:
+            pull.state = self._store.locate(pull.keys, True, own_id)
+
+        self._finding = self.backend.aside(locate)
 
     def finish_pull(self, pull: Pull) -> Params:
-        return self._pulls.finish(pull)
+        self._await_finding()
+        read = pull.state or self._store.locate(pull.keys, pull.train, pull.id)
+        return read()
 
     def commit(self, push: Push) -> None:
         self.meter.switch("update")
@@ -35,5 +47,10 @@ class Single(Strategy):
         self.meter.applied(push.steps)
 
     def flush(self) -> None:
+        self._await_finding()
         super().flush()
-        self._pulls.forget()
+
+    def _await_finding(self) -> None:
+        finding, self._finding = self._finding, None
+        if finding:
+            finding()

@@ -58,6 +58,10 @@ class TrainerGroup(Strategy):
         self._rounds.hold(Operation.TURN)
         return Turn(self._update, self._transport.rank, self._transport.size)
 
+    def route(self, pull: Pull) -> None:
+        for name in pull.keys:
+            self._routers[name].deal(pull)
+
     def finish_pull(self, pull: Pull) -> Params:
         rows, keys = pull_from_owners(self._rounds, self._routers, pull)
         return Params(self._dense, rows, keys)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from psbench.strategies.base import Job, Pull, Strategy, Turn
+from psbench.strategies.base import Job, Pull, Stage, Strategy, Turn
 from psbench.tables.backend import Buffer
 from psbench.tables.optimizers import clip_factor, squares
 from psbench.tables.spec import Contents, Params, Push, Rows
@@ -18,13 +18,20 @@ class Wrapper(Strategy):
 
     def __init__(self, job: Job, inner: Strategy) -> None:
         super().__init__(job)
-        self.inner, self.holding, self.lookahead = inner, inner.holding, inner.lookahead
+        self.inner, self.holding, self.open_pulls = inner, inner.holding, inner.open_pulls
+        self.lookahead, self.ahead = inner.lookahead, inner.ahead
 
     def next_turn(self) -> Turn:
         return self.inner.next_turn()
 
-    def start_pull(self, pull: Pull) -> None:
-        self.inner.start_pull(pull)
+    def route(self, pull: Pull) -> None:
+        self.inner.route(pull)
+
+    def find(self, pull: Pull) -> None:
+        self.inner.find(pull)
+
+    def read(self, pull: Pull) -> None:
+        self.inner.read(pull)
 
     def finish_pull(self, pull: Pull) -> Params:
         return self.inner.finish_pull(pull)
@@ -54,14 +61,13 @@ class Wrapper(Strategy):
 class Fetching(Wrapper):
     """Gives several open pulls to a strategy that writes `fetch`, and so knows only its last."""
 
+    route, read = Strategy.route, Strategy.read  # `fetch` opens pulls of its own
+
     def __init__(self, job: Job, inner: Strategy) -> None:
         super().__init__(job, inner)
-        self.lookahead = 1
+        self.lookahead, self.ahead, self.open_pulls = 1, Stage.OPENED, []
         self._pulls: dict[tuple[str, int], Pull] = {}
         self._fetched: dict[str, int] = {}  # by table, the id of the pull that it fetched last
-
-    def start_pull(self, pull: Pull) -> None:
-        pass
 
     def finish_pull(self, pull: Pull) -> Params:
         dense, rows, keys = self.inner.fetch(pull.keys, pull.train)

@@ -12,7 +12,6 @@ from psbench.bench.checks import audit, check
 from psbench.bench.measure import measure
 from psbench.cluster.codecs import CODECS
 from psbench.errors import CannotRunError
-from psbench.ps import Flag
 from psbench.ps.server import Server
 from psbench.strategies import STRATEGIES
 from psbench.strategies.wrappers import TopK
@@ -185,7 +184,7 @@ class ReadsBeforeItApplies(Server):
         self.late = dense is not None and (dense.copy(), 1.0, Step(1))
 
     def changed_for(self, peer):
-        if self.late and Flag.FLUSH in peer.request.flags:
+        if self.late and peer.request.flushes:
             self.store.dense["dense"].update(*self.late)
             self.late = None
         return {}

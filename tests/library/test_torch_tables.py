@@ -46,9 +46,9 @@ def test_all_lookups_share_one_pull(cluster, declared):
     pulls, model = [], Fields()
 
     class Counting(STRATEGIES["ps-sync" if cluster.size > 1 else "single"]):
-        def start_pull(self, pull):
+        def route(self, pull):
             pulls.extend([pull] * bool(pull.keys))
-            super().start_pull(pull)
+            super().route(pull)
 
     def keys(ids):
         return {table: ids[:, n // 2] for n, table in enumerate(model.tables)}

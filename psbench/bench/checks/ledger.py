@@ -6,6 +6,7 @@ race, each writes only keys of its own, but all insert the same keys at once and
 """
 
 import hashlib
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 
@@ -76,16 +77,24 @@ def check_ledger(placement: Placement) -> str:
     script = Script(workers, placement.kind.racy, whole=not method)
     tables = script.tables("float32" if method else "float64")
     job = for_checking(placement, interval=4).job(tables, script.initial)
-    # So many workers' pushes make one mean.
-    sharers = workers if placement.kind.synchronous else team.trainer.size if team.trainer else 1
+    # So many workers' gradients make one push or update, and so many pushes make one update.
+    group = team.trainer.size if team.trainer else 1
+    sharers = workers if placement.kind.synchronous else group
+    buffered = placement.kind.pushes_per_update(job.options)
     withheld: list[dict[str, Contents]] = []
 
     def work(strategy: Strategy) -> list[str]:
+        groups = strategy.workers.allgather(group)
+        samples = math.lcm(*groups) // group if buffered > 1 else 1  # so that pushes weigh the same
         for step, (pull, grads) in enumerate(scripted_pulls(strategy, script)):
             _read(strategy, script.known(step), train=True)
-            take_step(strategy, pull, {name: sharers * grad for name, grad in grads.items()})
+            scaled = {name: sharers * buffered * grad for name, grad in grads.items()}
+            take_step(strategy, pull, scaled, samples)
+        if strategy.workers.rank < groups[0]:  # it fills the last update with pushes of nothing
+            for _ in range(-STEPS * len((team.leaders or team).roles.workers) % buffered):
+                take_step(strategy, _pull(strategy, script.keys[:1], True), {}, samples)
         strategy.flush()
-        withheld.extend(_gathered(strategy, 1 / sharers if method else 1))
+        withheld.extend(_gathered(strategy, 1 / (sharers * buffered) if method else 1))
         reading = _digest(_read(strategy, np.unique(script.keys), train=False))
         strategy.flush()
         return strategy.workers.allgather(reading)
@@ -100,7 +109,7 @@ def check_ledger(placement: Placement) -> str:
         for changes in withheld:
             add_withheld(actual, changes)
         for name, table in expected.items():
-            slack = _SHARING_SLACK if withheld else 0.0
+            slack = _SHARING_SLACK if withheld or buffered > 1 else 0.0
             if method:
                 pushed = start[name].weights - table.weights
                 slack += (_ROUNDINGS * CODECS[method].precision + _FLOAT32_SLACK) * pushed
@@ -110,6 +119,8 @@ def check_ledger(placement: Placement) -> str:
                     "weights are not the start minus all pushes"
                 )
     balance = "balances to within their rounding" if method else "is exact"
+    if buffered > 1 and not method:
+        balance = "balances"
     if withheld:
         balance = "balances with what workers still hold"
     pushes = f"{workers * STEPS} {method} pushes" if method else f"{workers * STEPS} pushes"
@@ -122,16 +133,19 @@ def scripted_pulls(strategy: Strategy, script: Script) -> Iterator[tuple[Pull, d
     return held_back(((_pull(strategy, keys, True), grads) for keys, grads in pushes), strategy)
 
 
-def take_step(strategy: Strategy, pull: Pull, grads: Mapping[str, Array]) -> dict[str, Array]:
+def take_step(
+    strategy: Strategy, pull: Pull, grads: Mapping[str, Array], samples: int = 1
+) -> dict[str, Array]:
     """With a sparse gradient for each occurrence of a key. Returns the weights that it read."""
     backend, params, read = strategy.backend, pull.wait(), _weights(strategy, pull)
     dtype = params.dense["dense"].dtype
     merged = {name: backend.to_device(grad.astype(dtype)) for name, grad in grads.items()}
-    for name, (values, inverse) in params.rows.items():
+    for name in params.rows.keys() & grads.keys():
+        values, inverse = params.rows[name]
         bags = merged[name].reshape(len(inverse), 1, values.shape[1])
         merged[name] = backend.xp.zeros(values.shape, dtype)
         backend.kernels.merge(bags, inverse, None, None, 1.0, merged[name])
-    strategy.push(merged, pull, samples=1)
+    strategy.push(merged, pull, samples)
     strategy.end_step()
     return read
 

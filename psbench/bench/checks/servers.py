@@ -1,6 +1,6 @@
 """What asynchronous servers must do while workers run freely, before any flush.
 
-Replay: each server's pushes, applied one by one in its order on the reference kernels, must give
+Replay: each server's updates, made from the same pushes in the same order on the reference kernels, must give
 its weights and optimizer state, and every pull must have read one of the states on the way.
 
 Lead: with one worker held back, the others reach the bound on staleness and never pass it. Each
@@ -11,10 +11,10 @@ Row age: a worker that keeps rows must read what the servers held fewer steps ag
 and its gradients must reach them as soon. Rows count steps here too.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from psbench.runtime.placement import Placement, Session, run_job
 from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.keys import dense_parts
 from psbench.tables.optimizers import Optimizer, OptimizerOptions
-from psbench.tables.spec import Contents, TableSpec
+from psbench.tables.spec import Contents, Push, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.hashing import mix, shard_of
 
@@ -33,7 +33,7 @@ _LARGEST_BOUND = 16  # a larger one is the same code, and only takes longer to r
 _ROW_BOUND = 4
 _PATIENCE_S = 10.0
 _TEMPTATION_S = 0.1  # time for a worker to pass the bound, if it can
-_close = partial(np.allclose, rtol=1e-9, atol=1e-12)
+_close = partial(np.isclose, rtol=1e-9, atol=1e-12)
 
 
 def check_replay(settings: OptimizerOptions, placement: Placement) -> str:
@@ -57,62 +57,87 @@ def check_replay(settings: OptimizerOptions, placement: Placement) -> str:
     orders = placement.cluster.everyone.allgather(order)
     if not (placement.is_first_worker and reads):
         return ""
-    if kind.fetch is not Strategy.fetch:
-        reads = {}  # its own `fetch` may mix rows of many ages
+    # A strategy's own `fetch` may mix rows of many ages.
     ahead = session.strategy.lookahead - 1 if session.strategy else 0
+    ages = {
+        name: None
+        if kind.fetch is not Strategy.fetch or (name == "dense" and kind.delays_dense)
+        else ahead
+        for name in reads
+    }
     for shard, server in enumerate(team.roles.servers):
-        if sorted(orders[server]) != sorted([*range(len(team.roles.workers))] * STEPS):
-            return "it regroups its pushes, so they were not replayed"
-        _replay(job, script, shard, orders[server], actual, reads, kind.delays_dense, ahead)
-    compared = "weights, state and every read" if reads else "weights and state"
-    return f"{compared} equal a replay in each server's order"
+        pushes = list(chain.from_iterable(orders[server]))
+        steps = sorted(worker for worker, count in pushes for _ in range(count))
+        if steps != sorted([*range(len(team.roles.workers))] * STEPS) or not all(
+            n for _, n in pushes
+        ):
+            raise Mismatch(
+                f"replay, all tables: the pushes on server {shard} do not stand for each worker's "
+                f"{STEPS} steps, once each"
+            )
+        _replay(job, script, shard, orders[server], actual, reads, ages)
+    return "weights, state and every read equal a replay in each server's order"
 
 
 def _replay(
     job: Job,
     script: Script,
     shard: int,
-    order: list[int],
+    order: list[list[tuple[int, int]]],
     actual: dict[str, Contents],
     reads: dict[str, list[Array]],
-    delays_dense: bool,
-    ahead: int,
+    ages: dict[str, int | None],
 ) -> None:
+    """A read must include its worker's pushes, but for the last `age`. Without one, each of its
+    rows may be from any moment."""
     store, shards = untrained(job, script), len(job.team.roles.servers)
     history = [store.contents()]
 
-    def matches(
-        name: str, keys: Array, rows: Array, part: str, tables: dict[str, Contents]
-    ) -> bool:
-        """Whether those of these rows that this server holds are as in `tables`."""
+    def equal(name: str, keys: Array, rows: Array, part: str, tables: dict[str, Contents]) -> Array:
+        """For each of these rows that this server holds, whether it is as in `tables`."""
         own = shard_of(mix(keys), np.uint64(shards)) == shard
         if name == "dense":
             own = dense_parts(store.dense[name].spec, shards)[shard]
         places = np.searchsorted(tables[name].keys, keys[own])
-        return _close(rows[own], getattr(tables[name], part)[places])
+        return _close(rows[own], getattr(tables[name], part)[places]).all(axis=1)
 
-    # By worker. A read includes its own pushes, but for those of the steps that it is ahead of.
-    steps, own_states = Counter[int](), {worker: [0] * (1 + ahead) for worker in order}
-    for worker in order:
-        keys, grads = script.push(worker, steps[worker])
-        for name, by_worker in reads.items():
+    def require_sound_reads(worker: int, step: int, keys: Array) -> None:
+        for name, age in ages.items():
             wanted = history[0][name].keys if name == "dense" else keys
-            read = partial(matches, name, wanted, by_worker[worker][steps[worker]], "weights")
-            first = 0 if name == "dense" and delays_dense else own_states[worker][-1 - ahead]
-            if not any(map(read, history[first:])):
+            first = 0 if age is None else ([0] * (1 + age) + own_states[worker])[-1 - age]
+            read = partial(equal, name, wanted, reads[name][worker][step], "weights")
+            by_state = np.array([read(tables) for tables in history[first:]])
+            mixes = age is None and name != "dense"
+            if not (by_state.any(axis=0).all() if mixes else by_state.all(axis=1).any()):
                 raise Mismatch(f"replay, table {name!r}: a pull read weights that it should not")
-        for name, (values, inverse) in store.pull(
-            dict.fromkeys(store.sparse, keys), True
-        ).rows.items():
-            grads[name], by_occurrence = np.zeros_like(values), grads[name]
-            np.add.at(grads[name], inverse, by_occurrence)
-        store.update(grads, store.next_step(samples=1, lr_scale=1.0))
-        steps[worker] += 1
-        own_states[worker].append(len(history))
+
+    # By worker: its steps so far, and the state that each of its pushes left the server in.
+    steps, own_states = Counter[int](), defaultdict[int, list[int]](list)
+    for update in order:
+        pushes = []
+        for place, (worker, count) in enumerate(update, start=1):
+            own = [script.push(worker, steps[worker] + step) for step in range(count)]
+            for step, (keys, _) in enumerate(own, start=steps[worker]):
+                require_sound_reads(worker, step, keys)
+            pushes.append(_summed(own))
+            steps[worker] += count
+            own_states[worker].append(len(history) - (place < len(update)))
+        store.apply_mean(pushes)
         history.append(store.contents())
     for (name, table), part in product(actual.items(), ("weights", "state")):
-        if not matches(name, table.keys, getattr(table, part), part, history[-1]):
+        if not equal(name, table.keys, getattr(table, part), part, history[-1]).all():
             raise Mismatch(f"replay, table {name!r}: server {shard} ended with other {part}")
+
+
+def _summed(steps: list[tuple[Array, dict[str, Array]]]) -> tuple[Push, dict[str, Array]]:
+    """One push for these steps of the script, and the keys of its rows."""
+    keys, inverse = np.unique(np.concatenate([keys for keys, _ in steps]), return_inverse=True)
+    grads = {"dense": np.sum([own["dense"] for _, own in steps], axis=0)}
+    for name in steps[0][1].keys() - grads.keys():
+        by_occurrence = np.concatenate([own[name] for _, own in steps])
+        grads[name] = np.zeros((len(keys), by_occurrence.shape[1]))
+        np.add.at(grads[name], inverse, by_occurrence)
+    return Push(grads, samples=1, lr_scale=1.0), dict.fromkeys(grads, keys)
 
 
 def check_lead(placement: Placement) -> str:

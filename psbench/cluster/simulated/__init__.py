@@ -104,9 +104,6 @@ class _Group(Group):
     def allows_threads(self) -> bool:
         return True
 
-    def progress(self) -> None:
-        """Simulated messages move by themselves."""
-
     def allgather(self, value: Any) -> list[Any]:
         """Decoded once for all ranks, which would otherwise cost their number squared."""
 
