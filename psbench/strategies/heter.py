@@ -58,7 +58,11 @@ class Heter(Sharded):
         self._pass_inbox, self._pass_keys = Inbox(backend, "uint64"), Deduplicator(backend)
         self._no_keys = backend.xp.empty(0, np.uint64)
 
+    def route(self, pull: Pull) -> None:
+        """Put off until it is read, so that a pass's pulls need not all have buffers."""
+
     def read(self, pull: Pull) -> None:
+        super().route(pull)
         if pull.train and pull.keys and pull.stage < PullStage.FOUND:
             pulls = [other for other in self.open_pulls if other.train]
             tables = {name for other in pulls for name in other.keys}

@@ -1,6 +1,6 @@
 """What asynchronous servers must do while workers run freely, before any flush.
 
-Replay: each server's updates, made from the same pushes in the same order on the reference kernels, must give
+Replay: each server's updates, made again from the same pushes on the reference kernels, must give
 its weights and optimizer state, and every pull must have read one of the states on the way.
 
 Lead: with one worker held back, the others reach the bound on staleness and never pass it. Each
@@ -99,7 +99,7 @@ def _replay(
         if name == "dense":
             own = dense_parts(store.dense[name].spec, shards)[shard]
         places = np.searchsorted(tables[name].keys, keys[own])
-        return _close(rows[own], getattr(tables[name], part)[places]).all(axis=1)
+        return np.all(_close(rows[own], getattr(tables[name], part)[places]), axis=1)
 
     def require_sound_reads(worker: int, step: int, keys: Array) -> None:
         for name, age in ages.items():
@@ -108,7 +108,7 @@ def _replay(
             read = partial(equal, name, wanted, reads[name][worker][step], "weights")
             by_state = np.array([read(tables) for tables in history[first:]])
             mixes = age is None and name != "dense"
-            if not (by_state.any(axis=0).all() if mixes else by_state.all(axis=1).any()):
+            if not (by_state.any(axis=0).all() if mixes else any(map(np.all, by_state))):
                 raise Mismatch(f"replay, table {name!r}: a pull read weights that it should not")
 
     # By worker: its steps so far, and the state that each of its pushes left the server in.
