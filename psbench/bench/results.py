@@ -71,7 +71,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None, metric:
     if placement is None:
         return found
     roles = placement.team.roles
-    lr, sparse_lr = learning_rates(entry.settings(settings), placement.global_batch)
+    lr, sparse_lr = learning_rates(entry.settings(settings), placement.update_batch)
     found = replace(
         found,
         workers=len(roles.workers),
@@ -81,7 +81,7 @@ def result_of(entry: Entry, settings: RunSettings, target: float | None, metric:
         crosses_nodes=placement.kind.crosses_nodes,
         lr=lr,
         sparse_lr=sparse_lr,
-        global_batch=placement.global_batch,
+        global_batch=placement.update_batch,
         options={name: _plain(own) for name, own in placement.options.items()},
     )
     if not runs:

@@ -117,7 +117,7 @@ def _best_pilot(plan: RunPlan, entry: Entry) -> tuple[float, Measurement]:
     placement = entry.placement
     assert placement is not None
     stops = evaluation_stops(plan, [placement])
-    lr, sparse_lr = learning_rates(plan.settings, placement.global_batch)
+    lr, sparse_lr = learning_rates(plan.settings, placement.update_batch)
 
     def pilot(factor: float) -> Measurement:
         own = plan if factor == 1 else plan.but(lr=factor * lr, sparse_lr=factor * sparse_lr)

@@ -193,7 +193,7 @@ class _Search:
         run = measure(plan, placement, model, stops, REHEARSAL, until=until)
         reached = None if run.diverged else crossing(run.curve, goal, metric)
         scores = [None if run.diverged else point.score for point in run.curve[1:]]
-        lr, sparse_lr = learning_rates(plan.settings, placement.global_batch)
+        lr, sparse_lr = learning_rates(plan.settings, placement.update_batch)
         trial = Trial(
             lr=lr,
             sparse_lr=sparse_lr,
@@ -216,7 +216,7 @@ class _Search:
         plan = self._plan.but(**changes)
         placement = plan.place(self.entry.name, self.entry.kind)
         if "lr" in setting:  # the usual rates grow with the samples in an update
-            lr, sparse_lr = learning_rates(usual, placement.global_batch)
+            lr, sparse_lr = learning_rates(usual, placement.update_batch)
             changes |= {"lr": setting["lr"] * lr, "sparse_lr": setting["lr"] * sparse_lr}
             plan = plan.but(**changes)
         if "servers" in changes:

@@ -42,7 +42,12 @@ class Placement:
     backend: Backend  # this rank's, in its role
     devices: Devices
     batch_size: int  # per worker, at most
-    global_batch: int
+    global_batch: int  # of a turn: all workers' batches, or else one worker's or trainer's
+
+    @property
+    def update_batch(self) -> int:
+        """The samples in an update."""
+        return self.global_batch * self.kind.pushes_per_update(self.options)
 
     @property
     def is_first_worker(self) -> bool:
@@ -111,14 +116,16 @@ def place(
     sharers = min(roles.ranks_per_trainer, max(map(len, team.worker_nodes)))
     if kind.synchronous:
         sharers = len(roles.workers)
-    global_batch = settings.global_batch or sharers * (settings.batch_size or 0)
+    options = kind.options_for(settings.options_of(kind), len((team.leaders or team).roles.workers))
+    global_batch = math.ceil((settings.global_batch or 0) / kind.pushes_per_update(options))
+    global_batch = global_batch or sharers * (settings.batch_size or 0)
     on_cpu = not kind.runs_on_gpus or (
         cluster.rank in roles.servers and settings.server_device == "cpu"
     )
     return Placement(
         name=name,
         kind=kind,
-        options=kind.options_for(settings.options_of(kind), len(roles.workers)),
+        options=options,
         compress=settings.compress,
         seed=settings.seed,
         cluster=cluster,

@@ -84,7 +84,7 @@ class Plan(Generic[AnySettings]):
         settings, placement = self.settings, replace(placement, seed=seed)
         own_lr, asked = self.task._lr, settings.lr
         more |= model.arrange(placement, asked / own_lr if own_lr and asked is not None else 1.0)
-        lr, sparse_lr = learning_rates(settings, placement.global_batch)
+        lr, sparse_lr = learning_rates(settings, placement.update_batch)
         dense = Optimizer(name=settings.optimizer, lr=lr, l1=settings.l1, l2=settings.l2)
         sparse = replace(dense, name=settings.sparse_optimizer or dense.name, lr=sparse_lr)
         ctr = settings.ctr_rule(sparse_lr)
