@@ -21,6 +21,7 @@ from psbench.strategies.heter import Heter
 from psbench.strategies.hogwild import Hogwild
 from psbench.strategies.hybrid import Hybrid
 from psbench.strategies.ps_async import AsynchronousServer, BoundedServer
+from psbench.strategies.ps_buffered import Buffered
 from psbench.strategies.ps_sync import SynchronousServer
 from psbench.strategies.sharded import Sharded
 from psbench.strategies.single import Single
@@ -74,6 +75,7 @@ STRATEGIES = Registry(
         "hybrid": Hybrid,
         "heter": Heter,
         "ps-cached": Cached,
+        "ps-buffered": Buffered,
     }
 )
 

@@ -150,9 +150,9 @@ def test_a_fault_that_sgd_hides_fails_an_asynchronous_check(cluster, backend, mo
     """Adam's correction for the step's number is never in the ledger."""
     apply = Optimizer.apply
 
-    def always_first(self, kernels, rows, numbers, grads, scale, step):
-        step = step if kernels is reference else step._replace(number=1)
-        apply(self, kernels, rows, numbers, grads, scale, step)
+    def always_first(self, backend, rows, numbers, grads, scale, step):
+        step = step if backend.kernels is reference else step._replace(number=1)
+        apply(self, backend, rows, numbers, grads, scale, step)
 
     plan = small_plan(cluster, backend, optimizer="adam")
     placement = placed_or_skip(plan, STRATEGIES[name])
@@ -188,6 +188,30 @@ class ReadsBeforeItApplies(Server):
             self.store.dense["dense"].update(*self.late)
             self.late = None
         return {}
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_push_that_stands_for_no_step_fails_the_replay(cluster, backend):
+    class Padding(STRATEGIES["ps-async"]):
+        def commit(self, push):
+            super().commit(push)
+            super().commit(push._replace(grads={}, steps=0))
+
+    plan = small_plan(cluster, backend)
+    assert "do not stand for" in check(plan, placed_or_skip(plan, Padding)).detail
+
+
+@pytest.mark.mpi(min_size=3)
+def test_a_strategy_with_fetch_has_its_reads_checked(cluster, backend):
+    class Misreading(STRATEGIES["ps-async"]):
+        def fetch(self, keys, train):
+            params = super().fetch(keys, train)
+            if train and self.workers.rank and "wide" in keys:
+                params.rows["wide"].values[0] += 1
+            return params
+
+    plan = small_plan(cluster, backend)
+    assert "a pull read weights" in check(plan, placed_or_skip(plan, Misreading)).detail
 
 
 @pytest.mark.mpi(min_size=3)

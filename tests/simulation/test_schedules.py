@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -21,13 +22,25 @@ CHECK_EVERY = int(os.environ.get("CHECK_EVERY", "10"))
 SHAPES = [(1, 2), (1, 3), (3, 1), (2, 2), (1, 5), (2, 3), (4, 2)]  # nodes, and ranks on each
 
 
+def pushing_early(kind):
+    class Early(kind):
+        def __init__(self, job):
+            super().__init__(replace(job, overlap=True))
+
+    return Early
+
+
 def trained(backend, kind, seed, checks=False):
-    """Its measurement and its verdict, on ranks and uneven data that the seed chooses too."""
+    """Its measurement and its verdict, with ranks, options and uneven data chosen by the seed."""
     rng = random.Random(seed)
     shapes = [shape for shape in SHAPES if kind.crosses_nodes or shape[0] == 1]
     nodes, per_node = rng.choices(shapes, [1 / (a * b) ** 2 for a, b in shapes])[0]
     samples, servers = rng.randint(1, 40 * nodes * per_node), rng.randint(1, nodes * per_node // 2)
     options = {"samples": samples, "servers": servers, "staleness": rng.randint(0, 2)}
+    options |= {"pull_ahead": rng.randint(0, 3), "buffer_pushes": rng.randint(1, 4)}
+    options |= {"compress": rng.choice([None, None, "fp16", "topk:0.3"])}
+    options |= {"ranks_per_trainer": rng.choice([1, 1, 2])}
+    kind = pushing_early(kind) if rng.random() < 0.3 else kind
     rows = random_rows(rng.randint(1, 99), seed)
 
     def work(cluster):

@@ -44,6 +44,7 @@ def test_pulls_may_be_opened_awaited_and_pushed_in_any_order(cluster, backend, n
     """Each worker has keys of its own, and pushes each row's key as its gradient."""
     kind = with_fetch(STRATEGIES[name]) if way == "fetch" else STRATEGIES[name]
     settings = {"ranks_per_trainer": 2 if way == "trainers" else 1, "geo_steps": 3}
+    settings["buffer_pushes"] = 1  # so that each push counts whole
     job = bare_job(cluster, backend, name, TABLES, {"dense": np.zeros(3)}, **settings)
     workers = len(job.team.roles.workers)
     sharers = workers if kind.synchronous else job.team.trainer.size if job.team.trainer else 1

@@ -77,6 +77,25 @@ def test_downpour_sees_dense_weights_change_only_after_so_many_pushes(cluster, b
         assert (seen[:6], seen[7:12], seen[13:]) == ([0] * 6, [6] * 5, [12] * 5)
 
 
+@pytest.mark.mpi(min_size=2)
+def test_a_buffer_makes_one_update_of_any_pushes_weighted_by_samples(cluster, backend):
+    """One worker supplies them all, and the flush applies the rest."""
+    tables = [TableSpec(name="dense", sparse=False, width=1)]
+    options = {"buffer_pushes": 3, "pull_ahead": 0}
+    job = bare_job(cluster, backend, "ps-buffered", tables, {"dense": np.zeros(1)}, **options)
+
+    def work(strategy):
+        seen = []
+        for grad, samples in [(4, 1), (8, 2), (0, 1), (7, 5)] * (strategy.workers.rank == 0):
+            params = step(strategy, {}, {"dense": np.float32([grad])}, samples)
+            seen.append(-float(params.dense["dense"][0]))
+        strategy.flush()
+        return [*seen, -float(strategy.pull({}, train=False).wait().dense["dense"][0])]
+
+    seen, _ = run_job(STRATEGIES["ps-buffered"], job, work)
+    assert cluster.rank or seen == [0, 0, 0, 5, 12]
+
+
 @pytest.mark.mpi(min_size=3)
 def test_geo_follows_its_worked_example(cluster, backend):
     tables = [
