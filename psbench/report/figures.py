@@ -38,6 +38,7 @@ _COLOURS = {
     "hybrid": "#92400e",
     "heter": "#1e3a8a",
     "ps-cached": "#c026d3",
+    "ps-buffered": "#ea580c",
 }
 _OTHER_COLOURS = ("#0f766e", "#a21caf", "#a16207", "#4338ca", "#9f1239")
 _PHASE_COLOURS = ("#1e3a8a", "#3b82f6", "#93c5fd", "#5eead4", "#f59e0b")

@@ -17,7 +17,7 @@ FIRST_CAPACITY = 16  # so small that any warm-up grows the index, and compiles t
 MAX_LOAD = 0.75
 # The host must wait for a GPU to learn a table's size. So it makes room for this many more lookups
 # of nothing but new keys, as far as this share of the free memory allows.
-_LOOKUPS_AHEAD, _SHARE_AHEAD = 24, 1 / 32
+_LOOKUPS_AHEAD, _SHARE_AHEAD = 24, 1 / 16
 
 
 def capacity_for(rows: int) -> int:

@@ -1,11 +1,9 @@
 """The kernels for GPUs, in Numba CUDA on CuPy arrays. `reference` says what each one computes.
 
-This code has not run on a GPU. It compiles for sm_80 and sm_90, and passes the kernel tests in
-Numba's simulator, which runs one block at a time and so shows no race between blocks.
-
 Kernels are queued on CuPy's current stream, and none waits for the device. Sums made with
 atomics (`merge`, `interact`, `deepfm`, `rowwise_adagrad` on wide rows) may differ in their last
-bits from run to run. `device` has all else that a program needs from a GPU.
+bits from run to run. `graphs` replays many launches as one, and `device` has all else that a
+program needs from a GPU.
 """
 
 from psbench_kernels.cuda import deepfm as deepfm
