@@ -22,6 +22,8 @@ SECONDS = {"us": 1e-6, "ms": 1e-3}
 LONG_SECONDS = {"s": 1, "min": 60, "d": 86_400, "m": 60, "h": 3600}
 BYTES = {"mib": 2**20, "gib": 2**30, "tib": 2**40, "tb": 1e12, "mb": 1e6, "gb": 1e9}
 _OLD_KEYS = {"target_auc": "target"}  # that config files may still have
+_TRUTHS = {"true": True, "on": True, "false": False, "off": False}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false"}
 _ENDLESS = 1e9  # JSON has no infinity
 
 
@@ -109,6 +111,14 @@ def listed(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
+def value_of(kind: Any, text: str, given: str) -> Any:
+    """An option's value from its text. `given` says where that was, to start an error with."""
+    try:
+        return _TRUTHS[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        raise InputError(f"{given}, but it must be {_KINDS.get(kind, 'another value')}.") from None
+
+
 def whole_number(what: str, text: str, least: int, most: int) -> int:
     if not re.fullmatch("[0-9]{1,9}", text) or not least <= int(text) <= most:
         raise InputError(f"{what} has {text!r}. Give whole numbers from {least} to {most}.")
@@ -147,15 +157,10 @@ def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
         name = choose(f"setting in {path}:", _OLD_KEYS.get(spelled, spelled), kinds)
         if name in settings:
             raise InputError(f"{path} sets {name} twice. Remove one.")
-        is_switch = kinds[name] is bool
-        if is_switch and not isinstance(value, bool):
+        if kinds[name] is bool and not isinstance(value, bool):
             raise InputError(f"{path} sets {key} to {value!r}, but it must be true or false.")
         if isinstance(value, bool) and {"on", "off"} <= set(known[name].choices):
             value = "on" if value else "off"
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        try:
-            settings[name] = value if is_switch else kinds[name](text)
-        except ValueError:
-            needed = "a whole number" if kinds[name] is int else "a number"
-            raise InputError(f"{path} sets {key} to {text}, but it must be {needed}.") from None
+        settings[name] = value_of(kinds[name], text, f"{path} sets {key} to {text}")
     return settings

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
+import msgspec
+
 from psbench.bench import RunPlan
 from psbench.bench.measure import Measurement, warmed_up
 from psbench.bench.results import Entry, repeat_of
@@ -10,7 +12,7 @@ from psbench.cluster.hardware import MOST_RANKS, Hardware
 from psbench.cluster.simulated import simulate
 from psbench.cluster.topology import Cluster
 from psbench.errors import PsbenchError
-from psbench.record import Point, Repeat
+from psbench.record import Repeat
 from psbench.runtime.plan import make_plan
 from psbench.strategies import STRATEGIES
 
@@ -39,8 +41,7 @@ def add_core_each(
             if isinstance(outcome, str):
                 entry.unsimulated = outcome
             else:
-                curve = [Point(**point) for point in outcome["curve"]]
-                entry.core_each = Repeat(**outcome | {"curve": curve})
+                entry.core_each = msgspec.convert(outcome, Repeat)
 
 
 def _simulated(

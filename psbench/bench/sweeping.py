@@ -17,7 +17,7 @@ from psbench.bench.recording import network_label
 from psbench.cluster.hardware import KEYS, hardware_of, number_or_text, with_keys
 from psbench.cluster.simulated import simulate
 from psbench.cluster.topology import Cluster
-from psbench.config import choose, flag, listed
+from psbench.config import choose, flag, listed, value_of
 from psbench.data.source import Progress, quiet, time_left
 from psbench.errors import InputError
 from psbench.files import require_writable
@@ -28,7 +28,6 @@ from psbench.runtime.settings import overlay
 Values = dict[str, Any]  # of settings, by name
 _OPTIONS = RunSettings.declared()
 _MOST_POINTS = 10_000
-_TRUTHS = {"true": True, "on": True, "false": False, "off": False}
 
 
 class _Point(NamedTuple):
@@ -77,11 +76,7 @@ def _value(name: str, kind: Any, text: str) -> Any:
         return None
     if name == "strategies":
         return text.replace("+", ",")
-    try:
-        return _TRUTHS[text] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        needed = {int: "a whole number", float: "a number", bool: "true or false"}[kind]
-        raise InputError(f"--over gives {name} {text!r}, but it must be {needed}.") from None
+    return value_of(kind, text, f"--over gives {name} {text!r}")
 
 
 def sweep(

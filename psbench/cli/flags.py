@@ -45,12 +45,14 @@ def _annotation(name: str, declared: Option) -> Any:
     return Annotated[declared.type or declared.kind, shown]
 
 
-def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Callable[..., None]]:
-    """The command gets those of these options that a flag or the config file gave."""
+def parameter(name: str, kind: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=default)
 
-    def parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
-        kind = inspect.Parameter.KEYWORD_ONLY
-        return inspect.Parameter(name, kind, annotation=annotation, default=default)
+
+def with_flags(
+    options: Mapping[str, Option], *more: inspect.Parameter
+) -> Callable[[Command], Callable[..., None]]:
+    """The command gets those of these options, and of `more`, that the user gave."""
 
     def decorated(command: Command) -> Callable[..., None]:
         def parsed(context: typer.Context, config: Path | None, **values: Any) -> None:
@@ -58,7 +60,7 @@ def with_flags(options: Mapping[str, Option]) -> Callable[[Command], Callable[..
             given = {n: values[n] for n, s in sources.items() if s and s.name == "COMMANDLINE"}
             command(overlay(read_config(config, options) if config else {}, given))
 
-        parameters = [parameter("context", typer.Context, inspect.Parameter.empty)]
+        parameters = [parameter("context", typer.Context), *more]
         for name, declared in options.items():
             parameters.append(parameter(name, _annotation(name, declared), declared.default))
         parameters.append(parameter("config", Annotated[Path | None, _CONFIG], None))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from psbench.cli.flags import taken
+from psbench.cli.flags import flags_of, parameter, taken, with_flags
 from psbench.data.source import Bar, DataOptions, FileOptions, Source
 from psbench.errors import InputError
 from psbench.record import Record
@@ -15,38 +15,25 @@ from psbench.report.study import Study, changes, differences
 _Records = Annotated[
     list[Path], typer.Argument(metavar="RECORD...", help="Records, or folders of them.")
 ]
+_Path = Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a pattern.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _as_in_run(name: str, metavar: str, **limits: Any) -> Any:
-    return typer.Option(metavar=metavar, help=DataOptions.declared()[name].help, **limits)
-
-
-def data(
-    context: typer.Context,
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a pattern.")],
-    format: Annotated[str | None, _as_in_run("format", "NAME")] = None,
-    label: Annotated[str | None, _as_in_run("label", "NAME|NUMBER")] = None,
-    label_kind: Annotated[str | None, _as_in_run("label_kind", "binary|number|classes")] = None,
-    dense: Annotated[str | None, _as_in_run("dense", "COLUMNS")] = None,
-    categorical: Annotated[str | None, _as_in_run("categorical", "COLUMNS")] = None,
-    ignore: Annotated[str | None, _as_in_run("ignore", "COLUMNS")] = None,
-    slots: Annotated[str | None, _as_in_run("slots", "SCHEMA")] = None,
-    split: Annotated[str | None, _as_in_run("split", "COLUMNS")] = None,
-    share: Annotated[str | None, _as_in_run("share", "A+B")] = None,
-    key_version: Annotated[int | None, _as_in_run("key_version", "1|2")] = None,
-    max_rows: Annotated[int | None, _as_in_run("max_rows", "N", min=1)] = None,
-    cache_dir: Annotated[str | None, _as_in_run("cache_dir", "DIR")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+@with_flags(
+    flags_of(FileOptions) | {"cache_dir": DataOptions.declared()["cache_dir"]},
+    parameter("path", _Path),
+    parameter("as_json", _Json, False),
+)
+def data(given: dict[str, Any]) -> None:
     """Show how data is read: its rows, its label and the role of each column."""
     # Imported here, so that --help starts without Numba.
     from psbench.data.conversion import converted
     from psbench.report.data import print_summary, summarise
 
-    source = Source.at(path, taken(FileOptions, dict(context.params)), Bar())
-    with converted(source, cache_dir) as (table, rows):
+    source = Source.at(given["path"], taken(FileOptions, given), Bar())
+    with converted(source, given.get("cache_dir")) as (table, rows):
         summary = summarise(source, table, rows)
-    if as_json:
+    if given.get("as_json"):
         print(json.dumps(summary, indent=2))
     else:
         print_summary(summary)

@@ -9,7 +9,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Any, Self
 
 from psbench.cluster.codecs import compression
-from psbench.config import Option, Options, choose, option
+from psbench.config import Option, Options, choose, option, value_of
 from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.strategies.allreduce import Allreduce
@@ -172,14 +172,6 @@ def pairs_in(text: str) -> dict[str, str]:
 def _typed(name: str, given: Any, option: Option) -> Any:
     """Text is read as the option's type, and so is anything given for a number or a switch."""
     kind = option.kind
-    if kind is NoneType or not (isinstance(given, str) or kind in (bool, int, float, str)):
-        return option.checked(name, given)
-    try:
-        text = str(given)
-        value = {"true": True, "false": False}[text.lower()] if kind is bool else kind(text)
-    except (ValueError, KeyError):
-        like = option.usual if isinstance(option, Interval) else option.default
-        raise InputError(
-            f"the option {name} is {text!r}, but needs a value like {like!r}."
-        ) from None
-    return option.checked(name, value)
+    if kind is not NoneType and (isinstance(given, str) or kind in (bool, int, float, str)):
+        given = value_of(kind, str(given), f"the option {name} is {given!r}")
+    return option.checked(name, given)

@@ -55,7 +55,7 @@ def test_keywords_reach_a_strategy_as_they_were_given():
     options = from_keywords(Outside, keywords)[2].options_of(Outside)
     assert options == USUAL | keywords
     assert type(options["rate"]) is float
-    with pytest.raises(InputError, match=r"rate is 'fast', but needs a value like 0\.5"):
+    with pytest.raises(InputError, match="rate is 'fast', but it must be a number"):
         from_keywords(Outside, {"rate": "fast"})
 
 
