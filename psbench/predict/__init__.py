@@ -19,7 +19,7 @@ from psbench.config import flag
 from psbench.errors import InputError
 from psbench.record import Record, Result
 from psbench.strategies import STRATEGIES, declared
-from psbench.strategies.base import Strategy
+from psbench.strategies.base import Interval, Strategy
 from psbench.traffic import Layout, Site, Sizes, Stage, Work
 
 # The first of equally fast strategies keeps the lead, so those that ask for less come first.
@@ -116,8 +116,8 @@ def _require_usable(record: Record) -> None:
         )
     for name, option in (item for kind in PREDICTABLE.values() for item in declared(kind).items()):
         value: Any = config.get(name)
-        if value is None and name == "pull_ahead":  # it then depends on the workers
-            continue
+        if value is None and option.default is None and not isinstance(option, Interval):
+            continue  # it then depends on the workers
         if option.least is not None and not (type(value) is option.kind and value >= option.least):
             raise InputError(f"the record is damaged: its {name} is no count. Run again.")
 

@@ -46,7 +46,7 @@ def test_a_whole_comparison(table):
     assert "Load per server" in page
     names = [e["args"]["name"] for e in strict_json(trace)["traceEvents"] if e["ph"] == "M"]
     assert set(names) >= {*STRATEGIES, "rank 0: worker", "rank 2: worker", "rank 3: server"}
-    assert (record["schema"], record["complete"], record["cluster"]["ranks"]) == (2, True, 4)
+    assert (record["schema"], record["complete"], record["cluster"]["ranks"]) == (3, True, 4)
     assert done.stdout.count("Verdict:") == 1
     assert "[red]clicks.csv" in done.stdout
     assert (
