@@ -25,6 +25,7 @@ _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25  # from Linux 5.14 and 6.1; older o
 _MREMAP_TO = 3  # MAYMOVE | FIXED
 _HUGE_BYTES = 2**21
 _PR_SET_CHILD_SUBREAPER = 36
+_SHELLS = ("sh", "ash", "bash", "busybox", "csh", "dash", "ksh", "tcsh", "zsh")
 # For control groups of version 2 and 1: the limit's file, the usage's, and the statistics' prefix.
 _CGROUP_MEMORY = (
     ("memory.max", "memory.current", ""),
@@ -148,13 +149,25 @@ def adopt_orphans() -> None:
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def children() -> list[int]:
+def children(parent: int) -> list[int]:
+    """Empty where the system does not tell."""
     found = []
     for status in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+            if int(status.read_bytes().rpartition(b")")[2].split()[1]) == parent:
                 found.append(int(status.parent.name))
     return found
+
+
+def handles_signal(process: int, number: int) -> bool:
+    """Whether a process catches it or waits for it. A shell does not count: it passes on none."""
+    with contextlib.suppress(OSError):
+        masks = re.findall(
+            rb"Sig(?:Cgt|Blk):\s*(\w+)", Path(f"/proc/{process}/status").read_bytes()
+        )
+        if any(int(mask, 16) >> (number - 1) & 1 for mask in masks):
+            return Path(f"/proc/{process}/exe").readlink().name not in _SHELLS
+    return False
 
 
 def reserve(size_bytes: int) -> mmap.mmap:

@@ -5,13 +5,13 @@ import re
 import select
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from psbench import events, machine
+from psbench.cluster.preemption import WARNINGS, handling
 from psbench.errors import InputError, InterruptedRunError, Preempted
 
 RANKS = "{ranks}"
@@ -49,13 +49,17 @@ class Supervisor:
         self._silence_s = silence_s
         self._launcher: subprocess.Popen[bytes] | None = None
         self._signal = 0
+        self._inherited = machine.children(os.getpid())  # such as the tee of 2> >(tee log)
 
     def run(self) -> int:
         """The exit code for the whole job."""
         machine.adopt_orphans()
-        for kind in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1):
-            if signal.getsignal(kind) != signal.SIG_IGN:  # as under nohup
-                signal.signal(kind, self._pass_on)
+        numbers = (signal.SIGINT, signal.SIGHUP, *WARNINGS)
+        ignored = [n for n in numbers if signal.getsignal(n) == signal.SIG_IGN]  # as under nohup
+        with handling(self._pass_on, *(number for number in numbers if number not in ignored)):
+            return self._run_to_the_end()
+
+    def _run_to_the_end(self) -> int:
         fruitless = list[_Attempt]()  # since the job last got further, on these ranks
         for number in range(1, self._restarts + 2):
             attempt = self._attempt(number)
@@ -91,18 +95,20 @@ class Supervisor:
             return Preempted.exit_code
         if attempt.exit_code == 0 or events.FINAL in attempt.heard:
             return attempt.exit_code
-        return self._signals_code() if self._signal else None
+        if not self._signal:
+            return None
+        _say("a signal has ended the job, which made no last save.")
+        return self._signals_code()
 
     def _signals_code(self) -> int:
-        is_warning = self._signal in (signal.SIGTERM, signal.SIGUSR1)
-        return Preempted.exit_code if is_warning else InterruptedRunError.exit_code
+        return Preempted.exit_code if self._signal in WARNINGS else InterruptedRunError.exit_code
 
     def _pass_on(self, number: int, frame: object) -> None:
         self._signal = number
-        if self._launcher:
-            # Launchers forward SIGUSR1. On SIGTERM, some kill their ranks before those can save.
-            is_warning = self._signals_code() == Preempted.exit_code
-            self._launcher.send_signal(signal.SIGUSR1 if is_warning else signal.SIGTERM)
+        if self._launcher and number in WARNINGS:
+            _warn(self._launcher)
+        elif self._launcher:
+            self._launcher.terminate()
 
     def _attempt(self, number: int) -> _Attempt:
         ranks = str(self._ranks[0]) if self._ranks else RANKS
@@ -126,7 +132,7 @@ class Supervisor:
             try:
                 self._listen(launcher, attempt)
             finally:
-                _end_all(launcher)
+                _end_all(launcher, self._inherited)
         code = launcher.returncode
         attempt.exit_code = (128 - code if code < 0 else code) or int(attempt.silent)
         return attempt
@@ -145,8 +151,7 @@ class Supervisor:
                 text = events.LINE.sub(b"", text)
                 cut = text.find(events.START, text.rfind(b"\n") + 1)  # an event that is not whole
                 text, pending = (text, b"") if cut < 0 else (text[:cut], text[cut:])
-                sys.stderr.buffer.write(text)
-                sys.stderr.flush()
+                _log(text)
             elif ended:
                 return
             else:
@@ -155,18 +160,47 @@ class Supervisor:
         attempt.silent = True
 
 
-def _end_all(launcher: subprocess.Popen[bytes]) -> None:
+def _warn(launcher: subprocess.Popen[bytes]) -> None:
+    """Launchers forward SIGUSR1. On SIGTERM, some kill their ranks before those can save.
+
+    Intel's mpirun and many job scripts are shells, so the signal goes to what they have started.
+    """
+
+    def receivers(process: int) -> list[int]:
+        if machine.handles_signal(process, signal.SIGUSR1):
+            return [process]
+        return [found for child in machine.children(process) for found in receivers(child)]
+
+    if launcher.poll() is None:
+        for process in receivers(launcher.pid) or [launcher.pid]:
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGUSR1)
+
+
+def _end_all(launcher: subprocess.Popen[bytes], spared: Collection[int]) -> None:
     """A rank that outlived its job would hold on to its memory, and to the checkpoint's folder."""
     launcher.terminate()
     with suppress(subprocess.TimeoutExpired):
         launcher.wait(_LAST_WORDS_S)
     launcher.kill()
     launcher.wait()
-    while orphans := machine.children():
+
+    def is_of_the_job(child: int) -> bool:
+        """The job has left our session, and what is left in that belongs to whoever started us."""
+        return child not in spared and os.getsid(child) != os.getsid(0)
+
+    while orphans := list(filter(is_of_the_job, machine.children(os.getpid()))):
         for orphan in orphans:
             os.kill(orphan, signal.SIGKILL)
             os.waitpid(orphan, 0)
 
 
 def _say(message: str) -> None:
-    print(f"psbench supervise: {message}", file=sys.stderr, flush=True)
+    _log(f"psbench supervise: {message}\n".encode())
+
+
+def _log(text: bytes) -> None:
+    """A job outlives its log, whose disk may be full, or whose reader may have had our signal."""
+    with suppress(OSError):
+        while text:
+            text = text[os.write(2, text) :]

@@ -183,7 +183,7 @@ def probabilities(path):
 
 
 def saved_tables(folder):
-    """A checkpoint's tables as docs/training.md says to read them: step, keys and whole rows."""
+    """A checkpoint's tables as docs/formats.md says to read them: step, keys and whole rows."""
     manifest, tables = json.loads((folder / "manifest.json").read_text()), {}
     for name, table in manifest["tables"].items():
         files = [

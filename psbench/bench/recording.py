@@ -14,7 +14,6 @@ import numpy as np
 
 from psbench import machine
 from psbench.bench import RunPlan
-from psbench.bench.footprint import table_facts
 from psbench.bench.recipes import recipe
 from psbench.bench.results import Entry, result_of
 from psbench.bench.stragglers import Straggler
@@ -31,6 +30,7 @@ from psbench.errors import counted
 from psbench.files import replacing
 from psbench.metric import AUC
 from psbench.record import ClusterFacts, DataFacts, Record, Result
+from psbench.runtime.footprint import table_facts
 
 _MOST_SPANS = 1_000_000  # in a file: about 80 MB
 _SHORT_RUN_S = 0.5

@@ -16,7 +16,6 @@ from psbench.bench import (
     RunPlan,
     RunSettings,
     core_each,
-    footprint,
     tuning,
 )
 from psbench.bench.budget import MOST_ROUNDS, Budget, announcement, fitting_samples
@@ -41,6 +40,7 @@ from psbench.errors import InputError, SaveError, duration
 from psbench.evidence import Judge
 from psbench.files import require_writable
 from psbench.record import Estimate, Record, Sweep
+from psbench.runtime import footprint
 from psbench.runtime.placement import Placement
 from psbench.runtime.plan import make_plan
 from psbench.runtime.settings import with_known_names

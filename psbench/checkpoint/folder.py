@@ -8,27 +8,29 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from psbench.data.dataset import Encoding
 from psbench.errors import InputError
-from psbench.files import locked, sync
+from psbench.files import sync
 
 NAME = "manifest.json"
 FORMAT = "psbench-checkpoint"
-VERSION = 2  # in 1, all pieces are of one generation
+VERSION = 3  # see docs/formats.md
 _UNFINISHED = "unfinished"
 _GENERATION = re.compile(r"generation-(\d{6,})")
-_PIECE = re.compile(r"table\d+-shard\d+-piece\d+\.safetensors")
+_PIECE = re.compile(r"(table\d+|state)-shard\d+-piece\d+\.safetensors")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Piece:
-    """One safetensors file of a table."""
+    """One safetensors file of a table, or of the state."""
 
     generation: str
     file: str
@@ -67,11 +69,15 @@ class SavedTable:
 class Training:
     """What the tables were trained on, how, and how far."""
 
-    samples: int  # the position in the stream of training rows
+    # The position: so many units from the start, and these further ranges. A user's loop counts
+    # batches, or nothing.
+    samples: int = 0
+    beyond: Sequence[Sequence[int]] = ()
+    unit: Literal["samples", "batches"] | None = "samples"
     ranks: int
-    settings: dict[str, Any]
-    encoding: Encoding | None  # None for generated data
-    data_crc32: int | None
+    settings: dict[str, Any] = field(default_factory=dict)
+    encoding: Encoding | None = None  # None for generated data
+    data_crc32: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,10 +87,11 @@ class Manifest:
     superseded: list[str] = field(default_factory=list)  # generations that the last one used
     training: Training
     tables: dict[str, SavedTable]
+    state: list[Piece] = field(default_factory=list)  # what a user's model has beside its tables
 
     @property
     def pieces(self) -> list[Piece]:
-        return [piece for table in self.tables.values() for piece in table.pieces]
+        return [piece for table in self.tables.values() for piece in table.pieces] + self.state
 
     def write(self, folder: Path) -> None:
         body = {"format": FORMAT, "version": VERSION} | asdict(self)
@@ -109,13 +116,9 @@ class Manifest:
                 )
             if body.pop("crc32") != _checksum(body):
                 raise damaged(path, "its checksum is wrong")
-            return cls(
-                generation=body["generation"],
-                identity=body.get("identity", ""),
-                superseded=body.get("superseded", []),
-                training=_training(**body["training"]),
-                tables={n: _table(body["generation"], **t) for n, t in body["tables"].items()},
-            )
+            if body["version"] == 1:
+                _upgrade_version_1(body)
+            return msgspec.convert(body, cls)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
                 f"there is no checkpoint in {folder}: it has no {NAME}. Give --checkpoint the "
@@ -123,7 +126,7 @@ class Manifest:
             ) from None
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
             raise damaged(path, "it is not a whole manifest") from error
 
 
@@ -135,51 +138,23 @@ def _checksum(body: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True, allow_nan=False).encode())
 
 
-def _training(encoding: dict[str, Any] | None, **rest: Any) -> Training:
-    return Training(encoding=Encoding(**encoding) if encoding else None, **rest)
+def _upgrade_version_1(body: dict[str, Any]) -> None:
+    """All its pieces are of one generation."""
+    for table in body["tables"].values():
+        table["rows"] = sum(piece["rows"] for piece in table["pieces"])
+        for piece in table["pieces"]:
+            piece |= {"generation": body["generation"], "shards": table["shards"]}
 
 
-def _table(
-    generation: str, shape: dict[str, Any], pieces: list[dict[str, Any]], **rest: Any
-) -> SavedTable:
-    """What version 1 lacks follows from the rest."""
-    implied = {"generation": generation, "shards": rest["shards"]}
-    rest.setdefault("rows", sum(piece["rows"] for piece in pieces))
-    return SavedTable(shape=Shape(**shape), pieces=[Piece(**implied | p) for p in pieces], **rest)
-
-
-def piece_name(table: int, shard: int, piece: int) -> str:
-    return f"table{table}-shard{shard}-piece{piece}.safetensors"
+def piece_name(owner: str, shard: int, piece: int) -> str:
+    return f"{owner}-shard{shard}-piece{piece}.safetensors"
 
 
 def has_checkpoint(folder: Path) -> bool:
     return os.path.lexists(folder / NAME)
 
 
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other trainings out of it. The claim ends with the process."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(
-            f"cannot use {folder} as a folder: {error.strerror}. Give another --checkpoint."
-        ) from error
-    try:
-        try:
-            locked(descriptor, alone=True, wait=False)
-        except BlockingIOError:
-            raise InputError(
-                f"another training is writing to {folder}. Wait, or give another --checkpoint."
-            ) from None
-        _refuse_lost_manifest(folder)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _refuse_lost_manifest(folder: Path) -> None:
+def refuse_lost_manifest(folder: Path) -> None:
     if has_checkpoint(folder):
         return
     for generation in _generations(folder):

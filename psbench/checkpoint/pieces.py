@@ -1,14 +1,13 @@
 """A table or shard to files and back, a few pieces in memory at a time.
 
 A sparse piece holds `keys` and their `rows`. A dense piece holds `planes`: a run of weights, and
-below it one line for each part of their state.
+below it one line for each part of their state. A piece of the state is opaque bytes here.
 """
 
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -60,6 +59,7 @@ class Writer:
         self._syncs: list[Future[None]] = []
         self._held: deque[tuple[Future[Piece], int]] = deque()
         self._pieces: dict[str, list[Future[Piece]]] = {}
+        self._state: list[Future[Piece]] = []
         self._diverged: str | None = None
 
     def add(self, table: Table, number: int, shard: int, shards: int, only: Array | None) -> None:
@@ -78,23 +78,23 @@ class Writer:
                 return
             # Made here and not in the threads, whose allocators would each keep the memory.
             content = safetensors.numpy.save(tensors)
-            piece = Piece(
-                generation=self._generation.name,
-                file=piece_name(number, shard, len(pieces)),
-                shard=shard,
-                shards=shards,
-                rows=values.size // table.columns,
-                size_bytes=len(content),
-                crc32=0,
-            )
-            pieces.append(self._threads.submit(self._write, piece, content))
+            file = piece_name(f"table{number}", shard, len(pieces))
+            place = {"shard": shard, "shards": shards, "rows": values.size // table.columns}
+            pieces.append(self._threads.submit(self._write, file, content, **place))
             self._held.append((pieces[-1], len(content)))
             while sum(size for _, size in self._held) > self._most_held_bytes:
                 if self._held.popleft()[0].exception():
                     return
 
-    def written(self) -> dict[str, list[Piece]]:
-        """Once all are on the disk. It refuses values that are not finite."""
+    def add_state(self, content: bytes, shard: int, shards: int) -> None:
+        file = piece_name("state", shard, 0)
+        self._state.append(self._threads.submit(self._write, file, content, shard, shards, 0))
+
+    def written(self) -> tuple[dict[str, list[Piece]], list[Piece]]:
+        """Each table's pieces and the state's, once all are on the disk.
+
+        It refuses values that are not finite.
+        """
         self._threads.shutdown()
         machine.return_free_memory()
         self._syncer.shutdown()
@@ -102,14 +102,23 @@ class Writer:
             raise DivergedError(f"table {self._diverged!r} holds values that are not finite")
         for own in self._syncs:
             own.result()
-        return {name: [own.result() for own in pieces] for name, pieces in self._pieces.items()}
+        tables = {name: [own.result() for own in pieces] for name, pieces in self._pieces.items()}
+        return tables, [own.result() for own in self._state]
 
-    def _write(self, piece: Piece, content: bytes) -> Piece:
-        path = self._generation / piece.file
+    def _write(self, name: str, content: bytes, shard: int, shards: int, rows: int) -> Piece:
+        path = self._generation / name
         with path.open("xb") as file:
             file.write(content)
         self._syncs.append(self._syncer.submit(sync, path))
-        return replace(piece, crc32=zlib.crc32(content))
+        return Piece(
+            generation=self._generation.name,
+            file=name,
+            shard=shard,
+            shards=shards,
+            rows=rows,
+            size_bytes=len(content),
+            crc32=zlib.crc32(content),
+        )
 
 
 def row_bytes(table: Table) -> int:
@@ -133,6 +142,12 @@ def saved_rows(folder: Path, saved: SavedTable) -> Iterator[tuple[Array, Array]]
     """All keys and rows of a sparse table, piece by piece. A key's later row is the newer."""
     for tensors in _overlapped(partial(_read_piece, folder), saved.pieces):
         yield tensors["keys"], tensors["rows"]
+
+
+def saved_planes(folder: Path, saved: SavedTable) -> Array:
+    """A whole dense table."""
+    pieces = _overlapped(partial(_read_piece, folder), saved.pieces)
+    return np.concatenate([tensors["planes"] for tensors in pieces], axis=1)
 
 
 def _read_sparse(
@@ -166,6 +181,10 @@ def _read_dense(
 
 
 def _read_piece(folder: Path, piece: Piece) -> Tensors:
+    return safetensors.numpy.load(content_of(folder, piece))
+
+
+def content_of(folder: Path, piece: Piece) -> bytes:
     path = piece.path(folder)
     try:
         if (size := path.stat().st_size) != piece.size_bytes:
@@ -175,7 +194,7 @@ def _read_piece(folder: Path, piece: Piece) -> Tensors:
         raise InputError(f"cannot read the checkpoint file {path}: {error.strerror}.") from error
     if zlib.crc32(content) != piece.crc32:
         raise damaged(path, "its checksum is wrong")
-    return safetensors.numpy.load(content)
+    return content
 
 
 def _overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -14,6 +14,7 @@ import typer
 from psbench.cluster.ending import ending_all_ranks
 from psbench.cluster.hardware import Hardware
 from psbench.cluster.launch import launch, start_mpi
+from psbench.cluster.preemption import handling
 from psbench.cluster.topology import Cluster, RoleOptions, starting
 from psbench.config import COMMON, Option, Options, flag, read_config
 from psbench.data.source import Progress, progress_line
@@ -100,13 +101,11 @@ def on_ranks(
     if launch().ranks > 1:
         raise InputError("--simulate runs all its ranks in one process. Start it without mpirun.")
     gc.set_threshold(_GC_THRESHOLD)
-    terminating = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return simulate(hardware, lambda cluster: work(cluster, _progress(cluster)), timeout_s)[0]
+        with handling(signal.default_int_handler, signal.SIGTERM):
+            return simulate(hardware, lambda own: work(own, _progress(own)), timeout_s)[0]
     except KeyboardInterrupt:
         raise InterruptedRunError from None
-    finally:
-        signal.signal(signal.SIGTERM, terminating)
 
 
 def _progress(cluster: Cluster) -> Progress:

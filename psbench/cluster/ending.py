@@ -16,6 +16,7 @@ from typing import Any
 
 from psbench import events, machine
 from psbench.cluster.launch import MPI, killed_after, launch, start_mpi
+from psbench.cluster.preemption import WARNINGS, handling
 from psbench.errors import InputError, InterruptedRunError, Preempted, PsbenchError, gist
 
 _ELECTION_S = 0.5
@@ -46,20 +47,18 @@ def ending_all_ranks(world: MPI.Intracomm) -> Iterator[None]:
         exit_code = Preempted.exit_code if number == signal.SIGUSR1 else exit_code
         raise KeyboardInterrupt
 
-    for warning in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(warning, interrupt)
-    try:
-        yield
-    except (InputError, Preempted):
-        raise
-    except KeyboardInterrupt:
-        for interruption in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(interruption, signal.SIG_IGN)
-        # Launchers signal every rank, and kill soon after: there is no time for an election.
-        time.sleep(_SPEAKER_S / 5 if world.rank else 0)
-        _end(world, str(InterruptedRunError()), exit_code)
-    except (Exception, SystemExit) as error:
-        fail(notices, error, explained(error), 1)
+    with handling(interrupt, *WARNINGS):
+        try:
+            yield
+        except (InputError, Preempted):
+            raise
+        except KeyboardInterrupt:
+            with handling(lambda number, frame: None, signal.SIGINT, *WARNINGS):
+                # Launchers signal every rank, and kill soon after: too soon for an election.
+                time.sleep(_SPEAKER_S / 5 if world.rank else 0)
+                _end(world, str(InterruptedRunError()), exit_code)
+        except (Exception, SystemExit) as error:
+            fail(notices, error, explained(error), 1)
 
 
 def end_all_ranks_when_uncaught(comm: MPI.Intracomm) -> None:

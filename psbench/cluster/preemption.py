@@ -3,10 +3,13 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from psbench import events
+
+WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class _Warning:
@@ -18,22 +21,26 @@ warning = _Warning()
 
 
 @contextmanager
-def heeded() -> Iterator[None]:
-    """Note these signals, in place of ending. Python lets only the main thread do that."""
-
-    def note(number: int, frame: object) -> None:
-        warning.here = warning.anywhere = True
-
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGUSR1) if main else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+def handling(handler: Callable[[int, Any], object], *numbers: int) -> Iterator[None]:
+    """The one place that sets signal handlers. Python lets only the main thread do that."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, usual in before.items():
             # A second signal must not spoil the exit code of a job that is ending anyway.
-            if not warning.anywhere and handler is not None:
-                signal.signal(number, handler)
+            if not warning.anywhere and usual not in (None, handler):
+                signal.signal(number, usual)
+
+
+def heeded() -> AbstractContextManager[None]:
+    """Note these signals, in place of ending."""
+    return handling(_note, *WARNINGS)
+
+
+def _note(number: int, frame: object) -> None:
+    warning.here = warning.anywhere = True
 
 
 def announce_preemption(position: str, folder: object) -> None:

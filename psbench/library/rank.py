@@ -6,19 +6,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from psbench.checkpoint.folder import Training
 from psbench.cluster.preemption import heeded
 from psbench.cluster.program import AFTER, BESIDE, Program
-from psbench.errors import DivergedError, InputError, SaveError
+from psbench.errors import DivergedError, InputError
 from psbench.importing import imported
 from psbench.library.rendezvous import BLUEPRINT, Ranks, assign_roles
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Session
-from psbench.runtime.saving import Finish
-from psbench.runtime.state import ModelState, State
+from psbench.runtime.state import ModelState
 from psbench.runtime.trees import decoded, encoded
 from psbench.strategies.base import Job, Strategy
 
@@ -30,7 +30,6 @@ class Rank:
     _ranks: Ranks
     _bundles: Sequence[Bundle]
     _job: Job
-    _saving: Finish | None = None
 
     def _attach(self, strategy: Strategy | None) -> None:
         """A session has begun, or is about to end."""
@@ -40,12 +39,16 @@ class Rank:
         raise NotImplementedError
 
     def _begin(self) -> None:
-        self._session = Session(self._ranks.placement.kind, self._job)
-        self._attach(self._session.strategy)
+        self._session = session = Session(self._ranks.placement.kind, self._job)
+        self._attach(session.strategy)
         if self._job.team.members:
-            self._state = ModelState(self._job, self._session.holding, self._bundles)
+            self._state = ModelState(
+                self._job, session.holding, session.first_on_node, self._bundles
+            )
 
     def _leave(self) -> None:
+        if self._job.team.members:
+            self._state.wait_for_save()
         self._attach(None)
         self._session.close()
 
@@ -65,14 +68,6 @@ class Rank:
         gc.collect()
         self._begin()
 
-    def _start_saving(self, folder: Path, registered: State) -> None:
-        self._saving = self._state.save(folder, registered)
-
-    def _finish_saving(self) -> None:
-        finish, self._saving = self._saving, None
-        if finish:
-            finish()
-
     def _serve(self) -> bool:
         """Until the workers close. Returns whether a signal made them."""
         self._begin()
@@ -90,20 +85,17 @@ class Rank:
             "get": self._state.get,
             "rows": lambda: list(self._state.rows(argument)),
             "put": lambda: self._state.put({}),
-            "save": lambda: self._start_saving(Path(argument), {}),
-            "load": lambda: self._state.load(Path(argument), {}),
+            "save": lambda: self._state.save(Path(argument), Training(ranks=0), {}),
+            "load": lambda: self._state.load(Path(argument), None, {}),
             "restart": self._renew,
         }
-        if command in ("save", "restart", "close"):
-            with suppress(DivergedError, SaveError):  # workers have it too, and may go on
-                self._finish_saving()
-        with suppress(DivergedError, InputError, SaveError):
+        with suppress(DivergedError, InputError):  # the workers have it too, and may go on
             actions.get(command, tuple)()
         return command != "close"
 
 
 class _AbsentRank(Rank):
-    """An absent rank in a later training."""
+    """A rank that has left the user's program, in a later training."""
 
     def __init__(self, ranks: Ranks, blueprint: Any) -> None:
         self._ranks, placement = ranks, ranks.placement
@@ -144,13 +136,10 @@ def _serve_invitations(program: Program, tags: Sequence[int], until: Callable[[]
 @contextmanager
 def serving_other_wrappers(program: Program) -> Iterator[None]:
     """Around a rank's serving: it also serves the wrappers beside this one, and those after it."""
-    _served_at_exit().add(program)
-    done = threading.Event()
-    thread = (
-        _started(lambda: _serve_invitations(program, [BESIDE], done.is_set))
-        if program.threads
-        else None
-    )
+    before_exit()[program] = partial(_serve_to_the_end, program)
+    done, thread = threading.Event(), None
+    if program.threads:
+        thread = _started(lambda: _serve_invitations(program, [BESIDE], done.is_set))
     with heeded():
         yield
         done.set()
@@ -158,24 +147,27 @@ def serving_other_wrappers(program: Program) -> Iterator[None]:
             thread.join()
 
 
-@cache
-def _served_at_exit() -> set[Program]:
-    programs = set[Program]()
-
-    def linger() -> None:
+def _serve_to_the_end(program: Program) -> None:
+    if not program.is_over and program.is_away:
         with heeded():
-            for program in programs:
-                if not program.is_over and program.is_away:
-                    _guarded(
-                        _serve_invitations,
-                        program,
-                        [BESIDE, AFTER],
-                        lambda own=program: own.is_over,
-                    )
+            _serve_invitations(program, [BESIDE, AFTER], lambda: program.is_over)
 
-    # A function of `atexit` comes too late to start threads, which serving and saving need.
-    threading._register_atexit(linger)  # type: ignore[attr-defined]
-    return programs
+
+@cache
+def before_exit() -> dict[object, Callable[[], object]]:
+    """By owner, what to call when the program ends, while threads can still be started.
+
+    Serving and saving need threads, for which `atexit` comes too late. Python has no public hook
+    that comes sooner.
+    """
+    calls: dict[object, Callable[[], object]] = {}
+
+    def call_all() -> None:
+        while calls:
+            _guarded(calls.popitem()[1])
+
+    threading._register_atexit(call_all)  # type: ignore[attr-defined]
+    return calls
 
 
 def _started(work: Callable[[], object]) -> threading.Thread:
@@ -184,8 +176,8 @@ def _started(work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def _guarded(work: Callable[..., object], *arguments: object) -> None:
+def _guarded(work: Callable[[], object]) -> None:
     try:
-        work(*arguments)
+        work()
     except Exception:
         sys.excepthook(*sys.exc_info())

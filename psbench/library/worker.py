@@ -4,8 +4,13 @@ import atexit
 import math
 import os
 import sys
+import weakref
+from array import array
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -13,23 +18,24 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from psbench.checkpoint.folder import claimed, has_checkpoint
-from psbench.cluster.preemption import announce_preemption, heeded, warning
-from psbench.errors import InputError, Preempted, ServerDone
-from psbench.library.position import Batches, Position
-from psbench.library.rank import Rank, serving_other_wrappers
+from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
+from psbench.cluster.group import Group
+from psbench.cluster.preemption import announce_preemption
+from psbench.errors import DivergedError, InputError, Preempted, SaveError, ServerDone
+from psbench.library.rank import Rank, before_exit, serving_other_wrappers
 from psbench.library.rendezvous import Blueprint, Ranks
 from psbench.runtime.bundles import Bundle
-from psbench.runtime.pausing import Pause, interval
-from psbench.runtime.state import State, read_state
+from psbench.runtime.checkpointer import Checkpointer, Pause, Position, claim, interval
+from psbench.runtime.saving import from_newest
+from psbench.runtime.state import State, batches_done, read_state
 from psbench.runtime.trees import decoded, encoded
 from psbench.strategies.base import Job, Strategy
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
 
-_POSITION = "psbench.position"
-PAUSE, LAST_PAUSE = "paused to save", "ran out of batches"
+# Why a worker is at a barrier, if not for a call of the user's.
+_PAUSE, _LAST_PAUSE = "paused to save", "left the loop over its batches"
 
 
 class Stateful(Protocol):
@@ -42,6 +48,36 @@ def checked_samples(samples: Any) -> int:
     if not isinstance(samples, Integral) or samples < 0:
         raise InputError(f"samples is {samples!r}, but must be a whole number from 0.")
     return int(samples)
+
+
+@dataclass(kw_only=True)
+class _Loop:
+    """A loop over `resumable`, from that call until its last save."""
+
+    folder: Path
+    token: str
+    checkpointer: Checkpointer
+    resources: ExitStack  # the folder's claim and the checkpointer
+    pause: Pause
+    every_steps: float
+    pushes: int  # of this worker, when it last counted a step
+    steps: int = 0  # since the last save
+    pending: list[int] = field(default_factory=list)  # batches since the last step
+    trained: "array[int]" = field(default_factory=lambda: array("q"))  # bounds, since a merge
+    is_left: bool = False
+
+    def count_step(self, pushes: int) -> bool:
+        """False if none has ended since the last call, as while gradients accumulate."""
+        if pushes == self.pushes:
+            return False
+        self.steps, self.pushes = self.steps + 1, pushes
+        self.count_pending()
+        return True
+
+    def count_pending(self) -> None:
+        for number in self.pending:
+            self.trained.extend((number, number + 1))
+        self.pending.clear()
 
 
 class Worker(Rank):
@@ -57,8 +93,10 @@ class Worker(Rank):
     index: int  # of this worker, from 0
     workers: int
     _open = False
-    _resumed: Generator[Any, None, None] | None = None
-    _pause: Pause | None = None
+    _position: Position | None = None  # in the batches of `resumable`, once that was called
+    _loop: _Loop | None = None
+    # Weak, so that a `break` closes the generator.
+    _resumed: "weakref.ref[Generator[Any, None, None]] | None" = None
 
     def share(self, batches: Iterable[Item]) -> Iterator[Item]:
         """This worker's share of batches that all workers have: every `workers`-th."""
@@ -66,7 +104,7 @@ class Worker(Rank):
 
     def resumable(
         self,
-        batches: Batches[Item],
+        batches: Iterable[Item] | Callable[[int], Iterable[Item]],
         folder: str | os.PathLike[str],
         save_every: int | str = "10m",
         inputs: Callable[[Item], Any] | None = None,
@@ -76,29 +114,35 @@ class Worker(Rank):
         It loads any checkpoint in `folder`, skips the batches that it holds, and saves after so
         many steps or so much time, and at the end. On SIGTERM or SIGUSR1 it saves and raises
         Preempted. `batches` may be a function that returns those from a given number on.
+
+        After a `break`, the last save is made by the next call that all workers make together.
         """
-        interval("save_every", save_every)
-        if _POSITION in self._registered:
+        every_steps, every_s = interval("save_every", save_every)
+        if self._position is not None:
             raise InputError("resumable() was called before. Give one call all epochs' batches.")
-        self.register(_POSITION, position := Position())
-        folder, workers, claim = Path(folder), self._running.workers, ExitStack()
+        folder, workers = Path(folder), self._running.workers
         self._barrier("resumable")
-        workers.on_first(lambda: claim.enter_context(claimed(folder)))
-        if workers.broadcast(has_checkpoint(folder)):
-            self.load(folder)
-        else:
+        with ExitStack() as resources:
+            token, position = resources.enter_context(claim(workers, folder)), Position()
+            if workers.broadcast(workers.on_first(lambda: has_checkpoint(folder))):
+                position = from_newest(workers, folder, partial(self._load, folder, resuming=True))
             self._refresh()
-        own = position.share(batches, self.index, self.workers)
-        own = self._ahead(own, inputs) if inputs else own
-        self._claims.enter_context(claim)
-
-        def between_steps() -> Generator[Item, None, None]:
-            with heeded():
-                yield from self._saving_between(own, position, folder, save_every)
-            claim.close()
-
-        self._resumed = between_steps()
-        return self._resumed
+            own = self.share(_remaining(batches, position))
+            own = self._ahead(own, inputs) if inputs else own
+            self._position, save = position, partial(self._start_saving, folder.absolute(), token)
+            checkpointer = Checkpointer(workers, self._training(), every_s, save)
+            self._loop = _Loop(
+                folder=folder.absolute(),
+                token=token,
+                checkpointer=resources.enter_context(checkpointer),
+                pause=checkpointer.next_pause(self._in_step),
+                every_steps=every_steps or math.inf,
+                pushes=self._pushes,
+                resources=resources.pop_all(),
+            )
+        before_exit()[self] = self._end_loop_at_exit
+        self._resumed = weakref.ref(resumed := self._pausing_between(own, self._loop))
+        return resumed
 
     def validate(
         self, batches: Iterable[Item], score: Callable[[Item], tuple[Mapping[str, Any], int]]
@@ -139,10 +183,16 @@ class Worker(Rank):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint. Of the last one in this folder, it replaces only what has changed."""
         self._barrier("save")
-        with ExitStack() as claim:
-            self._running.workers.on_first(lambda: claim.enter_context(claimed(Path(folder))))
-            self._save(Path(folder))
-            self._finish_saving()
+        folder, workers, loop = Path(folder), self._running.workers, self._loop
+        self._merge_position()
+        with ExitStack() as resources:
+            if loop and workers.broadcast(workers.on_first(lambda: _same(folder, loop.folder))):
+                token = loop.token
+            else:
+                token = resources.enter_context(claim(workers, folder))
+            saving = self._start_saving(folder.absolute(), token, self._training())
+            self._refresh()
+            saving.result()
 
     def load(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         """Take up a checkpoint's folder, or what `get_state` returned, under any strategy."""
@@ -152,14 +202,10 @@ class Worker(Rank):
             self._restart()
             self._command("put")
             self._state.put(state if self.index == 0 else {})
+            self._load_registered(state)
         else:
-            folder, workers = Path(source).absolute(), self._running.workers
-            state = self._checked(self._from_first(workers.on_first(lambda: read_state(folder))))
-            self._restart()
-            self._command("load", str(folder))
-            self._state.load(folder, state if self.index == 0 else {})
-        for name, stateful in self._registered.items():
-            stateful.load_state_dict(state["registered"][name])
+            self._state.wait_for_save()
+            from_newest(self._running.workers, Path(source), partial(self._load, Path(source)))
         self._refresh()
 
     def close(self) -> None:
@@ -167,20 +213,16 @@ class Worker(Rank):
 
         It is called at the program's end, and at the end of a `with` block.
         """
+        try:
+            self._end_loop()
+        except (DivergedError, SaveError):  # all workers have it, so they can still close
+            self.close()
+            raise
         if self._open:
-            pause, self._pause = self._pause, None
-            if pause and self._resumed:  # the loop over `resumable` was left early
-                self._resumed.close()
-                pause.leave()
             self._barrier("close")
-            if pause:
-                pause.settle()
             self._refresh(train=False)
             self._keep()
-            try:
-                self._finish_saving()
-            finally:
-                self._release(preempted=False)
+            self._release(preempted=False)
 
     def __enter__(self) -> Self:
         return self
@@ -188,6 +230,8 @@ class Worker(Rank):
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         if error is None:
             self.close()
+        else:
+            self._release_loop(error)
 
     def _pull_weights(self, train: bool) -> dict[str, Array]:
         dense = self._pull_dense(train)
@@ -230,7 +274,6 @@ class Worker(Rank):
         self._ranks, self._placement = ranks, ranks.placement
         self._bundles, self._job = bundles, job
         self._registered: dict[str, Stateful] = {}
-        self._claims = ExitStack()
         if not job.team.workers:
             self._shed()
             with serving_other_wrappers(ranks.program):
@@ -247,70 +290,129 @@ class Worker(Rank):
         self._open = False
         atexit.unregister(self._close_at_exit)
         self._end(preempted)
-        self._claims.close()
 
     def _restart(self, description: Any = None) -> None:
         """Empty tables in place of the old ones, or those of the first worker's description."""
-        self._finish_saving()
         self._detach()
         self._command("restart")
         self._renew(description)
 
-    def _save(self, folder: Path) -> None:
-        """After a barrier. The workers may go on while it is written."""
-        self._finish_saving()
-        self._command("save", str(folder.absolute()))
-        self._start_saving(folder, self._registered_state())
-        self._refresh()
+    def _load(self, folder: Path, manifest: Manifest, resuming: bool = False) -> Position:
+        """After a barrier. A checkpoint that does not fit is refused before anything is lost."""
+        state = self._from_first(
+            self._running.workers.on_first(lambda: read_state(folder, manifest))
+        )
+        if not state:
+            raise InputError(
+                f"{folder} holds one of psbench's own models: use `psbench infer` on it."
+            )
+        position = batches_done(manifest, self._checked(state))
+        if resuming and position is None:
+            raise InputError(
+                "that checkpoint was not saved by resumable(), so it has no position in the "
+                "batches. Call load() on it first, and give resumable() another folder."
+            )
+        self._restart()
+        self._command("load", str(folder.absolute()))
+        self._state.load(folder, manifest, state if self.index == 0 else {})
+        self._load_registered(state)
+        return position or Position()
 
-    def _saving_between(
-        self, batches: Iterator[tuple[int, Item]], position: Position, folder: Path, every: Any
-    ) -> Iterator[Item]:
-        every_steps, every_s = interval("save_every", every)
-        in_step = self._job.team.workers if self._placement.kind.synchronous else None
-        finished = False
-        while not finished:
-            self._pause = pause = Pause(in_step, every_s)
-            steps, seen = 0, self._pushes
+    def _start_saving(self, folder: Path, token: str, training: Training) -> Future[None]:
+        """After a barrier. The workers may refresh and go on while it is written."""
+        registered = self._registered_state()
+        self._command("save", str(folder))
+        return self._state.save(folder, training, registered, token)
+
+    def _training(self) -> Training:
+        training = Training(unit=None, ranks=self._ranks.placement.cluster.size)
+        if (position := self._position) is None:
+            return training
+        return replace(training, unit="batches", samples=position.done, beyond=position.beyond)
+
+    def _pausing_between(
+        self, batches: Iterator[tuple[int, Item]], loop: _Loop
+    ) -> Generator[Item, None, None]:
+        try:
             for number, batch in batches:
-                position.taken.append(number)
+                loop.pending.append(number)
                 yield batch
-                if self._pushes != seen:  # otherwise gradients are accumulating
-                    steps, seen = steps + 1, self._pushes
-                    if pause.is_due() or steps >= (every_steps or math.inf):
-                        if self._barrier(PAUSE):
-                            leaving = False
-                            break
+                stepped = loop.count_step(self._pushes)
+                if stepped and (loop.pause.is_due() or loop.steps >= loop.every_steps):
+                    if self._barrier(_PAUSE):
+                        self._decide(loop, finished=False)
+                    else:
                         self._refresh()
-            else:
-                leaving = True
-                pause.leave()
-                self._barrier(LAST_PAUSE)
-            self._pause = None
-            pause.settle()
-            facts = self._running.workers.allgather([leaving, warning.anywhere])
-            finished, warned = all(own[0] for own in facts), any(own[1] for own in facts)
-            position.merge(self._running.workers)
-            self._save(folder)
-            if warned:
-                self._finish_saving()
-                if self.index == 0:
-                    announce_preemption(f"{len(position):,} batches", folder)
-                self._release(preempted=True)
-                raise Preempted
-        self._finish_saving()
+            loop.count_pending()
+            self._pause_until_all_finish()
+        finally:
+            # A generator cannot tell a `break` from an exception, after which it must not save.
+            loop.count_step(self._pushes)
+            loop.pending.clear()
+            loop.is_left = True
+            loop.checkpointer.release_signals()
+
+    def _decide(self, loop: _Loop, finished: bool) -> None:
+        """Once all workers have paused."""
+        loop.pause.settle()
+        try:
+            due = loop.steps >= loop.every_steps
+            decision = loop.checkpointer.decide(position := self._merge_position(), finished, due)
+        except Exception as error:
+            self._release_loop(error)
+            raise
+        self._refresh()
+        loop.pause = loop.checkpointer.next_pause(self._in_step)
+        loop.steps = 0 if decision.saving else loop.steps
+        if decision.finished or decision.preempted:
+            self._release_loop()
+        if decision.preempted:
+            if self.index == 0:
+                announce_preemption(f"{position.total:,} batches", loop.folder)
+            self._release(preempted=True)
+            raise Preempted
+
+    def _merge_position(self) -> Position:
+        """After a barrier."""
+        if self._loop and self._position:
+            self._loop.count_step(self._pushes)
+            self._position = self._position.merged(self._running.workers, self._loop.trained)
+            del self._loop.trained[:]
+        return self._position or Position()
+
+    def _pause_until_all_finish(self) -> None:
+        while loop := self._loop:
+            loop.pause.leave()
+            self._barrier(_LAST_PAUSE)
+            self._decide(loop, finished=True)
+
+    def _end_loop(self) -> None:
+        """Make the last save of a loop that was left early."""
+        if self._loop and self._resumed and (resumed := self._resumed()):
+            resumed.close()
+        self._pause_until_all_finish()
+
+    def _end_loop_at_exit(self) -> None:
+        if not hasattr(sys, "last_value"):  # set by an uncaught exception
+            with suppress(Preempted):
+                self._end_loop()
+
+    def _release_loop(self, error: BaseException | None = None) -> None:
+        loop, self._loop = self._loop, None
+        if loop:
+            before_exit().pop(self, None)
+            loop.resources.__exit__(type(error) if error else None, error, None)
 
     def _registered_state(self) -> State:
         return {name: stateful.state_dict() for name, stateful in self._registered.items()}
 
+    def _load_registered(self, state: State) -> None:
+        for name, stateful in self._registered.items():
+            stateful.load_state_dict(state["registered"][name])
+
     def _checked(self, state: State) -> State:
         self._state.require_fit(state)
         for name in self._registered.keys() - state["registered"].keys():
-            if name == _POSITION:
-                raise InputError(
-                    "that checkpoint was not saved by resumable(), so it has no position in the "
-                    "batches. Call load() on it first, and give resumable() another folder."
-                )
             raise InputError(f"the saved state has no {name!r}. Register it after loading.")
         return state
 
@@ -331,6 +433,10 @@ class Worker(Rank):
         self._job.team.members.broadcast((command, argument))
 
     @property
+    def _in_step(self) -> Group | None:
+        return self._job.team.workers if self._placement.kind.synchronous else None
+
+    @property
     def _pushes(self) -> int:
         return self._running.meter.tally.pushes_sent
 
@@ -342,18 +448,23 @@ class Worker(Rank):
         return self._session.strategy
 
     def _barrier(self, call: str) -> bool:
-        return self._barrier_for(call if call in (PAUSE, LAST_PAUSE) else f"called {call}()")
+        """Wait until every push is applied, and all workers are here for the same call."""
+        if call in (_PAUSE, _LAST_PAUSE):
+            return self._barrier_for(call)
+        if self._loop and self._loop.is_left:
+            self._end_loop()
+        return self._barrier_for(f"called {call}()")
 
     def _barrier_for(self, reason: str) -> bool:
         """False for a pause while others do something else, which this worker has yet to reach."""
         while True:
             self._running.flush()
             reasons = self._running.workers.allgather(reason)
-            if set(reasons) <= {PAUSE, LAST_PAUSE}:
+            if set(reasons) <= {_PAUSE, _LAST_PAUSE}:
                 return True
-            if PAUSE not in reasons:
+            if _PAUSE not in reasons:
                 break
-            if reason == PAUSE:
+            if reason == _PAUSE:
                 return False
         if other := next((i for i, theirs in enumerate(reasons) if theirs != reasons[0]), 0):
             raise InputError(
@@ -405,3 +516,16 @@ class Worker(Rank):
         workers = self._running.workers
         content = workers.together(lambda: encoded(tree) if self.index == 0 else b"")
         return decoded(workers.broadcast_bytes(content))
+
+
+def _remaining(
+    batches: Iterable[Item] | Callable[[int], Iterable[Item]], position: Position
+) -> Iterator[tuple[int, Item]]:
+    """Those that have not been trained on, with their numbers."""
+    rest = batches(position.done) if callable(batches) else islice(batches, position.done, None)
+    trained = {number for bounds in position.beyond for number in range(*bounds)}
+    return (pair for pair in enumerate(rest, position.done) if pair[0] not in trained)
+
+
+def _same(folder: Path, other: Path) -> bool:
+    return folder.resolve() == other.resolve()

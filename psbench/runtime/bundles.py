@@ -46,6 +46,10 @@ class Bundle:
                 accumulate(map(_aligned, [len(tensors), *(t.size for t in tensors)]))
             )
         self.flags, self.width = self.starts[0], self.starts[-1]
+        self.places = {
+            tensor.name: (start, tuple(tensor.shape))
+            for tensor, start in zip(tensors, self.starts, strict=False)
+        }
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Bundle) and vars(self) == vars(other)
@@ -69,10 +73,7 @@ class Bundle:
     def views(self, flat: Array) -> dict[str, Array]:
         if len(flat) != self.width:  # one server's part
             return {self.tensors[0].name: flat}
-        return {
-            tensor.name: flat[start : start + tensor.size].reshape(tensor.shape)
-            for tensor, start in zip(self.tensors, self.starts, strict=False)
-        }
+        return views_at(self.places, flat)
 
     def zeros(self) -> Array:
         return np.zeros(self.width, self.tensors[0].dtype)
@@ -82,6 +83,14 @@ class Bundle:
         for name, view in self.views(flat).items():
             view[...] = arrays[name]
         return flat
+
+
+def views_at(places: Mapping[str, tuple[int, tuple[int, ...]]], flat: Array) -> dict[str, Array]:
+    """The tensors with these starts and shapes."""
+    return {
+        name: flat[start : start + math.prod(shape)].reshape(shape)
+        for name, (start, shape) in places.items()
+    }
 
 
 def bundled(

@@ -2,11 +2,12 @@
 
 import uuid
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from psbench import events, machine
@@ -22,6 +23,7 @@ from psbench.checkpoint.folder import (
     is_intact,
     tidy,
 )
+from psbench.checkpoint.lock import require_held
 from psbench.checkpoint.pieces import PIECE_BYTES, Writer, read_table, row_bytes, rows_of, shape_of
 from psbench.cluster.group import Group
 from psbench.errors import DivergedError, InputError, SaveError
@@ -29,13 +31,13 @@ from psbench.tables.store import Holding
 from psbench_kernels import Array
 
 Value = TypeVar("Value")
-Finish = Callable[[], None]
 
 _WHOLE = (0, 1)
 # A table is written whole again before its pieces hold this many times its rows, or would be of
 # more generations than this. Both bound the disk that it takes, and the time to load it.
 _MOST_STORED, _MOST_GENERATIONS = 2, 64
 _HELD_SHARE = 1 / 4  # of a rank's tables, and of the free memory: the most that waits as copies
+_MOST_READS = 8  # of a checkpoint that a training keeps replacing
 
 
 def save(
@@ -45,25 +47,38 @@ def save(
     training: Training,
     piece_bytes: int = PIECE_BYTES,
     compact: bool = False,
-) -> Finish:
+    state: bytes = b"",
+    token: str = "",
+) -> Future[None]:
     """Begin to replace the checkpoint in `folder`. The tables may change once this has returned.
 
     Unless it is to be `compact`, it adds only the rows that changed since that checkpoint.
-    Calling the result waits until it is on the disk, as all must before they save again. A failure
-    is raised on all, and leaves the old checkpoint.
+    `state` is this rank's piece of what lies in no table, and `token` is from `claim`.
+
+    The result is done once all is on the disk, which every rank must await before it saves again.
+    It then holds any SaveError or DivergedError, on all ranks, and the old checkpoint is intact.
     """
     tables, writers = survey(members, holding)
     old: Manifest | None = None
 
+    def on_first(group: Group, change: Callable[[], Value]) -> Value:
+        def checked() -> Any:
+            if group.rank == 0 and token:
+                require_held(folder, token)
+            return change() if group.rank == 0 else None
+
+        return _agreed(group, folder, checked)[0]
+
     def begin() -> tuple[str, str, dict[str, int]]:
         nonlocal old
-        if members.rank:
-            return "", "", {}
         old = Manifest.read(folder) if has_checkpoint(folder) else None
         stored = _extensible(folder, old) if old and not compact else {}
         return begin_generation(folder), old.identity if old else "", stored
 
-    generation, since, stored = _agreed(members, folder, begin)[0]
+    try:
+        generation, since, stored = on_first(members, begin)
+    except SaveError as error:
+        return _ended(error)
     held = holding.store.tables if holding else {}
     own = {name: held[name] for name in tables if members.rank in writers[name]}
     changed = _changes(members, holding, own.keys() & stored.keys(), since)
@@ -85,22 +100,37 @@ def save(
             shard, only = writers[name].index(members.rank), changed.get(name)
             only = only if name in extended else None
             writer.add(own[name], number, shard, tables[name].shards, only)
+    if state:
+        writer.add_state(state, members.rank, members.size)
     identity = members.broadcast(uuid.uuid4().hex)  # also, nobody changes a shared table too soon
-    track_changes(members, holding, tables, identity)
+    _track_changes(members, holding, tables, identity)
 
-    def manifest(written: list[dict[str, list[dict[str, Any]]]]) -> Manifest:
+    def manifest(everyones: list[Any]) -> Manifest:
+        written = msgspec.convert(everyones, list[tuple[dict[str, list[Piece]], list[Piece]]])
         for name, table in tables.items():
             table.pieces.extend(old.tables[name].pieces if old and name in extended else ())
-            table.pieces.extend(Piece(**p) for rank in writers[name] for p in written[rank][name])
+            table.pieces.extend(piece for rank in writers[name] for piece in written[rank][0][name])
         return Manifest(
             generation=generation,
             identity=identity,
             superseded=sorted({old.generation, *(p.generation for p in old.pieces)}) if old else [],
             training=training,
             tables=tables,
+            state=[piece for _, own_state in written for piece in own_state],
         )
 
-    return _in_background(members, lambda group: _conclude(group, folder, writer, manifest))
+    def conclude(group: Group) -> None:
+        try:
+            everyones = _agreed(group, folder, lambda: msgspec.to_builtins(writer.written()))
+            on_first(group, lambda: commit(folder, manifest(everyones)))
+        except (DivergedError, SaveError):
+            on_first(group, lambda: tidy(folder))
+            raise
+        if group.rank == 0:
+            events.tell(events.SAVED)
+        on_first(group, lambda: tidy(folder))
+
+    return _in_background(members, conclude)
 
 
 def _extensible(folder: Path, old: Manifest) -> dict[str, int]:
@@ -137,7 +167,7 @@ def _changes(
     return {name: rows for name, rows in changed.items() if name in names}
 
 
-def track_changes(
+def _track_changes(
     members: Group, holding: Holding | None, names: Collection[str], identity: str
 ) -> None:
     """These tables now equal those of the checkpoint with this identity."""
@@ -149,49 +179,72 @@ def track_changes(
     members.barrier()
 
 
-def _in_background(members: Group, work: Callable[[Group], None]) -> Finish:
-    if not members.allows_threads:
-        work(members)
-        return lambda: None
-    thread = ThreadPoolExecutor(1)
-    done = thread.submit(work, members.aside)
-    thread.shutdown(wait=False)
-    return done.result
-
-
-def _conclude(
-    members: Group, folder: Path, writer: Writer, manifest: Callable[[list[Any]], Manifest]
-) -> None:
-    def written() -> dict[str, list[dict[str, Any]]]:
-        return {name: list(map(asdict, pieces)) for name, pieces in writer.written().items()}
-
-    first = members.rank == 0
+def _in_background(members: Group, work: Callable[[Group], None]) -> Future[None]:
+    if members.allows_threads:
+        thread = ThreadPoolExecutor(1)
+        done = thread.submit(work, members.aside)
+        thread.shutdown(wait=False)
+        return done
     try:
-        everyones = _agreed(members, folder, written)
-        _agreed(members, folder, lambda: commit(folder, manifest(everyones)) if first else None)
-        if first:
-            events.tell(events.SAVED)
-    except (DivergedError, SaveError):
-        _agreed(members, folder, lambda: tidy(folder) if first else None)
-        raise
-    _agreed(members, folder, lambda: tidy(folder) if first else None)
+        work(members)
+    except (DivergedError, SaveError) as error:
+        return _ended(error)
+    return _ended(None)
+
+
+def _ended(error: Exception | None) -> Future[None]:
+    done = Future[None]()
+    if error:
+        done.set_exception(error)
+    else:
+        done.set_result(None)
+    return done
+
+
+def shared_manifest(ranks: Group, first_ranks: Manifest | None) -> Manifest:
+    return msgspec.convert(ranks.broadcast(msgspec.to_builtins(first_ranks)), Manifest)
+
+
+def read_manifest(ranks: Group, folder: Path) -> Manifest:
+    """One rank reads it, since others may see an older one in their caches."""
+    return shared_manifest(ranks, ranks.on_first(lambda: Manifest.read(folder)))
+
+
+def from_newest(ranks: Group, folder: Path, read: Callable[[Manifest], Value]) -> Value:
+    """A training may replace the checkpoint while `read` is at work. It then starts again."""
+    manifest = read_manifest(ranks, folder)
+    for _ in range(_MOST_READS):
+        try:
+            return read(manifest)
+        except InputError:
+            tried, manifest = manifest, read_manifest(ranks, folder)
+            if manifest.identity == tried.identity:
+                raise
+    raise InputError(
+        f"a training replaced the checkpoint in {folder} {_MOST_READS} times before it could be "
+        "loaded. Let that training save less often, or wait for its end."
+    )
 
 
 def load(
     members: Group, holding: Holding | None, folder: Path, manifest: Manifest, first_on_node: bool
 ) -> None:
-    """Fill tables that have not been trained."""
-    _require_same_tables(folder, manifest.tables, survey(members, holding)[0])
+    """Fill those tables that the manifest has. They must not have been trained."""
 
     def read() -> None:
-        if holding and (first_on_node or not holding.shared):
-            for name, table in holding.store.tables.items():
-                saved, shard = manifest.tables[name], holding.shards.get(name, _WHOLE)
-                read_table(folder, saved, table, *shard)
-                holding.store.updates[0] = max(holding.store.updates[0], saved.step)
+        if not holding or (holding.shared and not first_on_node):
+            return
+        store = holding.store
+        for sparse in filter(len, store.sparse.values()):  # from a read that was cut short
+            sparse.clear()
+        # Dense tables come first, because each save removes their last pieces.
+        for name in (*store.dense, *store.sparse):
+            if saved := manifest.tables.get(name):
+                read_table(folder, saved, store.tables[name], *holding.shards.get(name, _WHOLE))
+                store.updates[0] = max(store.updates[0], saved.step)
 
     members.together(read)
-    track_changes(members, holding, manifest.tables, manifest.identity)
+    _track_changes(members, holding, manifest.tables, manifest.identity)
 
 
 def survey(
@@ -215,7 +268,7 @@ def survey(
     return tables, writers
 
 
-def _require_same_tables(
+def require_same_tables(
     folder: Path, saved: dict[str, SavedTable], ours: dict[str, SavedTable]
 ) -> None:
     if saved.keys() != ours.keys():

@@ -1,22 +1,26 @@
-"""What workers and servers do together between steps: get, put, save and load a framework's model.
+"""What workers and servers do together between steps: get, put, save and load a model.
 
 State names tensors and not tables, so it fits any strategy and number of ranks. It has `weights`
 by name, `optimizer` by "name/slot", `rows` by name with their `keys` and `values`, the number of
 `updates`, and each sparse table's own number in `steps`.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from psbench.checkpoint.folder import Manifest, Training
-from psbench.checkpoint.pieces import read_table, saved_rows
-from psbench.errors import DivergedError, InputError
+from psbench.checkpoint.pieces import content_of, saved_planes, saved_rows
+from psbench.errors import DivergedError, InputError, SaveError
 from psbench.runtime import saving
-from psbench.runtime.bundles import Bundle
+from psbench.runtime.bundles import Bundle, views_at
+from psbench.runtime.checkpointer import Position
 from psbench.runtime.trees import decoded, encoded
 from psbench.strategies.base import Job
 from psbench.tables.backend import cpu_backend
@@ -31,7 +35,9 @@ from psbench_kernels.hashing import mix, shard_of
 State = dict[str, Any]
 
 VERSION = 2  # 1 has no `steps`, and a table for each embedding
-_PACKED = "psbench state"  # in a checkpoint, the table of bytes that holds all but sparse rows
+# Up to version 2 of checkpoints: the table of bytes that held all but sparse rows, and the name
+# under which the position of `resumable` was registered.
+_PACKED, _POSITION = "psbench state", "psbench.position"
 _WHOLE = (0, 1)
 _CHUNK_VALUES = 2**21
 
@@ -75,28 +81,32 @@ def put_rows(holding: Holding, name: str, ids: Array, values: Array, first_colum
 class ModelState:
     """Every method is collective over the members. The first one's arguments count."""
 
-    def __init__(self, job: Job, holding: Holding | None, bundles: Sequence[Bundle]) -> None:
+    def __init__(
+        self, job: Job, holding: Holding | None, first_on_node: bool, bundles: Sequence[Bundle]
+    ) -> None:
         assert job.team.members is not None
         self._members, self._bundles = job.team.members, bundles
         self._is_worker = job.team.workers is not None
         self._holding = holding or Holding(Store([], cpu_backend()))
-        self._store = self._holding.store
+        self._store, self._may_write = (
+            self._holding.store,
+            first_on_node or not self._holding.shared,
+        )
+        # A built-in model's tables are the same under every strategy, and need no names within.
+        self._is_built_in = sum(not table.sparse for table in job.tables) > len(bundles)
+        self._slots = {table.name: _slots(table) for table in job.tables if not table.sparse}
+        self._saving: Future[None] | None = None
         self.sparse = {name: t for t in job.tables if t.sparse for name in members_of(t)}
         self._sizes = {name: rows for table in job.tables for name, rows in table.members}
 
     def get(self) -> State:
         """On the first member: all but the sparse rows."""
-        store, writers = self._store, saving.survey(self._members, self._holding)[1]
-        own: State = {"weights": {}, "optimizer": {}, "updates": int(store.updates[0])}
-        own["steps"] = {n: t.updates for t in store.sparse.values() for n in members_of(t.spec)}
-        for bundle in self._bundles:
-            if self._members.rank in writers[bundle.name] and self._table(bundle):
-                own["weights"] |= bundle.views(
-                    store.backend.to_host(store.dense[bundle.name].weights)
-                )
-                own["optimizer"] |= self._optimizer_state(bundle)
+        own, bundles = self._beside_tables()
+        for bundle in bundles:
+            planes = self._store.backend.to_host(self._store.dense[bundle.name].planes)
+            _add(own, _named(planes, self._slots[bundle.name], bundle.views))
         parts = self._members.gather(np.frombuffer(encoded(own), np.uint8))
-        return self._joined([decoded(part.tobytes()) for part in parts]) if parts else {}
+        return _joined([decoded(part.tobytes()) for part in parts]) if parts else {}
 
     def rows(self, names: Collection[str]) -> Iterator[tuple[str, Array, Array]]:
         """For every worker, these embeddings' ids and whole rows, a few at a time."""
@@ -115,7 +125,7 @@ class ModelState:
         """Replace whatever `state` has."""
         state = decoded(self._members.broadcast_bytes(encoded(state)))
         weights, optimizer = state.get("weights", {}), state.get("optimizer")
-        if not self._holding.shared or self._members.rank == 0:
+        if self._may_write:
             self._store.updates[0] = state.get("updates", self._store.updates[0])
             for bundle in filter(self._table, self._bundles):
                 self._put_dense(bundle, weights, optimizer)
@@ -138,51 +148,53 @@ class ModelState:
     def save(
         self,
         folder: Path,
+        training: Training,
         registered: State,
-        training: Training | None = None,
+        token: str = "",
         compact: bool = False,
-    ) -> saving.Finish:
-        state, first = self.get(), self._members.rank == 0
-        weights = state.get("weights", {})
-        bad = [name for name, tensor in weights.items() if not np.isfinite(tensor).all()]
-        if bad := self._members.broadcast(bad):
-            raise DivergedError(f"{bad[0]} is not finite, so nothing was saved. Lower the rate.")
-        state |= {"registered": registered}
-        state |= {"members": {table.name: members_of(table) for table in self.sparse.values()}}
-        content = self._members.together(lambda: encoded(state))
-        tables: list[Any] = [
-            *self._store.sparse.values(),
-            *([_packed(len(content))] if first else []),
-        ]
-        store = Store(tables, self._store.backend)
-        if first:
-            store.dense[_PACKED].weights[:] = np.frombuffer(content, np.uint8)
-        training = training or Training(
-            samples=0, ranks=self._members.size, settings={}, encoding=None, data_crc32=None
+    ) -> Future[None]:
+        """As `saving.save`. Each rank writes the tables and the optimizer state that it holds."""
+        self.wait_for_save()
+        state = b"" if self._is_built_in else self._state_piece(registered)
+        self._saving = saving.save(
+            self._members,
+            self._holding,
+            folder,
+            training,
+            compact=compact,
+            state=state,
+            token=token,
         )
-        holding = replace(self._holding, store=store)
-        return saving.save(self._members, holding, folder, training, compact=compact)
+        return self._saving
 
-    def load(self, folder: Path, state: State) -> None:
+    def wait_for_save(self) -> None:
+        """It is not collective. A failure is for whoever asked for that save."""
+        if self._saving:
+            with suppress(DivergedError, SaveError):
+                self._saving.result()
+
+    def load(self, folder: Path, manifest: Manifest | None, state: State) -> None:
         """Fill fresh tables from a checkpoint, and from its state, which `read_state` gave."""
-        members = self._members.broadcast(state.get("members", {}))
-        manifest = self._members.together(lambda: Manifest.read(folder))
-        del manifest.tables[_PACKED]
-        names = {name: members.get(name, [name]) for name in manifest.tables}
-        alike = {n: t for n, t in self._store.sparse.items() if members_of(t.spec) == names.get(n)}
+        members, holding = self._members, self._holding
+        manifest = saving.shared_manifest(members, manifest)
+        if self._is_built_in:
+            saving.require_same_tables(folder, manifest.tables, saving.survey(members, holding)[0])
+            saving.load(members, holding, folder, manifest, self._may_write)
+            return
+        names = members.broadcast(state.get("members", {}))
+        ours = {table.name: members_of(table) for table in self.sparse.values()}
+        sparse = {name: saved for name, saved in manifest.tables.items() if saved.shape.sparse}
+        alike = {name: saved for name, saved in sparse.items() if ours.get(name) == names[name]}
+        saving.load(members, holding, folder, replace(manifest, tables=alike), self._may_write)
 
-        def read() -> None:
-            for name, saved in manifest.tables.items():
-                if name in alike:
-                    read_table(folder, saved, alike[name], *self._holding.shards.get(name, _WHOLE))
-                elif self._store.sparse:  # its embeddings are in other tables here
-                    for keys, rows in saved_rows(folder, saved):
-                        for part in by_member(names[name], keys, rows):
-                            put_rows(self._holding, *part)
+        def regroup() -> None:
+            """Those whose embeddings are in other tables here."""
+            for name in sorted(sparse.keys() - alike.keys()):
+                for keys, rows in saved_rows(folder, sparse[name]):
+                    for part in by_member(names[name], keys, rows):
+                        put_rows(holding, *part)
 
-        writes = not self._holding.shared or self._members.rank == 0
-        self._members.together(lambda: read() if writes else None)
-        saving.track_changes(self._members, self._holding, alike, manifest.identity)
+        members.together(lambda: regroup() if self._may_write and self._store.sparse else None)
         self.put({name: part for name, part in state.items() if name != "registered"})
 
     def require_fit(self, state: State) -> None:
@@ -222,12 +234,38 @@ class ModelState:
         table = self._store.dense.get(bundle.name)
         return table if table and len(table.weights) else None
 
-    def _optimizer_state(self, bundle: Bundle) -> dict[str, Array]:
-        table = self._store.dense[bundle.name]
-        if table.framework_optimizer:
-            return table.framework_optimizer.state()
-        state = {f"{t.name}/step": np.array(self._store.updates[0], "f4") for t in bundle.tensors}
-        return state | _state_views(bundle, table, self._store.backend.to_host(table.planes))
+    def _beside_tables(self) -> tuple[State, list[Bundle]]:
+        """This rank's part of the state that no table holds, and the bundles that it speaks for."""
+        store, (tables, writers) = self._store, saving.survey(self._members, self._holding)
+        bundles = [b for b in self._bundles if self._members.rank in writers[b.name]]
+        bundles = list(filter(self._table, bundles))
+        own: State = {"weights": {}, "optimizer": {}}
+        for bundle in bundles:
+            if framework := store.dense[bundle.name].framework_optimizer:
+                own["optimizer"] |= framework.state()
+            else:
+                step = np.array(store.updates[0], "f4")
+                own["optimizer"] |= {f"{tensor.name}/step": step for tensor in bundle.tensors}
+        steps = {name: t.updates for t in store.sparse.values() for name in members_of(t.spec)}
+        everyones = self._members.allgather(steps)
+        if self._members.rank == 0:
+            own["updates"] = max((table.step for table in tables.values()), default=0)
+            own["steps"] = {name: count for steps in everyones for name, count in steps.items()}
+            own["members"] = {table.name: members_of(table) for table in self.sparse.values()}
+            own["tensors"] = {bundle.name: bundle.places for bundle in self._bundles}
+            own["slots"] = self._slots
+        return own, bundles
+
+    def _state_piece(self, registered: State) -> bytes:
+        (own, bundles), store = self._beside_tables(), self._store
+        views = (b.views(store.backend.to_host(store.dense[b.name].weights)) for b in bundles)
+        bad = [name for own in views for name, view in own.items() if not np.isfinite(view).all()]
+        if bad := next(filter(None, self._members.allgather(bad)), []):
+            raise DivergedError(f"{bad[0]} is not finite, so nothing was saved. Lower the rate.")
+        if self._members.rank == 0:
+            own["registered"] = registered
+        is_needed = self._members.rank == 0 or own["optimizer"]
+        return self._members.together(lambda: encoded(own) if is_needed else b"")
 
     def _put_dense(
         self, bundle: Bundle, weights: Mapping[str, Array], optimizer: Mapping[str, Array] | None
@@ -247,49 +285,74 @@ class ModelState:
         if optimizer is not None and table.framework_optimizer:
             table.framework_optimizer.load(optimizer)
         elif optimizer is not None:
-            for name, view in _state_views(bundle, table, planes).items():
+            views = _named(planes, self._slots[bundle.name], bundle.views)["optimizer"]
+            for name, view in views.items():
                 view[...] = optimizer.get(name, 0)
         if not backend.on_host:
             table.restore(0, planes)
 
-    def _joined(self, parts: list[State]) -> State:
-        state: State = {"version": VERSION, "updates": max(part["updates"] for part in parts)}
-        cut = {b.tensors[0].name: b.tensors[0].shape for b in self._bundles if b.server is None}
-        for section in ("weights", "optimizer", "steps"):
-            state[section] = {name: own for part in parts for name, own in part[section].items()}
-            for name, own in state[section].items():
-                if (shape := cut.get(name) or cut.get(name.rpartition("/")[0])) and own.ndim:
-                    pieces = [part[section][name] for part in parts if name in part[section]]
-                    state[section][name] = np.concatenate(pieces).reshape(shape)
-        return state
 
-
-def read_state(folder: Path) -> State:
-    """A checkpoint's state. Its sparse tables are there, but empty."""
-    manifest = Manifest.read(folder)
-    if not (saved := manifest.tables.pop(_PACKED, None)):
-        raise InputError(f"{folder} holds one of psbench's own models: use `psbench infer` on it.")
-    table = _packed(saved.shape.width)
-    read_table(folder, saved, table, *_WHOLE)
-    state = decoded(table.weights.tobytes())
+def read_state(folder: Path, manifest: Manifest) -> State:
+    """A checkpoint's state, with its sparse tables empty. A built-in model has none."""
+    tables = manifest.tables
+    if manifest.state:
+        parts = [decoded(content_of(folder, piece)) for piece in manifest.state]
+        state = _joined(parts) | {name: parts[0][name] for name in ("members", "registered")}
+        for name, places in parts[0]["tensors"].items():
+            planes = saved_planes(folder, tables[name])
+            _add(state, _named(planes, parts[0]["slots"][name], partial(views_at, places)))
+    elif _PACKED in tables:
+        state = decoded(saved_planes(folder, tables[_PACKED]).tobytes())
+    else:
+        return {}
+    sparse = {name: saved for name, saved in tables.items() if saved.shape.sparse}
+    state["members"] = {name: state.get("members", {}).get(name, [name]) for name in sparse}
     state["rows"] = {
-        member: {"keys": np.empty(0, np.uint64), "values": np.empty((0, sparse.shape.columns))}
-        for name, sparse in manifest.tables.items()
-        for member in state.get("members", {}).get(name, [name])
+        member: {"keys": np.empty(0, np.uint64), "values": np.empty((0, saved.shape.columns))}
+        for name, saved in sparse.items()
+        for member in state["members"][name]
     }
     return state
 
 
-def _packed(size: int) -> DenseTable:
-    return DenseTable(
-        TableSpec(name=_PACKED, sparse=False, width=size, dtype="uint8"), cpu_backend()
-    )
+def batches_done(manifest: Manifest, state: State) -> Position | None:
+    """The position of a checkpoint that `resumable` saved."""
+    if manifest.training.unit == "batches":
+        return Position(manifest.training.samples, manifest.training.beyond)
+    if old := state["registered"].get(_POSITION):
+        return Position(old["first"], [(number, number + 1) for number in old["beyond"].tolist()])
+    return None
 
 
-def _state_views(bundle: Bundle, table: DenseTable, planes: Array) -> dict[str, Array]:
-    slots = RULES[table.spec.optimizer.for_dense().name].state_names
-    return {
+def _slots(table: TableSpec) -> list[str]:
+    """The names of a dense table's planes, after the weights."""
+    return list(RULES[table.optimizer.for_dense().name].state_names)
+
+
+def _named(planes: Array, slots: list[str], views: Callable[[Array], dict[str, Array]]) -> State:
+    optimizer = {
         f"{name}/{slot}": view
         for slot, plane in zip(slots, planes[1:], strict=True)
-        for name, view in bundle.views(plane).items()
+        for name, view in views(plane).items()
     }
+    return {"weights": views(planes[0]), "optimizer": optimizer}
+
+
+def _add(state: State, more: State) -> None:
+    for section, arrays in more.items():
+        state[section] |= arrays
+
+
+def _joined(parts: list[State]) -> State:
+    """From each rank's part. A tensor that is cut over servers starts its table, without flags."""
+    first = parts[0]
+    state: State = {"version": VERSION, "updates": first["updates"], "steps": first["steps"]}
+    places = (place for own in first["tensors"].values() for place in own.items())
+    cut = {name: shape for name, (start, shape) in places if start == 0}
+    for section in ("weights", "optimizer"):
+        state[section] = {name: own for part in parts for name, own in part[section].items()}
+        for name, own in state[section].items():
+            if (shape := cut.get(name) or cut.get(name.rpartition("/")[0])) and own.ndim:
+                pieces = [part[section][name] for part in parts if name in part[section]]
+                state[section][name] = np.concatenate(pieces).reshape(shape)
+    return state

@@ -156,7 +156,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
 
         `inputs` gives the arguments with which the model will be called for a batch.
         """
-        if batches is self._resumed:  # it would count batches that were only asked for
+        # It would count batches that were only asked for.
+        if self._resumed and batches is self._resumed():
             raise InputError("ahead() cannot go around resumable(). Give that inputs= instead.")
         return ahead(batches, inputs, lambda: self._link.lookups)
 

@@ -27,6 +27,7 @@ from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
 from psbench.training import InferSettings, TrainSettings, resuming
 from psbench.training.resuming import in_session, place_strategy
+from psbench.training.schedule import TimeLeft
 from psbench_kernels import Array
 
 _ROWS_A_ROUND = 2**16  # of each worker; a round's predictions are written before the next begins
@@ -67,6 +68,8 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
     trained = saved.settings["strategy"]
     placement = place_strategy(plan, named) if named else _as_trained(plan, trained, progress)
+    keys = {name: table.rows for name, table in manifest.tables.items() if table.shape.sparse}
+    resuming.require_memory(plan, placement, keys)
     model = plan.model(placement.backend)
 
     def work(strategy: Strategy) -> None:
@@ -132,6 +135,7 @@ def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[Array]:
 def _write(out: Path, rounds: Iterator[Array], plan: Plan[Any], progress: Progress) -> None:
     """The outputs of a model with a loss of its own need not be logits, and stay as they are."""
     done, rows, raw = 0, len(plan.dataset.train), plan.task.loss
+    time_left = TimeLeft(rows)
     try:
         with replacing(out) as file:
             writer = csv.writer(file, lineterminator="\n")
@@ -150,7 +154,7 @@ def _write(out: Path, rounds: Iterator[Array], plan: Plan[Any], progress: Progre
                 numbers = range(done + 1, done + 1 + len(outputs))
                 writer.writerows(zip(numbers, *map(_cells, columns.values()), strict=True))
                 done += len(outputs)
-                progress(f"{done:,} of {rows:,} rows", done / rows)
+                progress(f"{done:,} of {rows:,} rows{time_left.at(done)}", done / rows)
     except OSError as error:
         raise PsbenchError(f"cannot write {out}: {error.strerror}.") from error
 

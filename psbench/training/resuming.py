@@ -2,21 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from psbench.checkpoint.folder import Manifest, Training
+from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
 from psbench.config import flag
 from psbench.data.dataset import Dataset
 from psbench.data.source import KEY_VERSION
 from psbench.errors import InputError
 from psbench.models.base import Model
+from psbench.runtime import saving
+from psbench.runtime.footprint import table_bytes
 from psbench.runtime.placement import Placement, Session, required
 from psbench.runtime.plan import Plan
-from psbench.runtime.saving import Finish, load
 from psbench.runtime.settings import Settings, overlay
-from psbench.runtime.state import ModelState, read_state
+from psbench.runtime.state import ModelState, State, read_state
 from psbench.strategies import STRATEGIES
 from psbench.training import TrainSettings
 
@@ -41,9 +44,7 @@ _NOT_SAVED = ("checkpoint", "resume", "timeout", "validation_rows")
 
 def read_manifest(cluster: Cluster, folder: Path) -> Manifest:
     """Collective."""
-    manifest = cluster.everyone.together(lambda: Manifest.read(folder))
-    if len(set(cluster.everyone.allgather(manifest.generation))) > 1:
-        raise InputError(f"the ranks see different checkpoints in {folder}. Is one being saved?")
+    manifest = saving.read_manifest(cluster.everyone, folder)
     encoding = manifest.training.encoding
     if encoding and encoding.key_version not in range(1, KEY_VERSION + 1):
         raise InputError(
@@ -106,10 +107,8 @@ def with_saved_vocabulary(
     """Collective. New rows get the ids that the training rows had."""
     if ":" not in (saved.settings.get("model") or ""):
         return dataset
-    vocabulary, state = (
-        dataset.new_vocabulary(),
-        cluster.everyone.together(lambda: read_state(folder)),
-    )
+    everyone, vocabulary = cluster.everyone, dataset.new_vocabulary()
+    state = saving.from_newest(everyone, folder, partial(_state_of, everyone, folder, saved))
     vocabulary.load_state_dict(state["registered"]["vocabulary"])
     return replace(dataset, vocabulary=vocabulary)
 
@@ -132,6 +131,12 @@ def place_strategy(plan: Plan[TrainSettings], name: str) -> Placement:
     return placement
 
 
+def require_memory(plan: Plan[Any], placement: Placement, keys: dict[str, int]) -> None:
+    """Collective. Refuses tables with so many keys, if they cannot fit."""
+    with required(f"--strategy {placement.name}"):
+        table_bytes(plan, placement, keys)
+
+
 def in_session(
     plan: Plan[Any],
     placement: Placement,
@@ -140,7 +145,10 @@ def in_session(
     manifest: Manifest | None,
     work: Callable[[Session], Outcome],
 ) -> Outcome | None:
-    """Collective. Workers and servers load any checkpoint and call `work`; other ranks wait."""
+    """Collective. Workers and servers call `work`, while other ranks wait.
+
+    Given a manifest, they first load the newest checkpoint of its training.
+    """
     cluster, members = plan.cluster, placement.team.members
 
     def take_part() -> Outcome | None:
@@ -151,10 +159,9 @@ def in_session(
             placement.kind, replace(job, initial_rows=None) if manifest else job
         ) as session:
             try:
-                if manifest and (model.bundles or model.registered):
-                    _load_own(session, model, folder)
-                elif manifest:
-                    load(members, session.holding, folder, manifest, session.first_on_node)
+                if manifest:
+                    load = partial(_load, session, model, folder, manifest.training)
+                    saving.from_newest(members, folder, load)
                 return work(session)
             except InputError as error:
                 refusal = error  # all have it, so they can still close the session together
@@ -163,21 +170,19 @@ def in_session(
     return cluster.everyone.together(take_part)
 
 
-def save_own(
-    plan: Plan[Any], session: Session, model: Model, folder: Path, at: Training, compact: bool
-) -> Finish:
-    """A user's model is saved as the library saves it, so that their program can load it."""
-    registered = {**model.registered, "vocabulary": plan.dataset.vocabulary}
-    states = {name: own.state_dict() for name, own in registered.items() if own}
-    return ModelState(session.job, session.holding, model.bundles).save(folder, states, at, compact)
-
-
-def _load_own(session: Session, model: Model, folder: Path) -> None:
-    members = session.job.team.members
-    assert members is not None
-    held = ModelState(session.job, session.holding, model.bundles)
-    state = members.together(lambda: read_state(folder))
-    held.require_fit(state)
-    held.load(folder, state)
+def _load(session: Session, model: Model, folder: Path, saved: Training, newest: Manifest) -> None:
+    assert session.job.team.members is not None
+    state = _state_of(session.job.team.members, folder, saved, newest)
+    held = ModelState(session.job, session.holding, session.first_on_node, model.bundles)
+    if state:
+        held.require_fit(state)
+    held.load(folder, newest, state)
     for name, own in model.registered.items():
         own.load_state_dict(state["registered"][name])
+
+
+def _state_of(ranks: Group, folder: Path, saved: Training, newest: Manifest) -> State:
+    """Collective."""
+    if (newest.training.encoding, newest.training.data_crc32) != (saved.encoding, saved.data_crc32):
+        raise InputError(f"another training has replaced the checkpoint in {folder}. Start again.")
+    return ranks.together(lambda: read_state(folder, newest))

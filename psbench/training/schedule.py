@@ -1,12 +1,11 @@
-"""By position in the run: the factor on the learning rate, and where to pause."""
+"""By position in the run: the factor on the learning rate, where to pause, and the time left."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from psbench_kernels import Array
+from psbench.data.source import time_left
 
 # Each maps the share of the run that is done, after the warm-up, to the factor.
 DECAYS: dict[str, Callable[[float], float]] = {
@@ -44,14 +43,15 @@ def next_stop(
     return stop, {name for name, end in ends.items() if end <= stop}
 
 
-def left_out(
-    batches: Array, start: int, stop: int, global_batch: int
-) -> tuple[int, list[tuple[int, int]]]:
-    """The end of the last update that these batches began, and the batches missing before it."""
-    firsts, ends = np.sort(batches, axis=0).T  # they do not overlap
-    reached = min(stop, start - (start - int(ends[-1])) // global_batch * global_batch)
-    size, gaps = int((ends - firsts).max()), []
-    lows, highs = np.append(start, ends), np.append(firsts, reached)
-    for low, high in zip(lows[lows < highs].tolist(), highs[lows < highs].tolist(), strict=True):
-        gaps += [(first, min(first + size, high)) for first in range(low, high, size)]
-    return reached, gaps
+class TimeLeft:
+    """From the speed since the first call, so that starting and compiling do not count."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._first: tuple[int, float] | None = None
+
+    def at(self, position: int) -> str:
+        """For the end of a line of progress."""
+        now = time.monotonic()
+        start, started = self._first = self._first or (position, now)
+        return time_left(now - started, (position - start) / max(self._total - start, 1))

@@ -1,23 +1,23 @@
 """One training under one strategy, from the start or from a checkpoint, saving as it goes."""
 
 import math
-import tempfile
 import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import tee
+from itertools import chain, repeat, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from psbench import events
-from psbench.checkpoint.folder import Manifest, Training, claimed, has_checkpoint
+from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
 from psbench.cluster.group import Group
-from psbench.cluster.preemption import heeded, warning
+from psbench.cluster.preemption import heeded
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
 from psbench.data.dataset import release_pages
@@ -26,19 +26,23 @@ from psbench.errors import DivergedError, InputError
 from psbench.metric import Metric
 from psbench.models.base import Model
 from psbench.runtime import loop
+from psbench.runtime.checkpointer import Checkpointer, Pause, Position, claim, interval
+from psbench.runtime.footprint import keys_met
 from psbench.runtime.loop import gathered_logits
-from psbench.runtime.pausing import Pause, interval
 from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import Plan, make_plan
-from psbench.runtime.saving import Finish, save
 from psbench.runtime.settings import with_known_names
+from psbench.runtime.state import ModelState
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
 from psbench.training import TrainingOptions, TrainSettings, resuming
 from psbench.training.resuming import in_session, place_strategy
-from psbench.training.schedule import Schedule, left_out, next_stop
+from psbench.training.schedule import Schedule, TimeLeft, next_stop
 
 _REPORTS = 10  # of progress, in a whole run
+# Further reports come by the clock: one once the kernels are compiled, one with the time left, and
+# then a few an hour.
+_REPORT_AFTER_S = (2.0, 5.0, 600.0)
 _PROBE_ROWS = 1024  # held-out rows that show, at each stop, that the model still works
 
 
@@ -64,11 +68,13 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
     """Collective. `given` holds the settings that the user gave. Idle ranks return None."""
     if not given.get("checkpoint"):
         raise InputError("train needs --checkpoint DIR, a folder to save the model in.")
-    folder, manifest = Path(given["checkpoint"]), None
+    everyone, folder, manifest = cluster.everyone, Path(given["checkpoint"]), None
     interval("--save-every", given.get("save_every"))
-    if cluster.everyone.broadcast(events.attempt() > 1):
+    if everyone.broadcast(events.attempt() > 1):
         given = given | {"resume": True}
-    if given.get("resume") and cluster.everyone.broadcast(has_checkpoint(folder)):
+    if given.get("resume") and everyone.broadcast(
+        everyone.on_first(lambda: has_checkpoint(folder))
+    ):
         manifest = resuming.read_manifest(cluster, folder)
         if ":" in (manifest.training.settings.get("model") or ""):
             resuming.require_named_model(folder, manifest.training, given.get("model"))
@@ -77,8 +83,8 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
     else:
         settings = _with_known_names(TrainSettings.of(**given))
 
-    with ExitStack() as claims:
-        _claim(cluster, folder, manifest, claims)
+    with claim(everyone, folder) as token:
+        everyone.on_first(lambda: _require_only(folder, manifest))
         if settings.resume and not manifest:
             progress(f"{folder} has no checkpoint yet: starting afresh", 0)
         progress("preparing the data", 0)
@@ -97,12 +103,14 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             data_crc32=plan.dataset.crc32,
         )
         placement = place_strategy(plan, settings.strategy or "")
+        _require_memory(plan, placement)
         run = _Run(
             plan=plan,
             placement=placement,
             model=plan.model(placement.backend),
             schedule=_schedule(settings, plan.settings.samples or 0, start.samples),
             folder=folder,
+            token=token,
             start=start,
             progress=progress,
         )
@@ -111,33 +119,17 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             return in_session(plan, placement, run.model, folder, manifest, run.to_the_end)
 
 
-class _Saves:
-    """One at a time is on its way to the disk."""
-
-    def __init__(self, samples: int) -> None:
-        self.reached = self.kept = samples  # by the training, and by what is on the disk
-        self._under_way: list[tuple[Finish, int]] = []
-
-    def start(self, saving: Callable[[], Finish]) -> None:
-        self.finish()
-        self._under_way.append((saving(), self.reached))
-
-    def finish(self) -> None:
-        while self._under_way:
-            finish, samples = self._under_way.pop()
-            finish()
-            self.kept = samples
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Run:
     plan: Plan[TrainSettings]
     placement: Placement
     model: Model
     schedule: Schedule
     folder: Path
+    token: str
     start: Training
     progress: Progress
+    reached: int = 0  # samples
 
     @property
     def members(self) -> Group:
@@ -150,64 +142,53 @@ class _Run:
             self.progress(f"resuming at {position:,} of {total:,} samples", position / total)
         if position == total:
             return self._score(session, self.plan.dataset.test, position)
-        saves = _Saves(position)
+        state = ModelState(session.job, session.holding, session.first_on_node, self.model.bundles)
+        every_s = interval("--save-every", self.plan.settings.save_every)[1]
+        checkpointer = Checkpointer(self.members, self.start, every_s, partial(self._save, state))
         try:
-            with heeded():
-                return self._in_legs(session, saves)
+            with checkpointer:
+                return self._in_legs(session, checkpointer)
         except DivergedError as error:
-            with suppress(DivergedError):
-                saves.finish()
             kept = "Nothing is saved"
-            if saves.kept:
-                kept = f"The checkpoint at {saves.kept:,} samples is kept"
+            if checkpointer.saved.samples:
+                kept = f"The checkpoint at {checkpointer.saved.samples:,} samples is kept"
             raise DivergedError(
-                f"{self.placement.name} diverged by {saves.reached:,} samples: {error}. {kept}. "
+                f"{self.placement.name} diverged by {self.reached:,} samples: {error}. {kept}. "
                 "Lower --lr."
             ) from error
-        except InputError:
-            saves.finish()
-            raise
 
-    def _in_legs(self, session: Session, saves: _Saves) -> Score | Stopped:
+    def _in_legs(self, session: Session, checkpointer: Checkpointer) -> Score | Stopped:
         test, total, settings = self.plan.dataset.test, self.schedule.samples, self.plan.settings
-        probe = test.slice(0, min(len(test), _PROBE_ROWS))
-        save_samples, save_s = interval("--save-every", settings.save_every)
+        probe, team = test.slice(0, min(len(test), _PROBE_ROWS)), self.placement.team
+        in_step = team.workers if self.placement.kind.synchronous else team.trainer
         intervals = {
             "report": math.ceil(total / _REPORTS),
-            "save": save_samples,
+            "save": interval("--save-every", settings.save_every)[0],
             "shrink": settings.shrink_every,
         }
-        position, next_save = self.start.samples, time.monotonic() + save_s
+        position, time_left = self.start.samples, TimeLeft(total)
+        report_after_s = chain(_REPORT_AFTER_S, repeat(_REPORT_AFTER_S[-1]))
         while True:
             stop, due = next_stop(position, total, self.placement.global_batch, intervals)
-            leg = partial(self._advance, position, stop, next_save - time.monotonic())
-            reached = self.members.broadcast(session.run(leg))
-            assert reached is not None
-            position = saves.reached = reached
-            if position < stop:
-                due = {"save"}
-            facts = self.members.allgather([warning.anywhere, time.monotonic() >= next_save])
-            warned, overdue = map(any, zip(*facts, strict=True))
+            pause = checkpointer.next_pause(in_step, time.monotonic() + next(report_after_s))
+            reached = session.run(partial(self._advance, position, stop, pause))
+            position = self.reached = self.members.broadcast(reached or 0)
+            due = due if position == stop else set()
             if "shrink" in due:
                 self._shrink(session)
             score = self._score(session, test if position == total else probe, position)
+            decision = checkpointer.decide(Position(position), position == total, "save" in due)
             line = f"{position:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
             line += ", shrunk" * ("shrink" in due)
-            if position == total or warned:
-                saves.start(partial(self._save, session, position))
-                saves.finish()
+            if decision.finished or decision.preempted:
                 self.progress(f"{line}, saved", position / total)
-                return score if position == total else Stopped(position)
-            if "save" in due or overdue:
-                saves.start(partial(self._save, session, position))
-                line, next_save = f"{line}, saving", time.monotonic() + save_s
-            self.progress(line, position / total)
+                return score if decision.finished else Stopped(position)
+            line += ", saving" * decision.saving
+            self.progress(line + time_left.at(position), position / total)
 
-    def _advance(self, start: int, stop: int, within_s: float, strategy: Strategy) -> int:
-        """Train up to `stop`, or until a save is due. Returns how far all samples are trained."""
-        team, size = self.placement.team, self.placement.global_batch
-        pause = Pause(team.workers if self.placement.kind.synchronous else team.trainer, within_s)
-        done = array("q")  # the bounds of this worker's batches
+    def _advance(self, start: int, stop: int, pause: Pause, strategy: Strategy) -> int:
+        """Train up to `stop`, or until the pause. Returns how far all samples are trained."""
+        workers, size, done = strategy.workers, self.placement.global_batch, array("q")
 
         def until_due() -> Iterator[tuple[int, int]]:
             turns = loop.turns(strategy, start, stop, size)
@@ -217,12 +198,16 @@ class _Run:
 
         self._train(strategy, start, until_due())
         pause.settle()
-        # Asynchronous workers stop one by one, and some may have been dealt a turn already.
-        parts = strategy.workers.gather(np.array(done, np.int64).reshape(-1, 2))
-        skipped = left_out(np.concatenate(parts), start, stop, size) if parts else (0, [])
-        reached, gaps = strategy.workers.broadcast(skipped)
-        if gaps:
-            self._train(strategy, start, gaps[strategy.workers.rank :: strategy.workers.size])
+        # Asynchronous workers stop one by one, and some may have been dealt a turn already. The
+        # batches that they skipped are made up for, to the end of the last update that was begun.
+        position = Position(start).merged(workers, done)
+        reached = min(stop, position.end + (start - position.end) % size)
+        most = self.placement.batch_size
+        skipped = [
+            (at, min(at + most, gap.stop)) for gap in position.gaps(reached) for at in gap[::most]
+        ]
+        if skipped:
+            self._train(strategy, start, skipped[workers.rank :: workers.size])
         release_pages()
         return reached
 
@@ -233,11 +218,11 @@ class _Run:
         scales = (self.schedule.lr_scale(update, update + size) for update in updates)
         loop.train(strategy, self.model, batches, scales)
 
-    def _save(self, session: Session, samples: int) -> Finish:
-        at, compact = replace(self.start, samples=samples), samples == self.schedule.samples
-        if self.model.bundles or self.model.registered:
-            return resuming.save_own(self.plan, session, self.model, self.folder, at, compact)
-        return save(self.members, session.holding, self.folder, at, compact=compact)
+    def _save(self, state: ModelState, at: Training) -> Future[None]:
+        registered = {**self.model.registered, "vocabulary": self.plan.dataset.vocabulary}
+        states = {name: own.state_dict() for name, own in registered.items() if own}
+        is_last = at.samples == self.schedule.samples
+        return state.save(self.folder, at, states, self.token, compact=is_last)
 
     def _shrink(self, session: Session) -> None:
         if session.holding:
@@ -278,28 +263,20 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
     return settings
 
 
-def _claim(cluster: Cluster, folder: Path, manifest: Manifest | None, claims: ExitStack) -> None:
-    """Collective. Finds out now, and not at the first save, that the folder will do."""
+def _require_only(folder: Path, resumed: Manifest | None) -> None:
+    """Once the folder is claimed: it holds no checkpoint, or still the one to resume."""
+    if has_checkpoint(folder) and Manifest.read(folder) != resumed:
+        raise InputError(
+            f"{folder} already holds a checkpoint. Add --resume to go on from it, or give "
+            "another --checkpoint."
+        )
 
-    def claim() -> None:
-        claims.enter_context(claimed(folder))
-        if has_checkpoint(folder) and not manifest:
-            raise InputError(
-                f"{folder} already holds a checkpoint. Add --resume to go on from it, or give "
-                "another --checkpoint."
-            )
 
-    def try_writing() -> None:
-        try:
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise InputError(
-                f"rank {cluster.rank} cannot write in {folder}: {error.strerror}. Give "
-                "--checkpoint a folder that every rank can write in."
-            ) from error
-
-    cluster.everyone.on_first(claim)
-    cluster.everyone.together(try_writing)
+def _require_memory(plan: Plan[TrainSettings], placement: Placement) -> None:
+    """Collective. Of a table that shrinks, only the keys between two shrinks are sure to stay."""
+    samples = plan.settings.samples or 0
+    keys = keys_met(plan, min(samples, plan.settings.shrink_every or samples))
+    resuming.require_memory(plan, placement, keys)
 
 
 def _schedule(settings: TrainingOptions, samples: int, done: int) -> Schedule:

@@ -13,7 +13,6 @@ from psbench import machine
 from psbench.bench import (
     RunSettings,
     budget,
-    footprint,
     measure,
     recording,
     runner,
@@ -24,6 +23,7 @@ from psbench.bench.sweeping import sweep
 from psbench.cluster.meter import Meter
 from psbench.errors import InputError, PsbenchError
 from psbench.record import Record
+from psbench.runtime import footprint
 from psbench.strategies import STRATEGIES
 
 SMALL = {"model": "logistic", "batch_size": 32, "samples": 1024, "repeats": 1, "threads": 1}

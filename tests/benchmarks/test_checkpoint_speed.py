@@ -17,7 +17,7 @@ ROWS, ROUNDS = 2_000_000, 5
 SPEC = TableSpec(
     name="rows", sparse=True, width=16, init_scale=0.01, optimizer=Optimizer(name="adagrad", lr=1)
 )
-TRAINING = Training(samples=0, ranks=1, settings={}, encoding=None, data_crc32=None)
+TRAINING = Training(ranks=1)
 
 
 def seconds(action, *arguments):
@@ -27,7 +27,7 @@ def seconds(action, *arguments):
 
 
 def saved_whole(group, holding, folder):
-    save(group, holding, folder, TRAINING, compact=True)()
+    save(group, holding, folder, TRAINING, compact=True).result()
 
 
 def plain_write(path, content):
@@ -95,9 +95,9 @@ def test_a_save_of_few_changes_beside_a_whole_one(cluster, backend, tmp_path, ca
         whole_bytes, changed = newest_bytes(), rng.choice(rows, rows // 100, replace=False)
         table.update(changed, np.ones((len(changed), SPEC.width), "f4"), 1.0, Step(1, 1, 1.0, ()))
         started = time.perf_counter()
-        finish = save(group, source, tmp_path, TRAINING)
+        saving = save(group, source, tmp_path, TRAINING)
         pauses.append((time.perf_counter() - started) / wholes_s[-1])
-        finish()
+        saving.result()
         sizes.append(newest_bytes() / whole_bytes)
 
     target = Holding(Store.private([SPEC], backend))

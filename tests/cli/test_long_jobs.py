@@ -2,13 +2,14 @@
 
 import re
 import sys
+import time
 
 import numpy as np
 import pytest
 
-from helpers import VERSION_1, launch, saved_tables, the_message
+from helpers import VERSION_1, launch, saved_tables, strict_json, the_message
 
-# At its nth step, a rank does one deed in each attempt.
+# At its nth step, a rank does one thing in each attempt.
 PLANTED = """
 import os, signal, sys, time
 from psbench.cli import main
@@ -20,7 +21,7 @@ def planted(method, steps=[]):
     def call(*arguments):
         steps.append(1)
         if len(steps) == 12:
-            {deed}
+            {fault}
         time.sleep(0.03)
         return method(*arguments)
     return call
@@ -42,8 +43,8 @@ def wrapped(strategy, **options):
 """
 
 
-def planted(folder, deed, *flags, **how):
-    program = "-c", PLANTED.format(deed=deed)
+def planted(folder, fault, *flags, **how):
+    program = "-c", PLANTED.format(fault=fault)
     return launch(*TRAIN, *flags, **{"ranks": 3} | how, cwd=folder, program=program)
 
 
@@ -59,9 +60,9 @@ def unbroken(tmp_path_factory):
 
 
 def test_a_training_outlives_a_kill_a_stop_and_a_preemption(tmp_path, unbroken):
-    deeds = {(1, 1): "SIGKILL", (2, 0): "SIGSTOP", (3, 2): "SIGUSR1"}
-    deed = f"if name := {deeds}.get((attempt, rank)): os.kill(os.getpid(), getattr(signal, name))"
-    done = planted(tmp_path, deed, "--save-every", 40, "--timeout", 3, prefix=SUPERVISE)
+    faults = {(1, 1): "SIGKILL", (2, 0): "SIGSTOP", (3, 2): "SIGUSR1"}
+    fault = f"if name := {faults}.get((attempt, rank)): os.kill(os.getpid(), getattr(signal, name))"
+    done = planted(tmp_path, fault, "--save-every", 40, "--timeout", 3, prefix=SUPERVISE)
     assert done.returncode == 75, done.stderr
     assert re.findall("Restart (.)|(rank . stopped)|(by a signal)", done.stderr) == [
         ("1", "", ""),
@@ -91,6 +92,20 @@ def test_what_is_tried_again_and_on_how_many_ranks(program, exit_code, counts):
     assert (done.returncode, [*map(int, done.stdout.split())]) == (exit_code, counts), done.stderr
 
 
+@pytest.mark.parametrize("logger", ["tee log >&2", "true"], ids=["tee", "one that has ended"])
+def test_restarts_end_what_the_job_left_and_spare_the_logger(tmp_path, logger):
+    job = (
+        "sleep 200 & echo $PSBENCH_ATTEMPT; echo a line >&2; [ $PSBENCH_ATTEMPT = 3 ] || kill -9 $$"
+    )
+    logged = "bash", "-c", f'exec "$@" 2> >({logger})', "bash"
+    started = time.monotonic()
+    done = launch("supervise", "sh", "-c", job, prefix=logged, cwd=tmp_path)
+    assert time.monotonic() - started < 150  # a sleep that lived would hold the pipe open
+    assert (done.returncode, done.stdout.split()) == (0, ["1", "2", "3"])
+    if logger != "true":
+        assert (tmp_path / "log").read_text().count("a line") == 3
+
+
 def test_a_job_that_freezes_as_a_whole_is_started_again():
     program = "import os; os.environ['PSBENCH_ATTEMPT'] == '1' and os.system('sleep 200')"
     done = launch("supervise", "--silence", "5s", sys.executable, "-c", program)
@@ -104,12 +119,29 @@ with wrapped("ps-async") as worker:
         worker.step({"w": np.ones(2)})
         time.sleep(0.01)
         if batch == 9:
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(int(os.environ.get("SUPERVISOR", os.getpid())), signal.SIGTERM)
 print(worker.weights["w"][0])
 """
-    done = script(tmp_path, text)
+    # As Intel's mpirun does, the shell passes on no signal.
+    shells = f'exec {" ".join(SUPERVISE)} sh -c \'"$@" | cat\' sh "$@"'
+    supervised = "bash", "-c", f"export SUPERVISOR=$$; {shells}", "bash"
+    done = script(tmp_path, text, prefix=supervised)
     assert "stopped by a signal" in the_message(done, 75)
     assert script(tmp_path, text, ranks=2).stdout == "-300.0\n"
+
+
+def test_a_script_that_breaks_and_never_closes_is_saved_at_its_end(tmp_path):
+    """That save starts threads, so this fails if Python drops the private hook that allows it."""
+    text = """
+worker = wrapped("ps-sync")
+for batch in worker.resumable(range(300), "model"):
+    worker.step({"w": np.ones(2)})
+    if batch >= 4:
+        break
+"""
+    done = script(tmp_path, text, ranks=2)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert strict_json(tmp_path / "model" / "manifest.json")["training"]["samples"] == 5
 
 
 def test_servers_serve_later_wrappers_and_those_beside_the_first(tmp_path):
@@ -161,8 +193,8 @@ with wrapped("ps-async") as worker:
         ),
         (  # the others would wait patiently, as for a rank that reads a large file
             "worker = wrapped('allreduce', timeout=1)\n"
-            "import psbench.library.worker as w\n"
-            "w.claimed = lambda _: os.kill(os.getpid(), signal.SIGSTOP)\n"
+            "import psbench.checkpoint.lock as lock\n"
+            "lock.held = lambda _: os.kill(os.getpid(), signal.SIGSTOP)\n"
             "worker.save('model')",
             2,
             "rank 0 stopped answering",
@@ -185,7 +217,7 @@ def test_an_exit_in_a_model_file_on_one_rank_ends_all(tmp_path):
 
 
 def test_without_threads_in_mpi_it_saves_and_heeds_signals_all_the_same(tmp_path, unbroken):
-    env, deed = {"MPI4PY_RC_THREAD_LEVEL": "funneled"}, "rank or os.kill(os.getpid(), 15)"
-    assert "by a signal" in the_message(planted(tmp_path, deed, "--save-every", 40, env=env), 75)
+    env, fault = {"MPI4PY_RC_THREAD_LEVEL": "funneled"}, "rank or os.kill(os.getpid(), 15)"
+    assert "by a signal" in the_message(planted(tmp_path, fault, "--save-every", 40, env=env), 75)
     assert launch(*TRAIN, "--resume", ranks=3, cwd=tmp_path, env=env).returncode == 0
     np.testing.assert_equal(saved_tables(tmp_path / "model"), unbroken)

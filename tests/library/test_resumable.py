@@ -1,5 +1,7 @@
 """A loop that is left and taken up again, on however many ranks this runs."""
 
+import json
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,7 @@ def folder(cluster, tmp_path):
 
 @pytest.mark.parametrize("name", STRATEGIES)
 @pytest.mark.parametrize("every", [3, "0.000001s"])
-def test_each_batch_counts_once_across_a_restart_on_other_workers(folder, name, every):
+def test_each_batch_counts_once_across_a_restart_on_other_workers(cluster, folder, name, every):
     def program(strategy, steps=None):
         """Each batch makes a row of its own, which only a checkpoint can bring back."""
         with ArrayWorker({"w": np.zeros(1)}, {"rows": 1}, strategy=strategy, lr=1.0) as worker:
@@ -33,13 +35,15 @@ def test_each_batch_counts_once_across_a_restart_on_other_workers(folder, name, 
                 if len(trained) == 2 and steps:
                     worker.validate([], None)
                 if len(trained) == steps:
-                    return None
+                    return worker.workers
             assert worker.get_state()["rows"]["rows"]["keys"].tolist() == [*range(BATCHES)]
             return worker.validate([0], lambda _: ({"batches": len(trained)}, 1)), worker.workers
 
-    on_workers(program, name, steps=8)
+    first_workers = on_workers(program, name, steps=8)
     counts, workers = program("allreduce")
-    assert 0 < counts["batches"] * workers <= BATCHES - 6
+    assert round(counts["batches"] * workers) == BATCHES - 8 * cluster.everyone.broadcast(
+        first_workers
+    )
     assert program("allreduce")[0] == {"batches": 0}
 
 
@@ -69,3 +73,48 @@ def test_a_resumed_pytorch_loop_ends_as_an_unbroken_one(folder, name):
 
     on_workers(program, "broken", steps=5)
     np.testing.assert_equal(on_workers(program, "broken"), on_workers(program, "whole"))
+
+
+def batches_in(folder):
+    training = json.loads((folder / "manifest.json").read_text())["training"]
+    return training["samples"] + sum(end - first for first, end in training["beyond"])
+
+
+@pytest.mark.parametrize("name", ["allreduce", "ps-sync", "ps-async"])
+def test_a_break_frees_the_signals_and_the_next_call_saves_and_frees_the_folder(folder, name):
+    def program():
+        handler = signal.getsignal(signal.SIGTERM)
+        with ArrayWorker({"w": np.zeros(1)}, strategy=name, lr=1.0) as worker:
+            for steps, _ in enumerate(worker.resumable(range(BATCHES), folder)):
+                assert signal.getsignal(signal.SIGTERM) != handler
+                if steps == 2 + worker.index:  # each at another batch, which it does not train
+                    break
+                worker.step({"w": np.ones(1)})
+                if steps == 0:
+                    worker.save(folder)
+                    assert batches_in(folder) == worker.workers
+            assert signal.getsignal(signal.SIGTERM) == handler
+            worker.validate([], None)
+            trained = sum(2 + index for index in range(worker.workers))
+            assert batches_in(folder) == trained
+            assert worker.index or not (folder / ".lock").exists()
+            worker.save(folder)
+            assert batches_in(folder) == trained
+
+    on_workers(program)
+
+
+def test_an_exception_in_the_loop_saves_nothing_and_frees_the_folder(tmp_path):
+    from mpi4py.MPI import COMM_SELF
+
+    worker = ArrayWorker({"w": np.zeros(1)}, lr=1.0, comm=COMM_SELF)
+
+    def program():
+        with worker:
+            for batch in worker.resumable(range(BATCHES), tmp_path, 2):
+                worker.step({"w": np.full(1, 1 / (5 - batch))})
+
+    with pytest.raises(ZeroDivisionError):
+        program()
+    worker.close()
+    assert (batches_in(tmp_path), (tmp_path / ".lock").exists()) == (4, False)

@@ -35,7 +35,7 @@ def slow(nodes, **more):
 
 
 def test_a_record_counts_distinct_keys(cluster, backend):
-    from psbench.bench.footprint import table_facts
+    from psbench.runtime.footprint import table_facts
 
     rows = random_rows(40_000, ragged=False, ids=100_000)
     plan = small_plan(cluster, backend, rows)

@@ -1,5 +1,6 @@
 """Checkpoints under every registered strategy, on however many ranks this runs."""
 
+import os
 import shutil
 from collections import Counter
 from functools import partial
@@ -31,7 +32,7 @@ from psbench_kernels.hashing import mix, shard_of
 
 pytestmark = pytest.mark.mpi
 CTR = {"table": "ctr", "embedx_threshold": 1.0, "shrink_every": 60, "delete_threshold": 1.3}
-TRAINING = Training(samples=0, ranks=1, settings={}, encoding=None, data_crc32=None)
+TRAINING = Training(ranks=1)
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_what_one_strategy_saves_the_next_ones_load(cluster, backend, folder, na
 
     def learn_and_save(session):
         session.run(learn)
-        save(placement.team.members, session.holding, folder, TRAINING, piece_bytes=2000)()
+        save(placement.team.members, session.holding, folder, TRAINING, piece_bytes=2000).result()
         check(session)
 
     in_session(plan, placement, model, folder, None, learn_and_save)
@@ -193,8 +194,7 @@ def test_a_save_adds_only_changed_rows_until_it_compacts(cluster, backend, folde
 
     def leg(span, session):
         session.run(partial(learn, span))
-        finish = save(members, session.holding, folder, TRAINING, piece_bytes=2000)
-        finish()
+        save(members, session.holding, folder, TRAINING, piece_bytes=2000).result()
         assert newest_rows() == len(np.unique(rows.slice(*span).keys))
         if session.holding:
             assert_holds_its_share(session.holding, saved_tables(folder))
@@ -230,3 +230,23 @@ def test_saving_by_the_clock_trains_each_sample_once(
     if STRATEGIES[name].synchronous:
         train(cluster, given | {"checkpoint": folder / "once"}, quiet)
         np.testing.assert_equal(saved_tables(folder / "often"), saved_tables(folder / "once"))
+
+
+@pytest.mark.usefixtures("three_ranks")
+def test_other_ranks_do_not_look_for_the_folder_before_it_is_made(cluster, folder, monkeypatch):
+    """NFS would remember that it is missing."""
+    model, early = folder / "new" / "model", []
+
+    def watched(look):
+        def looking(path, **more):
+            if str(path).startswith(str(model.parent)) and not os.access(model, os.F_OK):
+                early.append(path)
+            return look(path, **more)
+
+        return looking
+
+    for name in ("stat", "lstat"):
+        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+    given = {"strategy": "allreduce", "data": str(VERSION_1 / "clicks.csv"), "model": "fm"}
+    train(cluster, given | {"checkpoint": model, "resume": True}, quiet)
+    assert cluster.everyone.allgather(bool(early)) == [True, False, False]

@@ -1,12 +1,16 @@
 """Which files infer reads, and that no column or row is ever shifted."""
 
+import shutil
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from data.reading import write_parquet
 from helpers import VERSION_1, probabilities, quiet
+from psbench import machine
 from psbench.errors import InputError
+from psbench.runtime import saving
 from psbench.training import InferSettings
 from psbench.training.infer import infer
 from psbench.training.train import train
@@ -144,3 +148,38 @@ def test_it_never_writes_over_its_input(predict, tmp_path):
 def test_a_folder_without_a_checkpoint_is_refused(predict, tmp_path):
     with pytest.raises(InputError, match="there is no checkpoint in"):
         predict(["size,city", "1,a"], tmp_path)
+
+
+def test_a_checkpoint_that_is_replaced_while_it_loads_is_loaded_anew(
+    fit, predict, tmp_path, monkeypatch
+):
+    lines, model = (VERSION_1 / "clicks.csv").read_text().splitlines(), tmp_path / "model"
+    fit(lines)
+    older = shutil.copytree(model, tmp_path / "older")
+    fit(lines, resume=True, epochs=4)
+    expected, read_table = predict(lines, model), saving.read_table
+    assert not np.allclose(predict(lines, older), expected)
+
+    def read_after_a_save(folder, saved, *rest):
+        if saved.shape.sparse and model.exists():  # the dense table has been read by now
+            shutil.rmtree(older)
+            model.rename(older)
+        read_table(folder, saved, *rest)
+
+    monkeypatch.setattr(saving, "read_table", read_after_a_save)
+    np.testing.assert_array_equal(predict(lines, older), expected)
+
+
+def test_tables_that_cannot_fit_are_refused_before_loading(predict, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 100)
+    with pytest.raises(InputError, match="its tables would take"):
+        predict(["size,city", "1,city1"])
+
+
+def test_it_says_how_long_the_rest_will_take(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("psbench.training.infer._ROWS_A_ROUND", 10)
+    monkeypatch.setattr("psbench.data.source.LONG_S", 1e-9)
+    lines, data = [], VERSION_1 / "clicks.csv"
+    asked = InferSettings(checkpoint=VERSION_1 / "model", data=data, out=tmp_path / "out.csv")
+    infer(cluster, asked, lambda doing, done: lines.append(doing))
+    assert any(line.startswith("20 of 100 rows, about") for line in lines)

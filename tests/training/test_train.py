@@ -1,19 +1,27 @@
 """What train promises about its folder, its settings and its schedule."""
 
+import errno
+import fcntl
 import json
 import os
 import resource
 import shutil
+import signal
+import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from helpers import VERSION_1, quiet, saved_tables, write_table
-from psbench.checkpoint.folder import Manifest, claimed
-from psbench.errors import DivergedError, InputError, PsbenchError
+from psbench import machine
+from psbench.checkpoint import lock
+from psbench.checkpoint.folder import Manifest
+from psbench.cluster.preemption import warning
+from psbench.data.dataset import Dataset
+from psbench.errors import DivergedError, InputError, PsbenchError, SaveError
 from psbench.training.schedule import Schedule
-from psbench.training.train import train
+from psbench.training.train import Stopped, train
 
 DATA = str(VERSION_1 / "clicks.csv")
 
@@ -72,9 +80,58 @@ def test_other_rows_are_refused(resume, tmp_path):
         resume(data=str(write_table(tmp_path / "other.csv", 100, seed=1)))
 
 
-def test_two_trainings_cannot_share_a_folder(folder, resume):
-    with claimed(folder), pytest.raises(InputError, match="another training"):
-        resume()
+def no_locks(descriptor, how):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setattr(lock, "_HEARTBEAT_S", 0.02)
+    monkeypatch.setattr(lock, "_LEASE_S", 1.0)
+
+
+@pytest.mark.parametrize(
+    "flock", [fcntl.flock, no_locks, lambda *_: None], ids=["locks", "none", "local to a node"]
+)
+@pytest.mark.usefixtures("short_lease")
+def test_two_trainings_cannot_share_a_folder(folder, resume, monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with monkeypatch.context() as other_node:
+        other_node.setattr(lock, "_host", lambda: "other")
+        with lock.held(folder):
+            other_node.undo()
+            with pytest.raises(InputError, match="another training"):
+                resume()
+    assert files(folder) == files(VERSION_1 / "model")
+
+
+@pytest.mark.usefixtures("short_lease")
+def test_the_lock_of_a_killed_job_is_taken_over(folder, resume, monkeypatch):
+    with lock.held(folder):
+        left = (folder / ".lock").read_text()
+    (folder / ".lock").write_text(left)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", lambda _: pytest.fail("on its own host, there is no wait"))
+        with lock.held(folder):
+            pass
+    (folder / ".lock").write_text(left)
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert resume().samples == 400
+
+
+def test_a_job_whose_folder_was_taken_over_changes_nothing(folder, resume):
+    theirs = {}
+
+    def take_over(doing, done):
+        if done > 0.5 and not theirs:
+            (folder / ".lock").write_text("other token\n")
+            (folder / "generation-000002").mkdir()
+            (folder / "generation-000002" / "unfinished").touch()
+            theirs.update(files(folder))
+
+    with pytest.raises(SaveError, match="another has taken over"):
+        resume(take_over)
+    assert files(folder) == theirs
 
 
 @pytest.mark.parametrize(
@@ -82,7 +139,7 @@ def test_two_trainings_cannot_share_a_folder(folder, resume):
     [
         ("*.json", lambda text: text[:200], "manifest.json is damaged"),
         ("*.json", lambda text: text.replace(b": 320", b": 321"), "manifest.json is damaged"),
-        ("*.json", lambda text: text.replace(b'"version": 1', b'"version": 3'), "has version 3"),
+        ("*.json", lambda text: text.replace(b'"version": 1', b'"version": 4'), "has version 4"),
         ("*.json", lambda text: b"[]", "not the manifest of a psbench checkpoint"),
         ("*/table0-shard1*", lambda content: content[:-4], "shard1-piece0.safetensors is damaged"),
         ("*/table1-shard0*", None, "cannot read .*table1-shard0-piece0.safetensors"),
@@ -130,6 +187,60 @@ def test_a_write_that_fails_half_way_keeps_the_good_checkpoint(folder, resume):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert files(folder) == files(VERSION_1 / "model")
+
+
+@pytest.mark.parametrize("place", ["checkpoint.pieces.sync", "runtime.saving.begin_generation"])
+@pytest.mark.parametrize("room_again", [True, False])
+def test_a_failed_save_is_reported_and_the_next_is_tried(
+    folder, resume, monkeypatch, capsys, place, room_again
+):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def preempt(doing, done):
+        if "saving" in doing:
+            deadline = time.monotonic() + 30
+            while "Warning: cannot save" not in capsys.readouterr().err:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            if room_again:
+                full.undo()
+            signal.raise_signal(signal.SIGUSR1)
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    monkeypatch.setattr(warning, "here", False)  # so that they are put back afterwards
+    monkeypatch.setattr(warning, "anywhere", False)
+    try:
+        with monkeypatch.context() as full:
+            full.setattr(f"psbench.{place}", no_room)
+            if room_again:
+                assert resume(preempt, save_every=16) == Stopped(352)
+            else:
+                with pytest.raises(SaveError, match="No space left"):
+                    resume(preempt, save_every=16)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    assert Manifest.read(folder).training.samples == (352 if room_again else 320)
+
+
+def test_tables_that_cannot_fit_are_refused_before_training(resume, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: 100)
+    monkeypatch.setattr(Dataset, "samples", lambda *_: pytest.fail("it trains"))
+    with pytest.raises(InputError, match=r"its tables would take .* smaller --width"):
+        resume()
+
+
+def test_a_long_training_soon_says_how_long_it_will_take(resume, monkeypatch):
+    def stop_at_the_estimate(doing, done):
+        lines.append(doing)
+        if "left" in doing or len(lines) > 6:
+            raise InputError(doing)
+
+    lines = []
+    monkeypatch.setattr("psbench.training.train._REPORT_AFTER_S", (0.01, 0.05, 1.0))
+    with pytest.raises(InputError, match=r"about [\d,]+ (days|years) left"):
+        resume(stop_at_the_estimate, epochs=None, samples=10**13)
 
 
 def test_a_kill_at_any_sync_leaves_the_old_checkpoint_or_the_new(

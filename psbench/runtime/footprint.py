@@ -3,23 +3,26 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from psbench import machine
-from psbench.bench import RunPlan
 from psbench.cluster.devices import Devices
 from psbench.data.batch import Batch
+from psbench.data.dataset import release_pages
 from psbench.errors import CannotRunError
 from psbench.models.base import Model
 from psbench.record import TableFacts
 from psbench.runtime.loop import predict
 from psbench.runtime.placement import Placement, Session
+from psbench.runtime.plan import Plan
 from psbench.strategies.base import Job, Pull
 from psbench.strategies.single import Single
 from psbench.tables.backend import cpu_backend
+from psbench.tables.keys import even_slices
 from psbench.tables.sparse import MAX_LOAD
 from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
@@ -31,20 +34,28 @@ _SPIED_BATCH, _MOST_SPIED_ROWS = 1024, 2**15
 _INDEX_ENTRY_BYTES = 16
 
 
-def keys_met(plan: RunPlan) -> dict[str, int]:
-    """Collective. By sparse table, how many keys a run meets."""
-    everyone = plan.cluster.everyone
-    return everyone.broadcast(everyone.on_first(lambda: _count(plan))) or {}
+def keys_met(plan: Plan[Any], samples: int | None = None) -> dict[str, int]:
+    """Collective. By sparse table, how many keys so many samples meet; by default the plan's."""
+    everyone, model, rows = plan.cluster.everyone, plan.model(cpu_backend()), plan.dataset.train
+    own = even_slices(min(len(rows), samples or plan.settings.samples), everyone.size)[
+        everyone.rank
+    ]
+    least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
+
+    def read() -> None:
+        for start in range(own.start, own.stop, _CHUNK_ROWS):
+            for name, keys in _keys_of(
+                model, rows.slice(start, min(start + _CHUNK_ROWS, own.stop))
+            ):
+                least[name] = _least(least[name], mix(keys))
+        release_pages()
+
+    everyone.together(read)
+    counts = {n: _distinct(reduce(_least, everyone.gather(h), h)) for n, h in least.items()}
+    return everyone.broadcast(counts)
 
 
-def _count(plan: RunPlan) -> dict[str, int]:
-    rows = plan.dataset.train
-    stop = min(len(rows), plan.settings.samples or 0)
-    counts = count_keys(plan.model(cpu_backend()), rows, [stop])[1]
-    return {name: count for name, [count] in counts.items()}
-
-
-def table_bytes(plan: RunPlan, placement: Placement, keys: dict[str, int]) -> int:
+def table_bytes(plan: Plan[Any], placement: Placement, keys: dict[str, int]) -> int:
     """Collective. What the tables need in the fullest machine or GPU, without batches and buffers.
 
     Raises CannotRunError where that is more than is free.
@@ -87,7 +98,7 @@ def _held_bytes(placement: Placement, job: Job, sizes: dict[str, float]) -> floa
         return sum(sizes[name] / holding.shards.get(name, (0, 1))[1] for name in held) / sharers
 
 
-def table_facts(plan: RunPlan) -> list[TableFacts]:
+def table_facts(plan: Plan[Any]) -> list[TableFacts]:
     """Collective. Only the first rank gets them."""
     plan = replace(plan, checking=True, devices=Devices())
     plan = plan.but(compress=None, server_device="auto")
@@ -107,7 +118,7 @@ class _Spy(Single):
         self._seen += [(name, self.backend.to_host(own).copy()) for name, own in pull.keys.items()]
 
 
-def _table_facts(plan: RunPlan, placement: Placement) -> list[TableFacts]:
+def _table_facts(plan: Plan[Any], placement: Placement) -> list[TableFacts]:
     model, rows = plan.model(), plan.dataset.train
     job = replace(plan.job(placement, model, plan.settings.seed), initial_rows=None)
     sparse = {spec.name for spec in job.tables if spec.sparse}
@@ -149,21 +160,25 @@ def count_keys(
     stops: list[int],
     keys_of: Callable[[Model, Batch], Iterable[tuple[str, Array]]] = _keys_of,
 ) -> tuple[Counter[str], dict[str, list[int]]]:
-    """By sparse table: all occurrences, and the distinct keys in so many first rows.
-
-    The more keys there are, the smaller their least hashes.
-    """
+    """By sparse table: all occurrences, and the distinct keys in so many first rows."""
     least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
     occurrences, counts = Counter[str](), {name: list[int]() for name in least}
     for first, last in pairwise([0, *stops]):
         for start in range(first, last, _CHUNK_ROWS):
             for name, keys in keys_of(model, rows.slice(start, min(start + _CHUNK_ROWS, last))):
-                hashes = mix(keys)
-                if len(least[name]) == _KEPT_HASHES:
-                    hashes = hashes[hashes < least[name][-1]]
-                least[name] = np.union1d(least[name], hashes)[:_KEPT_HASHES]
+                least[name] = _least(least[name], mix(keys))
                 occurrences[name] += len(keys)
         for name, kept in least.items():
-            exact = len(kept) < _KEPT_HASHES
-            counts[name].append(len(kept) if exact else (len(kept) - 1) * 2**64 // int(kept[-1]))
+            counts[name].append(_distinct(kept))
     return occurrences, counts
+
+
+def _least(kept: Array, hashes: Array) -> Array:
+    if len(kept) == _KEPT_HASHES:
+        hashes = hashes[hashes < kept[-1]]
+    return np.union1d(kept, hashes)[:_KEPT_HASHES]
+
+
+def _distinct(least: Array) -> int:
+    """The more keys there are, the smaller their least hashes."""
+    return len(least) if len(least) < _KEPT_HASHES else (len(least) - 1) * 2**64 // int(least[-1])
