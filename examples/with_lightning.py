@@ -2,7 +2,7 @@
 
     mpirun -n 3 python examples/with_lightning.py ps-sync
 
-After the strategy may come a checkpoint to resume from. See docs/frameworks.md.
+After the strategy may come a checkpoint to resume from. See docs/library.md.
 """
 
 import sys
