@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -77,6 +76,7 @@ class Group:
     def __init__(self, comm: MPI.Intracomm, waiter: Waiter) -> None:
         self.comm, self.waiter = comm, waiter
         self.rank, self.size = comm.rank, comm.size
+        self._copies: dict[str, Group] = {}
 
     @property
     def request_class(self) -> type[MPI.Request]:
@@ -86,15 +86,15 @@ class Group:
     def allows_threads(self) -> bool:
         return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
-    @cached_property
+    @property
     def aside(self) -> Group:
         """The same ranks, for a second thread that may wait long, and must not spin."""
-        return Group(self._duplicate(), replace(self.waiter, spin=False, idle=True))
+        return self._copy("aside", replace(self.waiter, spin=False, idle=True))
 
-    @cached_property
+    @property
     def for_votes(self) -> Group:
         """The same ranks, for collectives that are in no fixed order with this group's."""
-        return Group(self._duplicate(), self.waiter)
+        return self._copy("votes", self.waiter)
 
     def helper(self) -> Executor:
         """A second thread of this rank, which may use MPI if that `allows_threads`."""
@@ -218,6 +218,12 @@ class Group:
                     raise InputError(
                         f"rank 0 has {ours} where rank {rank} has {other}. Give all the same order."
                     )
+
+    def _copy(self, name: str, waiter: Waiter) -> Group:
+        """Made once. In Python 3.11, cached_property would block other groups' threads."""
+        if name not in self._copies:
+            self._copies[name] = type(self)(self._duplicate(), waiter)
+        return self._copies[name]
 
     def _duplicate(self) -> MPI.Intracomm:
         comm, request = self.comm.Idup()

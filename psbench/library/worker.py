@@ -347,10 +347,11 @@ class Worker(Rank):
             self._pause_until_all_finish()
         finally:
             # A generator cannot tell a `break` from an exception, after which it must not save.
-            loop.count_step(self._pushes)
-            loop.pending.clear()
-            loop.is_left = True
-            loop.checkpointer.release_signals()
+            if self._loop:
+                loop.count_step(self._pushes)
+                loop.pending.clear()
+                loop.is_left = True
+                loop.checkpointer.release_signals()
 
     def _decide(self, loop: _Loop, finished: bool) -> None:
         """Once all workers have paused."""

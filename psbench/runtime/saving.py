@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -181,7 +181,7 @@ def _track_changes(
 
 def _in_background(members: Group, work: Callable[[Group], None]) -> Future[None]:
     if members.allows_threads:
-        thread = ThreadPoolExecutor(1)
+        thread = members.helper()
         done = thread.submit(work, members.aside)
         thread.shutdown(wait=False)
         return done

@@ -137,6 +137,9 @@ class _Group(Group):
             generators.append((torch.get_rng_state, torch.set_rng_state))
         local.actor.scheduler.generators = generators
 
+    def _duplicate(self) -> Any:
+        return self._own.Dup()
+
     @property
     def _own(self) -> Communicator:
         return cast(Communicator, self.comm)
