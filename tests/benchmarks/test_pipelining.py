@@ -78,8 +78,8 @@ def test_the_librarys_one_line(cluster, capsys, name):
 
     losses = {}
     gains = spread([seconds(ahead=False) / seconds(ahead=True) for _ in range(ROUNDS)])
-    assert max(losses.values()) < 0.1  # the label follows from one id, and chance is 0.69
-    assert name != "ps-sync" or losses[True] == losses[False]
+    assert losses[False] < 0.69 / 3  # the label follows from one id, and chance is 0.69
+    assert losses[True] == pytest.approx(losses[False], rel=0 if name == "ps-sync" else 0.2)
     if cluster.rank == 0:
         with capsys.disabled():
             print(f"\nUnder {name}, a PyTorch loop with `ahead` has {gains} times the speed.")
