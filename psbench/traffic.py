@@ -1,6 +1,6 @@
 """The terms in which a strategy tells `predict` what it does when every worker makes one step.
 
-Only amounts are here: samples, bytes and messages. docs/predicting.md has them as a table.
+Only amounts are here: samples, bytes and messages. docs/simulating.md has them as a table.
 """
 
 import math
