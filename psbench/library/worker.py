@@ -4,12 +4,9 @@ import atexit
 import math
 import os
 import sys
-import weakref
-from array import array
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from numbers import Integral
@@ -19,13 +16,12 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
-from psbench.cluster.group import Group
-from psbench.cluster.preemption import announce_preemption
 from psbench.errors import DivergedError, InputError, Preempted, SaveError, ServerDone
 from psbench.library.rank import Rank, before_exit, serving_other_wrappers
 from psbench.library.rendezvous import Blueprint, Ranks
+from psbench.library.resumable import LAST_PAUSE, PAUSE, Batches, Loop, remaining
 from psbench.runtime.bundles import Bundle
-from psbench.runtime.checkpointer import Checkpointer, Pause, Position, claim, interval
+from psbench.runtime.checkpointer import Checkpointer, Position, claim, interval
 from psbench.runtime.saving import from_newest
 from psbench.runtime.state import State, batches_done, read_state
 from psbench.runtime.trees import decoded, encoded
@@ -33,9 +29,6 @@ from psbench.strategies.base import Job, Strategy
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
-
-# Why a worker is at a barrier, if not for a call of the user's.
-_PAUSE, _LAST_PAUSE = "paused to save", "left the loop over its batches"
 
 
 class Stateful(Protocol):
@@ -48,36 +41,6 @@ def checked_samples(samples: Any) -> int:
     if not isinstance(samples, Integral) or samples < 0:
         raise InputError(f"samples is {samples!r}, but must be a whole number from 0.")
     return int(samples)
-
-
-@dataclass(kw_only=True)
-class _Loop:
-    """A loop over `resumable`, from that call until its last save."""
-
-    folder: Path
-    token: str
-    checkpointer: Checkpointer
-    resources: ExitStack  # the folder's claim and the checkpointer
-    pause: Pause
-    every_steps: float
-    pushes: int  # of this worker, when it last counted a step
-    steps: int = 0  # since the last save
-    pending: list[int] = field(default_factory=list)  # batches since the last step
-    trained: "array[int]" = field(default_factory=lambda: array("q"))  # bounds, since a merge
-    is_left: bool = False
-
-    def count_step(self, pushes: int) -> bool:
-        """False if none has ended since the last call, as while gradients accumulate."""
-        if pushes == self.pushes:
-            return False
-        self.steps, self.pushes = self.steps + 1, pushes
-        self.count_pending()
-        return True
-
-    def count_pending(self) -> None:
-        for number in self.pending:
-            self.trained.extend((number, number + 1))
-        self.pending.clear()
 
 
 class Worker(Rank):
@@ -93,10 +56,7 @@ class Worker(Rank):
     index: int  # of this worker, from 0
     workers: int
     _open = False
-    _position: Position | None = None  # in the batches of `resumable`, once that was called
-    _loop: _Loop | None = None
-    # Weak, so that a `break` closes the generator.
-    _resumed: "weakref.ref[Generator[Any, None, None]] | None" = None
+    _loop: Loop | None = None  # once `resumable` has been called
 
     def share(self, batches: Iterable[Item]) -> Iterator[Item]:
         """This worker's share of batches that all workers have: every `workers`-th."""
@@ -104,7 +64,7 @@ class Worker(Rank):
 
     def resumable(
         self,
-        batches: Iterable[Item] | Callable[[int], Iterable[Item]],
+        batches: Batches[Item],
         folder: str | os.PathLike[str],
         save_every: int | str = "10m",
         inputs: Callable[[Item], Any] | None = None,
@@ -118,31 +78,35 @@ class Worker(Rank):
         After a `break`, the last save is made by the next call that all workers make together.
         """
         every_steps, every_s = interval("save_every", save_every)
-        if self._position is not None:
+        if self._loop:
             raise InputError("resumable() was called before. Give one call all epochs' batches.")
-        folder, workers = Path(folder), self._running.workers
         self._barrier("resumable")
+        folder, workers = Path(folder).absolute(), self._running.workers
         with ExitStack() as resources:
             token, position = resources.enter_context(claim(workers, folder)), Position()
             if workers.broadcast(workers.on_first(lambda: has_checkpoint(folder))):
                 position = from_newest(workers, folder, partial(self._load, folder, resuming=True))
             self._refresh()
-            own = self.share(_remaining(batches, position))
+            own = self.share(remaining(batches, position))
             own = self._ahead(own, inputs) if inputs else own
-            self._position, save = position, partial(self._start_saving, folder.absolute(), token)
-            checkpointer = Checkpointer(workers, self._training(), every_s, save)
-            self._loop = _Loop(
-                folder=folder.absolute(),
+            save = partial(self._start_saving, folder, token)
+            checkpointer = Checkpointer(workers, self._training(position), every_s, save)
+            self._loop = Loop(
+                folder=folder,
                 token=token,
-                checkpointer=resources.enter_context(checkpointer),
-                pause=checkpointer.next_pause(self._in_step),
+                position=position,
                 every_steps=every_steps or math.inf,
-                pushes=self._pushes,
+                checkpointer=resources.enter_context(checkpointer),
                 resources=resources.pop_all(),
+                workers=workers,
+                in_step=workers if self._placement.kind.synchronous else None,
+                pushes=lambda: self._running.meter.tally.pushes_sent,
+                barrier=self._barrier,
+                refresh=self._refresh,
+                end_preempted=partial(self._release, preempted=True),
             )
-        before_exit()[self] = self._end_loop_at_exit
-        self._resumed = weakref.ref(resumed := self._pausing_between(own, self._loop))
-        return resumed
+        before_exit()[self] = partial(_finish_at_exit, self._loop)
+        return self._loop.over(own)
 
     def validate(
         self, batches: Iterable[Item], score: Callable[[Item], tuple[Mapping[str, Any], int]]
@@ -183,14 +147,16 @@ class Worker(Rank):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint. Of the last one in this folder, it replaces only what has changed."""
         self._barrier("save")
-        folder, workers, loop = Path(folder), self._running.workers, self._loop
-        self._merge_position()
+        folder, loop = Path(folder).absolute(), self._loop
         with ExitStack() as resources:
-            if loop and workers.broadcast(workers.on_first(lambda: _same(folder, loop.folder))):
+            if loop and loop.is_open:
+                loop.merge_position()
+            if loop and loop.is_open and loop.folder == folder:
                 token = loop.token
             else:
-                token = resources.enter_context(claim(workers, folder))
-            saving = self._start_saving(folder.absolute(), token, self._training())
+                token = resources.enter_context(claim(self._running.workers, folder))
+            training = self._training(loop.position if loop else None)
+            saving = self._start_saving(folder, token, training)
             self._refresh()
             saving.result()
 
@@ -214,7 +180,8 @@ class Worker(Rank):
         It is called at the program's end, and at the end of a `with` block.
         """
         try:
-            self._end_loop()
+            if self._loop:
+                self._loop.finish()
         except (DivergedError, SaveError):  # all workers have it, so they can still close
             self.close()
             raise
@@ -230,8 +197,8 @@ class Worker(Rank):
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         if error is None:
             self.close()
-        else:
-            self._release_loop(error)
+        elif self._loop:
+            self._loop.release(error)
 
     def _pull_weights(self, train: bool) -> dict[str, Array]:
         dense = self._pull_dense(train)
@@ -289,7 +256,10 @@ class Worker(Rank):
         self._command("close")
         self._open = False
         atexit.unregister(self._close_at_exit)
+        before_exit().pop(self, None)
         self._end(preempted)
+        if preempted:
+            raise Preempted
 
     def _restart(self, description: Any = None) -> None:
         """Empty tables in place of the old ones, or those of the first worker's description."""
@@ -324,85 +294,11 @@ class Worker(Rank):
         self._command("save", str(folder))
         return self._state.save(folder, training, registered, token)
 
-    def _training(self) -> Training:
-        training = Training(unit=None, ranks=self._ranks.placement.cluster.size)
-        if (position := self._position) is None:
-            return training
-        return replace(training, unit="batches", samples=position.done, beyond=position.beyond)
-
-    def _pausing_between(
-        self, batches: Iterator[tuple[int, Item]], loop: _Loop
-    ) -> Generator[Item, None, None]:
-        try:
-            for number, batch in batches:
-                loop.pending.append(number)
-                yield batch
-                stepped = loop.count_step(self._pushes)
-                if stepped and (loop.pause.is_due() or loop.steps >= loop.every_steps):
-                    if self._barrier(_PAUSE):
-                        self._decide(loop, finished=False)
-                    else:
-                        self._refresh()
-            loop.count_pending()
-            self._pause_until_all_finish()
-        finally:
-            # A generator cannot tell a `break` from an exception, after which it must not save.
-            if self._loop:
-                loop.count_step(self._pushes)
-                loop.pending.clear()
-                loop.is_left = True
-                loop.checkpointer.release_signals()
-
-    def _decide(self, loop: _Loop, finished: bool) -> None:
-        """Once all workers have paused."""
-        loop.pause.settle()
-        try:
-            due = loop.steps >= loop.every_steps
-            decision = loop.checkpointer.decide(position := self._merge_position(), finished, due)
-        except Exception as error:
-            self._release_loop(error)
-            raise
-        self._refresh()
-        loop.pause = loop.checkpointer.next_pause(self._in_step)
-        loop.steps = 0 if decision.saving else loop.steps
-        if decision.finished or decision.preempted:
-            self._release_loop()
-        if decision.preempted:
-            if self.index == 0:
-                announce_preemption(f"{position.total:,} batches", loop.folder)
-            self._release(preempted=True)
-            raise Preempted
-
-    def _merge_position(self) -> Position:
-        """After a barrier."""
-        if self._loop and self._position:
-            self._loop.count_step(self._pushes)
-            self._position = self._position.merged(self._running.workers, self._loop.trained)
-            del self._loop.trained[:]
-        return self._position or Position()
-
-    def _pause_until_all_finish(self) -> None:
-        while loop := self._loop:
-            loop.pause.leave()
-            self._barrier(_LAST_PAUSE)
-            self._decide(loop, finished=True)
-
-    def _end_loop(self) -> None:
-        """Make the last save of a loop that was left early."""
-        if self._loop and self._resumed and (resumed := self._resumed()):
-            resumed.close()
-        self._pause_until_all_finish()
-
-    def _end_loop_at_exit(self) -> None:
-        if not hasattr(sys, "last_value"):  # set by an uncaught exception
-            with suppress(Preempted):
-                self._end_loop()
-
-    def _release_loop(self, error: BaseException | None = None) -> None:
-        loop, self._loop = self._loop, None
-        if loop:
-            before_exit().pop(self, None)
-            loop.resources.__exit__(type(error) if error else None, error, None)
+    def _training(self, position: Position | None) -> Training:
+        ranks = self._placement.cluster.size
+        if position is None:
+            return Training(unit=None, ranks=ranks)
+        return Training(unit="batches", samples=position.done, beyond=position.beyond, ranks=ranks)
 
     def _registered_state(self) -> State:
         return {name: stateful.state_dict() for name, stateful in self._registered.items()}
@@ -434,14 +330,6 @@ class Worker(Rank):
         self._job.team.members.broadcast((command, argument))
 
     @property
-    def _in_step(self) -> Group | None:
-        return self._job.team.workers if self._placement.kind.synchronous else None
-
-    @property
-    def _pushes(self) -> int:
-        return self._running.meter.tally.pushes_sent
-
-    @property
     def _running(self) -> Strategy:
         if not self._open:
             raise InputError("this training is closed. Do that before close().")
@@ -450,10 +338,10 @@ class Worker(Rank):
 
     def _barrier(self, call: str) -> bool:
         """Wait until every push is applied, and all workers are here for the same call."""
-        if call in (_PAUSE, _LAST_PAUSE):
+        if call in (PAUSE, LAST_PAUSE):
             return self._barrier_for(call)
         if self._loop and self._loop.is_left:
-            self._end_loop()
+            self._loop.finish()
         return self._barrier_for(f"called {call}()")
 
     def _barrier_for(self, reason: str) -> bool:
@@ -461,11 +349,11 @@ class Worker(Rank):
         while True:
             self._running.flush()
             reasons = self._running.workers.allgather(reason)
-            if set(reasons) <= {_PAUSE, _LAST_PAUSE}:
+            if set(reasons) <= {PAUSE, LAST_PAUSE}:
                 return True
-            if _PAUSE not in reasons:
+            if PAUSE not in reasons:
                 break
-            if reason == _PAUSE:
+            if reason == PAUSE:
                 return False
         if other := next((i for i, theirs in enumerate(reasons) if theirs != reasons[0]), 0):
             raise InputError(
@@ -519,14 +407,8 @@ class Worker(Rank):
         return decoded(workers.broadcast_bytes(content))
 
 
-def _remaining(
-    batches: Iterable[Item] | Callable[[int], Iterable[Item]], position: Position
-) -> Iterator[tuple[int, Item]]:
-    """Those that have not been trained on, with their numbers."""
-    rest = batches(position.done) if callable(batches) else islice(batches, position.done, None)
-    trained = {number for bounds in position.beyond for number in range(*bounds)}
-    return (pair for pair in enumerate(rest, position.done) if pair[0] not in trained)
-
-
-def _same(folder: Path, other: Path) -> bool:
-    return folder.resolve() == other.resolve()
+def _finish_at_exit(loop: Loop) -> None:
+    if error := getattr(sys, "last_value", None):  # set by an uncaught exception
+        loop.release(error)
+    with suppress(Preempted):
+        loop.finish()

@@ -157,7 +157,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         `inputs` gives the arguments with which the model will be called for a batch.
         """
         # It would count batches that were only asked for.
-        if self._resumed and batches is self._resumed():
+        if self._loop and batches is self._loop.iterator():
             raise InputError("ahead() cannot go around resumable(). Give that inputs= instead.")
         return ahead(batches, inputs, lambda: self._link.lookups)
 

@@ -118,3 +118,14 @@ def test_an_exception_in_the_loop_saves_nothing_and_frees_the_folder(tmp_path):
         program()
     worker.close()
     assert (batches_in(tmp_path), (tmp_path / ".lock").exists()) == (4, False)
+
+
+def test_saving_by_hand_at_each_step_hides_no_step_from_the_loop(tmp_path):
+    from mpi4py.MPI import COMM_SELF
+
+    with ArrayWorker({"w": np.zeros(1)}, lr=1.0, comm=COMM_SELF) as worker:
+        for batch in worker.resumable(range(4), tmp_path / "loop", 2):
+            worker.step({"w": np.ones(1)})
+            worker.save(tmp_path / "by hand")  # it waits for the loop's save too
+            assert batches_in(tmp_path / "by hand") == batch + 1
+            assert batch < 2 or batches_in(tmp_path / "loop") == 2
