@@ -9,7 +9,7 @@ def counted(count: int, noun: str) -> str:
 
 def duration(seconds: float) -> str:
     """In the largest unit of which there are at least two."""
-    for unit, unit_s in (("year", 31_557_600), ("day", 86_400), ("hour", 3600), ("minute", 60)):
+    for unit, unit_s in (("day", 86_400), ("hour", 3600), ("minute", 60)):
         if seconds >= 2 * unit_s:
             return counted(round(seconds / unit_s), unit)
     return counted(round(seconds), "second")

@@ -41,7 +41,7 @@ def test_an_endless_run_says_so_before_its_first_round(cluster, tmp_path, small,
         settings = RunSettings.of(**small, samples=10**12, out=str(tmp_path / "r.json"))
         runner.run(cluster, settings, until("will take"))
 
-    with pytest.raises(PsbenchError, match=r"will take about [\d,]+ (days|years)"):
+    with pytest.raises(PsbenchError, match=r"will take about [\d,]+ days"):
         simulate(Hardware(), work) if simulated else work(cluster)
 
 
