@@ -13,30 +13,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.models.base import (
-    Design,
-    FlatLayout,
-    Loss,
-    Model,
-    Perceptron,
-    bias_backward,
-    head_backward,
-)
+from psbench.models.base import Design, Loss, Perceptron
+from psbench.models.flat import FlatModel
 from psbench.models.slots import Slots
-from psbench.tables.spec import Params, TableSpec
+from psbench.tables.spec import Params
 from psbench_kernels import Array
 
 
-class Additive(Model):
+class Additive(FlatModel):
     def __init__(
         self, design: Design, linear: bool = False, pairs: bool = False, hidden: Sequence[int] = ()
     ) -> None:
         backend, dtype, out = design.backend, design.dtype, design.objective.shape
-        self._xp, self._kernels, self._objective = backend.xp, backend.kernels, design.objective
-        self._slots = Slots(design, linear)
-        self._width, features = self._slots.width, self._slots.features
-        self._embedded = self._slots.count * self._width
-        self._linear, self._pairs = linear, pairs and self._slots.count > 1
+        slots = Slots(design, linear)
+        self._width, features = slots.width, slots.features
+        self._embedded = slots.count * self._width
+        self._linear, self._pairs = linear, pairs and slots.count > 1
         self._deep = None
         shapes: dict[str, tuple[int, ...]] = {}
         if hidden:
@@ -44,19 +36,13 @@ class Additive(Model):
             shapes = self._deep.shapes | {"head": (hidden[-1], *out)}
         if self._pairs and out:
             shapes["pairs"] = (self._width, *out)
-        shapes |= {"linear": (features if linear else 0, *out), "bias": out or (1,)}
-        self._layout = FlatLayout(shapes)
-        self.tables = [TableSpec(name="dense", sparse=False, width=self._layout.size, dtype=dtype)]
-        self.tables += self._slots.tables
-        self._backend = backend
-        self._dense_grads = self._xp.empty(self._layout.size, dtype)
-        self._named_grads = self._layout.views(self._dense_grads)
-        self._inputs, self._sums, self._term, self._upstream = design.buffers(4)
-        self._logits, self._logit_grads = design.buffers(2)
+        shapes["linear"] = (features if linear else 0, *out)
+        super().__init__(design, slots, shapes)
+        [self._sums] = design.buffers(1)
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
-        flat, rng = np.zeros(self._layout.size, np.float32), np.random.default_rng(seed)
-        weights = self._layout.views(flat)
+        flat, rng = np.zeros(self._size, np.float32), np.random.default_rng(seed)
+        weights = self._views(flat)
         if self._deep:
             self._deep.initialise(weights, rng)
         for head in (weights[name] for name in ("head", "pairs") if name in weights):
@@ -64,11 +50,8 @@ class Additive(Model):
             head /= math.sqrt(len(head))
         return {"dense": flat}
 
-    def keys(self, batch: Batch) -> dict[str, Array]:
-        return self._slots.keys(batch)
-
     def logits(self, params: Params, batch: Batch) -> Array:
-        weights, samples = self._layout.views(params.dense["dense"]), len(batch)
+        weights, samples = self._views(params.dense["dense"]), len(batch)
         matmul = self._backend.matmul
         shape = samples, *self._objective.shape
         logits, term = self._logits.empty(*shape), self._term.empty(*shape)
@@ -88,29 +71,22 @@ class Additive(Model):
         return logits
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
-        weights, samples = self._layout.views(params.dense["dense"]), len(batch)
+        weights, samples = self._views(params.dense["dense"]), len(batch)
         matmul = self._backend.matmul
         loss = Loss(self._objective, self.logits(params, batch), batch.labels, self._backend)
-        logit_grads = loss.gradient(self._logit_grads)
+        logit_grads = self._loss_backward(loss)
         _, pooled, features = self._input_views(batch)
         grads = self._named_grads
-        bias_backward(logit_grads, grads["bias"])
         if self._linear:
             matmul(features.T, logit_grads, out=grads["linear"])
         if self._deep:
-            upstream = self._upstream.empty(*self._top.shape)
-            head_backward(
-                self._backend, self._top, weights["head"], logit_grads, grads["head"], upstream
-            )
+            upstream = self._head_backward(weights, "head", self._top, logit_grads, self._upstream)
             upstream = self._deep.backward(weights, upstream, grads, self._embedded)
             pooled_grads = upstream.reshape(pooled.shape)
         else:
             pooled_grads = self._upstream.zeros(*pooled.shape)
         if "pairs" in weights:
-            out = self._sums.empty(samples, self._width)
-            head_backward(
-                self._backend, self._pair_sums, weights["pairs"], logit_grads, grads["pairs"], out
-            )
+            out = self._head_backward(weights, "pairs", self._pair_sums, logit_grads, self._sums)
             others = pooled.sum(axis=1, keepdims=True) - pooled
             pooled_grads += out.reshape(samples, 1, self._width) * others
         elif self._pairs:

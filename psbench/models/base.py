@@ -15,7 +15,6 @@ from psbench.data.vocabulary import Vocabulary
 from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.ctr import Ctr
-from psbench.tables.keys import slices
 from psbench.tables.spec import Params, TableSpec
 from psbench_kernels import Array
 
@@ -70,13 +69,6 @@ class Loss(NamedTuple):
         loss = self.objective.loss(labels, logits) if len(labels) else 0.0
         return math.nan if loss is None else loss
 
-    def gradient(self, buffer: Buffer) -> Array:
-        """By each logit."""
-        out = buffer.empty(*self.logits.shape)
-        self.objective.gradient(self.backend.xp, self.labels, self.logits, out)
-        out *= 1 / max(len(out), 1)
-        return out
-
 
 @dataclass(frozen=True)
 class Design:
@@ -94,36 +86,6 @@ class Design:
 
     def buffers(self, count: int) -> list[Buffer]:
         return [Buffer(self.backend, self.dtype) for _ in range(count)]
-
-
-def head_backward(
-    backend: Backend, inputs: Array, head: Array, logit_grads: Array, head_grads: Array, out: Array
-) -> Array:
-    """For `logits = inputs @ head`: fill `head_grads`, and return the inputs' gradient in `out`."""
-    backend.matmul(inputs.T, logit_grads, out=head_grads)
-    if head.ndim > 1:
-        return backend.matmul(logit_grads, head.T, out=out)
-    return backend.xp.multiply(logit_grads.reshape(len(inputs), 1), head, out=out)
-
-
-def bias_backward(logit_grads: Array, bias_grads: Array) -> None:
-    logit_grads.sum(axis=0, keepdims=logit_grads.ndim == 1, out=bias_grads)
-
-
-class FlatLayout:
-    """Named, shaped views of one flat buffer."""
-
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self._shapes = shapes
-        self._parts = slices([math.prod(shape) for shape in shapes.values()])
-        self.size = self._parts[-1].stop
-        self._flat: Array | None = None
-
-    def views(self, flat: Array) -> dict[str, Array]:
-        if flat is not self._flat:  # from step to step, it is mostly the same buffer
-            named = zip(self._shapes.items(), self._parts, strict=True)
-            self._flat, self._views = flat, {n: flat[p].reshape(shape) for (n, shape), p in named}
-        return self._views
 
 
 class Perceptron:

@@ -3,7 +3,7 @@
 from psbench.data.batch import Batch
 from psbench.data.objectives import BINARY, Number
 from psbench.models.additive import Additive
-from psbench.models.base import Design, Loss, bias_backward, head_backward
+from psbench.models.base import Design, Loss
 from psbench.models.slots import TABLE
 from psbench.tables.backend import Buffer
 from psbench.tables.spec import Params, counted
@@ -25,7 +25,7 @@ class CpuDeepFm(Additive):
     def logits(self, params: Params, batch: Batch) -> Array:
         if not self._first.suits(batch.offsets, batch.values):
             return super().logits(params, batch)
-        weights = self._layout.views(params.dense["dense"])
+        weights = self._views(params.dense["dense"])
         logits, _, _, tops = self._forward(weights, params, batch)
         self._add_head(weights, tops, logits)
         return logits
@@ -34,7 +34,7 @@ class CpuDeepFm(Additive):
         if not self._first.suits(batch.offsets, batch.values):
             return super().gradients(params, batch)
         assert self._deep is not None
-        xp, weights, grads = self._xp, self._layout.views(params.dense["dense"]), self._named_grads
+        xp, weights, grads = self._xp, self._views(params.dense["dense"]), self._named_grads
         logits, features, hidden, top_grads = self._forward(weights, params, batch)
         loss = Loss(self._objective, logits, batch.labels, self._backend)
         if self._objective == BINARY:
@@ -44,12 +44,10 @@ class CpuDeepFm(Additive):
                 *(logit_grads, grads["deep1.bias"], grads["head"], grads["bias"]),
             )
         else:
-            tops, top_grads = top_grads, self._top_grads.empty(*top_grads.shape)
+            tops = top_grads
             self._add_head(weights, tops, logits)
-            bias_backward(logit_grads := loss.gradient(self._logit_grads), grads["bias"])
-            head_backward(
-                self._backend, tops, weights["head"], logit_grads, grads["head"], top_grads
-            )
+            logit_grads = self._loss_backward(loss)
+            top_grads = self._head_backward(weights, "head", tops, logit_grads, self._top_grads)
             self._kernels.relu_backward(tops, top_grads)
             xp.matmul(self._deep.ones(len(batch)), top_grads, out=grads["deep1.bias"])
         xp.matmul(logit_grads, features, out=grads["linear"])
