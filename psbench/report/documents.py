@@ -13,18 +13,8 @@ from markupsafe import Markup
 from psbench.errors import InputError
 from psbench.files import as_cell, printable
 from psbench.predict.buying import Advice
-from psbench.report.forecasts import advice_notes, conclusions, offer_cells, offer_titles, question
+from psbench.report import forecasts, terminal, verdict
 from psbench.report.study import Study, outcome
-from psbench.report.terminal import PHASES, footnotes, legend, result_rows, setup, titles
-from psbench.report.verdict import (
-    bottlenecks,
-    ranking,
-    scope,
-    standing,
-    verdict,
-    winners,
-    winning_recipe,
-)
 
 _MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
 _PLAIN_COLUMNS = (
@@ -39,8 +29,7 @@ def html(study: Study) -> str:
 
 
 def advice_page(advice: Advice) -> str:
-    helpers = question, conclusions, offer_titles, offer_cells, advice_notes
-    return _page("advice.html", advice=advice, **{helper.__name__: helper for helper in helpers})
+    return _page("advice.html", advice=advice, forecasts=forecasts)
 
 
 def _page(template: str, **values: Any) -> str:
@@ -67,8 +56,8 @@ def spreadsheet(study: Study) -> str:
     rows = []
     for run in study.runs:
         record, cluster = run.record, run.record.cluster
-        best = winners(record)
-        causes = {found.strategy: found.cause for found in bottlenecks(record)}
+        best = verdict.winners(record)
+        causes = {found.strategy: found.cause for found in verdict.bottlenecks(record)}
         shared = {
             "started": record.started,
             "data": record.data.name,
@@ -81,14 +70,14 @@ def spreadsheet(study: Study) -> str:
         shared |= {f"axis_{axis}": value for axis, value in run.at.items() if axis not in shared}
         for result in record.results:
             row = shared | {name: getattr(result, name) for name in _PLAIN_COLUMNS}
-            row |= {f"{phase}_s": (result.phases_s or {}).get(phase) for phase in PHASES}
+            row |= {f"{phase}_s": (result.phases_s or {}).get(phase) for phase in terminal.PHASES}
             row |= {
                 "repeats": len(result.repeats),
                 "staleness_mean": (result.staleness or {}).get("mean"),
                 "check_passed": result.check and result.check.passed,
                 "wins": result in best,
                 "bottleneck": causes.get(result.strategy),
-                "outcome": standing(record, best) if result in best else None,
+                "outcome": verdict.standing(record, best) if result in best else None,
                 "metric": record.metric.name,
                 "higher_is_better": record.metric.higher_is_better,
                 "target": record.target,
@@ -134,20 +123,5 @@ def _rendered(template: str, finalize: Callable[[Any], Any], **extras: Any) -> s
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    helpers = (
-        verdict,
-        scope,
-        outcome,
-        bottlenecks,
-        ranking,
-        winners,
-        winning_recipe,
-        setup,
-        result_rows,
-        titles,
-        legend,
-        footnotes,
-        standing,
-    )
-    environment.globals |= {helper.__name__: helper for helper in helpers} | extras
+    environment.globals |= {"terminal": terminal, "verdict": verdict, "outcome": outcome} | extras
     return environment.get_template(template).render()

@@ -178,31 +178,21 @@ def phases(axes: Axes, record: Record) -> None:
 def staleness(axes: Axes, results: list[Result]) -> None:
     """How old the weights behind each push were."""
     bins = max(len(result.staleness_histogram) for result in results)
-    width = 0.8 / len(results)
-    for place, result in enumerate(results):
-        counts = np.array(result.staleness_histogram)
-        x = np.arange(len(counts)) - 0.4 + (place + 0.5) * width
-        shade, name = colour(result.strategy), _wrapped(result.strategy, 40)
-        alpha = 1 if result.strategy in _COLOURS else 0.55
-        axes.bar(x, counts / counts.sum(), width, color=shade, alpha=alpha, label=name)
+    counts = [np.array(result.staleness_histogram) for result in results]
+    _side_by_side(axes, results, [own / own.sum() for own in counts], filled=1)
     names = [str(n) if n < 2 else f"{2 ** (n - 1)}-{2**n - 1}" for n in range(bins)]
     axes.set_xticks(range(bins), names, rotation=45 if bins > 7 else 0)
-    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     axes.set(xlabel="updates between a pull and its push", ylabel="of pushes")
     _finish(axes)
 
 
 def server_load(axes: Axes, results: list[Result]) -> None:
-    width = 0.8 / len(results)
-    for place, result in enumerate(results):
+    shares = []
+    for result in results:
         run_s = median(repeat.seconds for repeat in result.repeats)
-        x = np.arange(len(result.server_loads)) - 0.4 + (place + 0.5) * width
-        busy = [server.busy_s / run_s for server in result.server_loads]
-        shade, name = colour(result.strategy), _wrapped(result.strategy, 40)
-        alpha = 1 if result.strategy in _COLOURS else 0.55
-        axes.bar(x, busy, width * 0.9, color=shade, alpha=alpha, label=name)
+        shares.append([server.busy_s / run_s for server in result.server_loads])
+    _side_by_side(axes, results, shares, filled=0.9)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     axes.set(xlabel="server", ylabel="of the run, busy", ylim=(0, 1))
     _finish(axes)
 
@@ -302,6 +292,17 @@ def _line(axes: Axes, x: Any, y: Any, strategy: str, note: str = "") -> None:
     style = "--" if "+" in strategy or "#" in strategy else "-"
     label = _wrapped(strategy + note, 40)
     axes.plot(x, y, style, marker="o", ms=3, lw=1.6, color=colour(strategy), label=label)
+
+
+def _side_by_side(axes: Axes, results: list[Result], shares: list[Any], filled: float) -> None:
+    """At 0, 1, 2 and so on, a bar for each result."""
+    width = 0.8 / len(results)
+    for place, (result, heights) in enumerate(zip(results, shares, strict=True)):
+        x = np.arange(len(heights)) - 0.4 + (place + 0.5) * width
+        shade, name = colour(result.strategy), _wrapped(result.strategy, 40)
+        alpha = 1 if result.strategy in _COLOURS else 0.55
+        axes.bar(x, heights, width * filled, color=shade, alpha=alpha, label=name)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
 
 
 def _name_rows(axes: Axes, names: list[str]) -> None:

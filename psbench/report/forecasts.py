@@ -8,7 +8,7 @@ from psbench.errors import counted
 from psbench.files import printable
 from psbench.predict import Calibration, Crossover, Forecast, crossovers, in_words, measured_error
 from psbench.predict.buying import Advice, Offer
-from psbench.report.terminal import console, ruled, say
+from psbench.report.terminal import console, roles, ruled, say
 from psbench.traffic import Site
 
 _FORECAST_TITLES = ("workers", "servers", "predicted samples/s", "lost to network", "MB a node")
@@ -148,7 +148,7 @@ def offer_cells(advice: Advice, offer: Offer) -> list[str]:
     return [
         _cluster(advice, offer),
         prediction.strategy,
-        f"{prediction.workers}w" + (f"+{prediction.servers}s" if prediction.servers else ""),
+        roles(prediction.workers, prediction.servers),
         _figure(prediction.node_bytes / 1e9),
         f"{offer.samples_factor:.1f}×" if offer.samples_factor else "-",
         *map(_figure, (offer.hours, offer.least_hours, offer.cost)),

@@ -268,7 +268,7 @@ def _cells(record: Record, result: Result, single_per_s: float | None) -> list[s
         if 0 < reached < len(result.repeats):
             to_target += f" {reached}/{len(result.repeats)}"
     return [
-        f"{result.workers}w" + (f"+{result.servers}s" if result.servers else ""),
+        roles(result.workers, result.servers),
         f"{result.samples_per_s:,.0f}",
         f"{result.spread:.0%}" if len(result.repeats) > 1 else "-",
         f"{result.samples_per_s / single_per_s:.2f}×" if single_per_s else "-",
@@ -278,6 +278,10 @@ def _cells(record: Record, result: Result, single_per_s: float | None) -> list[s
         _short(result.bytes_per_sample or 0),
         "ok" if result.check.passed else "FAILED",
     ]
+
+
+def roles(workers: int, servers: int) -> str:
+    return f"{workers}w" + (f"+{servers}s" if servers else "")
 
 
 def _time(seconds: float | None) -> str:
@@ -300,7 +304,7 @@ def print_comm(record: CommRecord) -> None:
         trials, both_ways = result.trials_s["psbench"], result.operation == "push+pull"
         table.add_row(
             result.operation,
-            f"{result.workers}w" + (f"+{result.servers}s" if result.servers else ""),
+            roles(result.workers, result.servers),
             f"{result.size_bytes:,}",
             f"{result.seconds * 1e3:,.3f}",
             f"{(max(trials) - min(trials)) / 2 / result.seconds:.0%}",
