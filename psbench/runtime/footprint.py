@@ -1,7 +1,6 @@
 """How many keys the data has, and so how much memory a strategy's tables will take."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
@@ -16,7 +15,7 @@ from psbench.data.dataset import release_pages
 from psbench.errors import CannotRunError
 from psbench.models.base import Model
 from psbench.record import TableFacts
-from psbench.runtime.loop import predict
+from psbench.runtime.loop import in_batches, predict
 from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import Plan
 from psbench.strategies.base import Job, Pull
@@ -36,22 +35,16 @@ _INDEX_ENTRY_BYTES = 16
 
 def keys_met(plan: Plan[Any], samples: int | None = None) -> dict[str, int]:
     """Collective. By sparse table, how many keys so many samples meet; by default the plan's."""
-    everyone, model, rows = plan.cluster.everyone, plan.model(cpu_backend()), plan.dataset.train
-    own = even_slices(min(len(rows), samples or plan.settings.samples), everyone.size)[
-        everyone.rank
-    ]
-    least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
+    everyone, rows = plan.cluster.everyone, plan.dataset.train
+    met = _KeysMet(plan.model(cpu_backend()))
+    parts = even_slices(min(len(rows), samples or plan.settings.samples), everyone.size)
 
     def read() -> None:
-        for start in range(own.start, own.stop, _CHUNK_ROWS):
-            for name, keys in _keys_of(
-                model, rows.slice(start, min(start + _CHUNK_ROWS, own.stop))
-            ):
-                least[name] = _least(least[name], mix(keys))
+        met.add(rows.slice(parts[everyone.rank].start, parts[everyone.rank].stop))
         release_pages()
 
     everyone.together(read)
-    counts = {n: _distinct(reduce(_least, everyone.gather(h), h)) for n, h in least.items()}
+    counts = {n: _distinct(reduce(_least, everyone.gather(h), h)) for n, h in met.least.items()}
     return everyone.broadcast(counts)
 
 
@@ -109,10 +102,10 @@ def table_facts(plan: Plan[Any]) -> list[TableFacts]:
 class _Spy(Single):
     """Notes the keys that are pulled, since a model may find them only as it runs."""
 
-    def keys_of(self, model: Model, batch: Batch) -> Iterator[tuple[str, Array]]:
+    def keys_of(self, model: Model, batch: Batch) -> list[tuple[str, Array]]:
         self._seen: list[tuple[str, Array]] = []
         predict(self, model, batch, _SPIED_BATCH)
-        yield from self._seen
+        return self._seen
 
     def route(self, pull: Pull) -> None:
         self._seen += [(name, self.backend.to_host(own).copy()) for name, own in pull.keys.items()]
@@ -125,15 +118,18 @@ def _table_facts(plan: Plan[Any], placement: Placement) -> list[TableFacts]:
     must_run = bool(sparse - model.keys(rows.slice(0, 1)).keys())  # to show its keys
     rows = rows.slice(0, min(len(rows), _MOST_SPIED_ROWS if must_run else _MOST_ROWS))
     stops = sorted({2**power for power in range(len(rows).bit_length())} | {len(rows)})
-    keys_of = _Spy(job).keys_of if must_run else _keys_of
-    occurrences, counts = count_keys(model, rows, stops, keys_of)
+    met, counts = _KeysMet(model, _Spy(job) if must_run else None), dict[str, list[int]]()
+    for first, last in pairwise([0, *stops]):
+        met.add(rows.slice(first, last))
+        for name, least in met.least.items():
+            counts.setdefault(name, []).append(_distinct(least))
     return [
         TableFacts(
             name=spec.name,
             sparse=spec.sparse,
             row_bytes=spec.width * np.dtype(spec.dtype).itemsize,
             held_row_bytes=round(held_row_bytes(spec)),
-            keys_per_sample=occurrences[spec.name] / len(rows),
+            keys_per_sample=met.occurrences[spec.name] / len(rows),
             rows=sum(count for _, count in spec.members) or None,
             samples=stops if spec.sparse else [],
             distinct_keys=counts.get(spec.name, []),
@@ -150,27 +146,20 @@ def held_row_bytes(spec: TableSpec) -> float:
     return spec.optimizer.for_dense().row_width(spec.width) * value_bytes
 
 
-def _keys_of(model: Model, batch: Batch) -> Iterable[tuple[str, Array]]:
-    return model.keys(batch).items()
+class _KeysMet:
+    """By sparse table: how many keys have occurred, and their least hashes."""
 
+    def __init__(self, model: Model, spy: _Spy | None = None) -> None:
+        self._model, self._spy = model, spy
+        self.occurrences = Counter[str]()
+        self.least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
 
-def count_keys(
-    model: Model,
-    rows: Batch,
-    stops: list[int],
-    keys_of: Callable[[Model, Batch], Iterable[tuple[str, Array]]] = _keys_of,
-) -> tuple[Counter[str], dict[str, list[int]]]:
-    """By sparse table: all occurrences, and the distinct keys in so many first rows."""
-    least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
-    occurrences, counts = Counter[str](), {name: list[int]() for name in least}
-    for first, last in pairwise([0, *stops]):
-        for start in range(first, last, _CHUNK_ROWS):
-            for name, keys in keys_of(model, rows.slice(start, min(start + _CHUNK_ROWS, last))):
-                least[name] = _least(least[name], mix(keys))
-                occurrences[name] += len(keys)
-        for name, kept in least.items():
-            counts[name].append(_distinct(kept))
-    return occurrences, counts
+    def add(self, rows: Batch) -> None:
+        model, spy = self._model, self._spy
+        for chunk in in_batches(rows, _CHUNK_ROWS):
+            for name, keys in spy.keys_of(model, chunk) if spy else model.keys(chunk).items():
+                self.least[name] = _least(self.least[name], mix(keys))
+                self.occurrences[name] += len(keys)
 
 
 def _least(kept: Array, hashes: Array) -> Array:

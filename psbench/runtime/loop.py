@@ -77,12 +77,17 @@ def turns(
         yield first + size * part // parts, first + size * (part + 1) // parts
 
 
+def in_batches(rows: Batch, size: int) -> Iterator[Batch]:
+    for start in range(0, len(rows), size):
+        yield rows.slice(start, min(start + size, len(rows)))
+
+
 def predict(strategy: Strategy, model: Model, rows: Batch, batch_size: int) -> Array:
     """Collective. The logits of this worker's rows, on the host. It changes no table."""
     parts = []
     with model.attached(strategy):
-        for start in range(0, len(rows), batch_size):
-            batch = rows.slice(start, min(start + batch_size, len(rows))).on(strategy.backend)
+        for on_host in in_batches(rows, batch_size):
+            batch = on_host.on(strategy.backend)
             with closing(strategy.pull(model.keys(batch), train=False)) as pull:
                 logits = model.logits(pull.wait(), batch)
                 parts.append(strategy.backend.to_host(logits).astype(np.float32))

@@ -19,7 +19,7 @@ from psbench.data.unseen import SAMPLE_ROWS, notes_on_unseen
 from psbench.errors import DivergedError, InputError, PsbenchError
 from psbench.files import as_cell, printable, replacing, require_writable
 from psbench.models.base import Model
-from psbench.runtime.loop import gathered_logits, predict
+from psbench.runtime.loop import gathered_logits, in_batches, predict
 from psbench.runtime.placement import Placement
 from psbench.runtime.plan import Plan, make_plan, share_dataset
 from psbench.runtime.settings import with_known_names
@@ -124,11 +124,8 @@ def _as_trained(plan: Plan[TrainSettings], name: str, progress: Progress) -> Pla
 
 def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[Array]:
     """Collective. The first worker gets all logits, in order."""
-    round_rows = strategy.workers.size * _ROWS_A_ROUND
-    for start in range(0, len(rows), round_rows):
-        yield gathered_logits(
-            strategy, model, rows.slice(start, min(start + round_rows, len(rows)))
-        )
+    for part in in_batches(rows, strategy.workers.size * _ROWS_A_ROUND):
+        yield gathered_logits(strategy, model, part)
         release_pages()
 
 
