@@ -6,11 +6,9 @@ below it one line for each part of their state. A piece of the state is opaque b
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -30,8 +28,6 @@ _PIECES_IN_FLIGHT = 4
 
 Table = DenseTable | SparseTable
 Tensors = dict[str, Array]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def shape_of(table: Table) -> Shape:
@@ -131,27 +127,26 @@ def rows_of(table: Table) -> int:
 
 def read_table(folder: Path, saved: SavedTable, table: Table, shard: int, shards: int) -> None:
     """Fill one shard of a table, reading only the pieces that may hold some of it."""
-    read = partial(_read_piece, folder)
     if isinstance(table, SparseTable):
-        _read_sparse(read, saved, table, shard, shards)
+        _read_sparse(folder, saved, table, shard, shards)
     else:
-        _read_dense(read, saved, table, even_slices(saved.shape.width, shards)[shard])
+        _read_dense(folder, saved, table, even_slices(saved.shape.width, shards)[shard])
 
 
 def saved_rows(folder: Path, saved: SavedTable) -> Iterator[tuple[Array, Array]]:
     """All keys and rows of a sparse table, piece by piece. A key's later row is the newer."""
-    for tensors in _overlapped(partial(_read_piece, folder), saved.pieces):
+    for tensors in _read_ahead(folder, saved.pieces):
         yield tensors["keys"], tensors["rows"]
 
 
 def saved_planes(folder: Path, saved: SavedTable) -> Array:
     """A whole dense table."""
-    pieces = _overlapped(partial(_read_piece, folder), saved.pieces)
+    pieces = _read_ahead(folder, saved.pieces)
     return np.concatenate([tensors["planes"] for tensors in pieces], axis=1)
 
 
 def _read_sparse(
-    read: Callable[[Piece], Tensors], saved: SavedTable, table: SparseTable, shard: int, shards: int
+    folder: Path, saved: SavedTable, table: SparseTable, shard: int, shards: int
 ) -> None:
     # Shard i of n owns the hashes from i/n to (i+1)/n of their range.
     pieces = [
@@ -161,7 +156,7 @@ def _read_sparse(
         and piece.shard <= ((shard + 1) * piece.shards - 1) // shards
     ]
     table.reserve(saved.rows // shards)
-    for piece, tensors in zip(pieces, _overlapped(read, pieces), strict=True):
+    for piece, tensors in zip(pieces, _read_ahead(folder, pieces), strict=True):
         keys, rows = tensors["keys"], tensors["rows"]
         if piece.shards % shards:  # otherwise each saved shard lies within one of ours
             own = shard_of(mix(keys), np.uint64(shards)) == shard
@@ -170,13 +165,11 @@ def _read_sparse(
             table.restore(keys, rows)
 
 
-def _read_dense(
-    read: Callable[[Piece], Tensors], saved: SavedTable, table: DenseTable, own: slice
-) -> None:
+def _read_dense(folder: Path, saved: SavedTable, table: DenseTable, own: slice) -> None:
     for piece, run in zip(saved.pieces, slices([p.rows for p in saved.pieces]), strict=True):
         start, stop = max(run.start, own.start), min(run.stop, own.stop)
         if start < stop:
-            planes = read(piece)["planes"]
+            planes = _read_piece(folder, piece)["planes"]
             table.restore(start - own.start, planes[:, start - run.start : stop - run.start])
 
 
@@ -197,12 +190,12 @@ def content_of(folder: Path, piece: Piece) -> bytes:
     return content
 
 
-def _overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, a few items ahead in threads, so that the disk works while the table does."""
-    pending: deque[Future[Result]] = deque()
+def _read_ahead(folder: Path, pieces: Iterable[Piece]) -> Iterator[Tensors]:
+    """A few pieces ahead in threads, so that the disk works while the table does."""
+    pending: deque[Future[Tensors]] = deque()
     with ThreadPoolExecutor(_PIECES_IN_FLIGHT) as threads:
-        for item in items:
-            pending.append(threads.submit(function, item))
+        for piece in pieces:
+            pending.append(threads.submit(_read_piece, folder, piece))
             if len(pending) == _PIECES_IN_FLIGHT:
                 yield pending.popleft().result()
         while pending:
