@@ -101,10 +101,16 @@ def record_of(
         chance=chance(plan),
         elapsed_s=max(elapsed_s, 0),
         own_optimizer=bool(plan.task.optimizer),
-        warnings=caveats(plan, results)
-        + _of_graphs(graph_failure)
-        + _of_the_budget(plan, entries, elapsed_s)
-        + _of_simulations(plan, entries),
+        warnings=[
+            *_of_the_cluster(plan, results),
+            *_of_the_gpus(plan),
+            *_of_the_data(plan),
+            *_of_the_results(plan, results),
+            *_of_the_stragglers(plan, results),
+            *_of_graphs(graph_failure),
+            *_of_the_budget(plan, entries, elapsed_s),
+            *_of_simulations(plan, entries),
+        ],
         simulation_error=measured_error()
         if cluster.simulated or any(entry.core_each for entry in entries)
         else None,
@@ -155,20 +161,10 @@ def _events(entries: list[Entry], most_spans: int) -> Iterator[dict[str, Any]]:
                 }
 
 
-def caveats(plan: RunPlan, results: list[Result]) -> list[str]:
-    return (
-        _of_the_cluster(plan, results)
-        + _of_the_gpus(plan)
-        + _of_the_data(plan)
-        + _of_the_results(plan, results)
-        + _of_the_stragglers(plan, results)
-    )
-
-
-def _of_the_cluster(plan: RunPlan, results: list[Result]) -> list[str]:
-    cluster, found = plan.cluster, []
+def _of_the_cluster(plan: RunPlan, results: list[Result]) -> Iterator[str]:
+    cluster = plan.cluster
     if cluster.oversubscribed:
-        found.append(
+        yield (
             f"{cluster.size} ranks share {counted(cluster.cores, 'core')}, so each strategy pays "
             "for its total work and gains little from more ranks. Give each rank a core to see it "
             "scale."
@@ -181,62 +177,64 @@ def _of_the_cluster(plan: RunPlan, results: list[Result]) -> list[str]:
         and own < available
         and any(r.workers == 1 and not r.servers for r in results)
     ):
-        found.append(
+        yield (
             f"The launcher's binding holds single to {own} of {available} cores. To give it all, "
             "use mpirun --bind-to none or srun --cpu-bind=none."
         )
-    return found
 
 
-def _of_the_gpus(plan: RunPlan) -> list[str]:
+def _of_the_gpus(plan: RunPlan) -> Iterator[str]:
     devices, ranks = plan.devices, len(plan.devices.gpu_of)
-    weaknesses = {
-        "The GPU is simulated, so these speeds mean nothing.": devices.kind == "cuda-sim",
-        f"{ranks} ranks take turns on {counted(devices.gpus, 'GPU')}, which says little about "
-        "scaling. Give each worker a GPU.": ranks > devices.gpus,
-        "GPU buffers were staged through the host. Use a CUDA-aware MPI.": ranks > 1
-        and not devices.direct,
-        "The data did not fit on the GPU, so each batch was copied there on the clock. "
-        "Use fewer rows.": plan.copies_batches,
-    }
-    return devices.warnings + [weakness for weakness, applies in weaknesses.items() if applies]
+    yield from devices.warnings
+    if devices.kind == "cuda-sim":
+        yield "The GPU is simulated, so these speeds mean nothing."
+    if ranks > devices.gpus:
+        yield (
+            f"{ranks} ranks take turns on {counted(devices.gpus, 'GPU')}, which says little about "
+            "scaling. Give each worker a GPU."
+        )
+    if ranks > 1 and not devices.direct:
+        yield "GPU buffers were staged through the host. Use a CUDA-aware MPI."
+    if plan.copies_batches:
+        yield (
+            "The data did not fit on the GPU, so each batch was copied there on the clock. "
+            "Use fewer rows."
+        )
 
 
-def _of_graphs(failure: str | None) -> list[str]:
-    if not failure:
-        return []
-    return [
-        f"A CUDA graph could not be captured ({failure}), so from then on kernels were launched "
-        "one by one, which gives the same results more slowly."
-    ]
+def _of_graphs(failure: str | None) -> Iterator[str]:
+    if failure:
+        yield (
+            f"A CUDA graph could not be captured ({failure}), so from then on kernels were "
+            "launched one by one, which gives the same results more slowly."
+        )
 
 
-def _of_the_data(plan: RunPlan) -> list[str]:
-    found = [f"Data: {note.rstrip('.')}." for note in plan.dataset.notes]
+def _of_the_data(plan: RunPlan) -> Iterator[str]:
+    for note in plan.dataset.notes:
+        yield f"Data: {note.rstrip('.')}."
     if plan.metric != AUC:
-        return found
+        return
     labels = plan.dataset.test.labels
     rarer = int(min(np.count_nonzero(labels), np.count_nonzero(labels == 0)))
     if rarer == 0:
-        found.append(
+        yield (
             "All test rows have the same label, so AUC is undefined. If the file is sorted by "
             "label, shuffle it or give --test-data."
         )
     elif rarer < _FEW_TEST_ROWS:
-        found.append(
+        yield (
             f"Only {rarer} test rows have the rarer label, so AUC is uncertain by about "
             f"{0.3 / rarer**0.5:.2f}. Use more rows."
         )
-    return found
 
 
-def _of_the_results(plan: RunPlan, results: list[Result]) -> list[str]:
-    found = []
+def _of_the_results(plan: RunPlan, results: list[Result]) -> Iterator[str]:
     for result in results:
         if result.skipped:
-            found.append(f"{result.strategy} was skipped: {result.skipped}.")
+            yield f"{result.strategy} was skipped: {result.skipped}."
         if result.check and not result.check.passed:
-            found.append(f"{result.strategy} FAILED its check: {result.check.detail}.")
+            yield f"{result.strategy} FAILED its check: {result.check.detail}."
     measured = [result for result in results if result.repeats]
     troubles: dict[str, Callable[[Result], bool]] = {
         "{} diverged. Lower --lr.": lambda r: r.diverged,
@@ -250,7 +248,7 @@ def _of_the_results(plan: RunPlan, results: list[Result]) -> list[str]:
     # A budget's repeats take in the noise, so only divergence is news there.
     for message, applies in list(troubles.items())[: 1 if plan.settings.budget else None]:
         if names := [result.strategy for result in measured if applies(result)]:
-            found.append(message.format(", ".join(names)))
+            yield message.format(", ".join(names))
     ranges = []
     for result in measured:
         scores = [repeat.score for repeat in result.repeats if repeat.score is not None]
@@ -258,11 +256,10 @@ def _of_the_results(plan: RunPlan, results: list[Result]) -> list[str]:
             low, high = (plan.metric.text(end(scores)) for end in (min, max))
             ranges.append(f"{result.strategy} {low} to {high}")
     if ranges and not plan.settings.cap:  # a race ends wherever it has passed the target
-        found.append(
+        yield (
             f"{plan.metric.name} varied between repeats: {', '.join(ranges)}. Lower --lr, or use "
             "more rows."
         )
-    return found
 
 
 def _stretch(plan: RunPlan, result: Result) -> int:
@@ -270,40 +267,35 @@ def _stretch(plan: RunPlan, result: Result) -> int:
     return result.workers if plan.cluster.simulated else 1
 
 
-def _of_simulations(plan: RunPlan, entries: list[Entry]) -> list[str]:
-    found = [
-        f"{entry.name} was not simulated with a core each: {entry.unsimulated.rstrip('.')}."
-        for entry in entries
-        if entry.unsimulated
-    ]
+def _of_simulations(plan: RunPlan, entries: list[Entry]) -> Iterator[str]:
+    for entry in entries:
+        if why := entry.unsimulated:
+            yield f"{entry.name} was not simulated with a core each: {why.rstrip('.')}."
     if plan.cluster.simulated and plan.cluster.simulated.schedule is not None:
-        found.append("A schedule draws every cost at random, so these times mean nothing.")
-    return found
+        yield "A schedule draws every cost at random, so these times mean nothing."
 
 
-def _of_the_stragglers(plan: RunPlan, results: list[Result]) -> list[str]:
+def _of_the_stragglers(plan: RunPlan, results: list[Result]) -> Iterator[str]:
     slow = Straggler.parse(plan.settings.straggler, plan.cluster.size).ranks
     spared = [r.strategy for r in results if slow & {server.rank for server in r.server_loads}]
-    if not spared:
-        return []
-    return [
-        f"Under {', '.join(spared)} a slowed rank is a server, which computes no gradients and so "
-        "is not slowed. For a like comparison, slow one of a node's first ranks."
-    ]
+    if spared:
+        yield (
+            f"Under {', '.join(spared)} a slowed rank is a server, which computes no gradients and "
+            "so is not slowed. For a like comparison, slow one of a node's first ranks."
+        )
 
 
-def _of_the_budget(plan: RunPlan, entries: list[Entry], elapsed_s: float) -> list[str]:
-    budget, found = plan.settings.budget, []
+def _of_the_budget(plan: RunPlan, entries: list[Entry], elapsed_s: float) -> Iterator[str]:
+    budget = plan.settings.budget
     if cut := [entry for entry in entries if entry.runs and not entry.search_finished]:
         trials = max(len(entry.trials) for entry in cut)
         remedy = "Raise --budget" if trials < MOST_TRIALS else "Start it from the chosen settings"
-        found.append(
+        yield (
             f"The search of {', '.join(entry.name for entry in cut)} had settings left to try "
             f"after {counted(trials, 'trial')}. {remedy}."
         )
     if budget and elapsed_s > _OVERRUN * budget_s(budget):
-        found.append(
+        yield (
             f"The run took {elapsed_s:.0f} s, because --budget {budget} is too short to prepare "
             "and repeat every strategy. Raise it, or enter fewer strategies."
         )
-    return found

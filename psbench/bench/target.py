@@ -85,10 +85,7 @@ def _goal_like(
     for entry in _baselines(entries):
         with entry.skipping():
             progress(f"{entry.name}: finding the target for tuning")
-            own, placement = entry.plan(plan), entry.placement
-            assert placement is not None
-            stops, model = evaluation_stops(own, [placement]), own.model(placement.backend)
-            last = measure(own, placement, model, stops, REHEARSAL, until=reached).curve[-1]
+            last = _pilot(entry.plan(plan), entry, until=reached).curve[-1]
             if last.score is not None and last.validation_score is not None:
                 return target + last.validation_score - last.score
     return target
@@ -112,27 +109,31 @@ def _baselines(entries: list[Entry]) -> list[Entry]:
     return sorted((e for e in entries if e.runs and e.check and e.check.passed), key=order)
 
 
-def _best_pilot(plan: RunPlan, entry: Entry) -> tuple[float, Measurement]:
-    """If rates are searched, the pilot's moves for as long as validation rows score it better."""
+def _pilot(
+    plan: RunPlan, entry: Entry, until: Callable[[Point], bool] | None = None
+) -> Measurement:
     placement = entry.placement
     assert placement is not None
-    stops = evaluation_stops(plan, [placement])
-    lr, sparse_lr = learning_rates(plan.settings, placement.update_batch)
+    stops, model = evaluation_stops(plan, [placement]), plan.model(placement.backend)
+    return measure(plan, placement, model, stops, REHEARSAL, until=until)
 
-    def pilot(factor: float) -> Measurement:
-        own = plan if factor == 1 else plan.but(lr=factor * lr, sparse_lr=factor * sparse_lr)
-        return measure(own, placement, own.model(placement.backend), stops, REHEARSAL)
+
+def _best_pilot(plan: RunPlan, entry: Entry) -> tuple[float, Measurement]:
+    """If rates are searched, the pilot's moves for as long as validation rows score it better."""
+    assert entry.placement is not None
+    lr, sparse_lr = learning_rates(plan.settings, entry.placement.update_batch)
 
     def merit(run: Measurement) -> float:
         return plan.metric.merit(None if run.diverged else chosen_point(run.curve).validation_score)
 
-    factor, best = 1.0, pilot(1)
+    factor, best = 1.0, _pilot(plan, entry)
     for step in (_RATE_STEP, 1 / _RATE_STEP) if "lr" in plan.settings.searched else ():
         for _ in range(_MOST_RATE_STEPS):
-            other = pilot(factor * step)
+            moved = factor * step
+            other = _pilot(plan.but(lr=moved * lr, sparse_lr=moved * sparse_lr), entry)
             if not (merit(other) > merit(best) or (best.diverged and step < 1)):
                 break
-            factor, best = factor * step, other
+            factor, best = moved, other
         if factor != 1:
             break
     return factor, best
