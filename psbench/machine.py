@@ -246,7 +246,7 @@ def reset_peak_memory() -> None:
 def peak_memory_bytes() -> int:
     if not _LINUX:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return 1024 * _number_after("VmHWM:", Path("/proc/self/status").read_text())
 
 
 def _cgroup_values(name: str) -> list[str]:

@@ -237,7 +237,7 @@ def benchmark(
             values, own = math.ceil(size / _VALUE_BYTES), None
             if placement.team.members:
                 own = _measured(make(placement, values), placement, repeats)
-            seconds, wrong = next(filter(None, cluster.everyone.allgather(own)))
+            seconds, wrong = cluster.everyone.first_true(own)
             ratios = map(truediv, seconds["mpi"], seconds["psbench"])
             results.append(
                 CommResult(

@@ -115,7 +115,7 @@ def _ipc(cluster: Cluster, devices: Devices) -> Finding:
         except CannotRunError as error:
             problem = str(error)
         memory.free()
-    if problem := next(filter(None, cluster.everyone.allgather(problem)), None):
+    if problem := cluster.everyone.first_true(problem):
         return Finding("CUDA IPC", "does not work", f"hogwild cannot run: {problem}.")
     return Finding("CUDA IPC", "works between the ranks of a GPU")
 

@@ -145,12 +145,14 @@ class Group:
         """The first rank's value."""
         return self.allgather(value if self.rank == 0 else None)[0]
 
+    def first_true(self, value: Any) -> Any:
+        """The value of the lowest rank that has a true one, such as a problem; or else None."""
+        return next(filter(None, self.allgather(value)), None)
+
     def broadcast_bytes(self, payload: bytes) -> bytes:
         """The first rank's."""
-        size = self.broadcast(len(payload))
-        received = payload if self.rank == 0 else bytearray(size)
-        self._broadcast(np.frombuffer(received, np.uint8), 0)
-        return bytes(received)
+        received = self.broadcast_array(np.frombuffer(payload, np.uint8), 0)
+        return payload if self.rank == 0 else np.asarray(received).tobytes()
 
     def broadcast_array(self, array: Array | None, root: int) -> Array | None:
         """That rank's contiguous host array, if it has one."""
@@ -158,7 +160,9 @@ class Group:
         if facts is None:
             return None
         array = array if array is not None and self.rank == root else np.empty(*facts)
-        self._broadcast(array.reshape(-1).view(np.uint8), root)
+        content = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(content), PIECE_BYTES):
+            self._wait(self.comm.Ibcast(content[start : start + PIECE_BYTES], root))
         return array
 
     def gather(self, array: Array) -> list[Array]:
@@ -181,14 +185,13 @@ class Group:
 
     def agree(self, action: Callable[[], Value], failure: type[PsbenchError]) -> Value:
         """Run `action` on each rank. Such a failure on any of them is raised on all."""
+        problem = None
         try:
             value = action()
         except failure as error:
-            problems = self.allgather(str(error))
-        else:
-            problems = self.allgather(None)
-        if any(problems):
-            raise failure(next(filter(None, problems)))
+            problem = str(error)
+        if problem := self.first_true(problem):
+            raise failure(problem)
         return value
 
     def together(self, action: Callable[[], Value]) -> Value:
@@ -229,10 +232,6 @@ class Group:
         comm, request = self.comm.Idup()
         self._wait(request)
         return comm
-
-    def _broadcast(self, content: Array, root: int) -> None:
-        for start in range(0, len(content), PIECE_BYTES):
-            self._wait(self.comm.Ibcast(content[start : start + PIECE_BYTES], root))
 
     def _sizes(self, own: int) -> Array:
         sizes, mine = np.empty(self.size, np.int64), np.array([own], np.int64)

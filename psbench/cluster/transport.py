@@ -21,7 +21,6 @@ _MOST_UPLOADING_BYTES = 2**28  # beyond this, waiting is cheaper than pinning mo
 _LONG_BYTES = 2**16
 _DATA_TAG, _HEADER_TAG = 1, 2
 _IN_PLACE = None  # to mpi4py, the same as its constant
-_Collective = Callable[[Array], object]  # in place
 
 
 class Staging:
@@ -290,32 +289,20 @@ class Transport:
             self._send(outgoing.of(alike[0]), alike, transfers, codec)
 
     def _start_sum(self, array: Array) -> Callable[[], object]:
-        polling = self._polling(partial(self._comm.Iallreduce, _IN_PLACE), "an allreduce")
-        blocking = self._blocking(partial(self._comm.Allreduce, _IN_PLACE), "an allreduce")
-        return self._start_in_place(array, polling, blocking)
+        start = partial(self._comm.Iallreduce, _IN_PLACE)
+        call = partial(self._comm.Allreduce, _IN_PLACE)
+        return self._start_in_place(array, start, call, "an allreduce")
 
     def _copy_first(self, array: Array) -> None:
-        polling = self._polling(self._comm.Ibcast, "a broadcast")
-        self._start_in_place(array, polling, self._blocking(self._comm.Bcast, "a broadcast"))()
-
-    def _polling(self, start: Callable[[Array], MPI.Request], what: str) -> _Collective:
-        return lambda piece: self._waiter.until(start(piece).Test, what)
-
-    def _blocking(self, call: _Collective, what: str) -> _Collective:
-        def watched(piece: Array) -> None:
-            with self._waiter.roll_call.blocking(what):
-                call(piece)
-
-        return watched
+        self._start_in_place(array, self._comm.Ibcast, self._comm.Bcast, "a broadcast")()
 
     def _start_in_place(
-        self, array: Array, polling: _Collective, blocking: _Collective
+        self, array: Array, start: Callable[[Array], Any], call: Callable[[Array], None], what: str
     ) -> Callable[[], object]:
         """Prepare a collective. Libraries tune the blocking ones best, and on device memory only
         those are safe; but they spin, so ranks that share cores poll."""
         if self.size == 1:
             return lambda: None
-        collective = blocking if self._waiter.spin or self._direct else polling
         loans, ready = list[Array](), list[Array]()
         staged = None if self._direct else self._gpu_of(array)
         buffer = self._download(array, loans) if staged else array
@@ -325,7 +312,11 @@ class Transport:
         def finish() -> None:
             self.post()
             for piece in ready:
-                collective(piece)
+                if self._waiter.spin or self._direct:
+                    with self._waiter.roll_call.blocking(what):
+                        call(piece)
+                else:
+                    self._waiter.until(start(piece).Test, what)
             if staged:
                 staged.upload(buffer, array)
                 staged.give_back(loans)

@@ -146,5 +146,5 @@ class GpuWindows(Windows):
                 self._blocks.append(self._device.shared_block(size_bytes, handle))
         except OSError as error:
             problem = f"its workers cannot share GPU memory here ({error}). Try --device cpu"
-        if problem := next(filter(None, self._group.allgather(problem)), None):
+        if problem := self._group.first_true(problem):
             raise CannotRunError(problem)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from psbench.checkpoint.folder import Training
+from psbench.cluster.group import Group
 from psbench.cluster.preemption import heeded
 from psbench.cluster.program import AFTER, BESIDE, Program
 from psbench.errors import DivergedError, InputError
@@ -30,6 +31,11 @@ class Rank:
     _ranks: Ranks
     _bundles: Sequence[Bundle]
     _job: Job
+
+    @property
+    def _members(self) -> Group:
+        assert self._job.team.members is not None
+        return self._job.team.members
 
     def _attach(self, strategy: Strategy | None) -> None:
         """A session has begun, or is about to end."""
@@ -59,8 +65,7 @@ class Rank:
         return any(self._ranks.placement.cluster.everyone.allgather(preempted))
 
     def _renew(self, description: Any = None) -> None:
-        assert self._job.team.members is not None
-        description = decoded(self._job.team.members.broadcast_bytes(encoded(description)))
+        description = decoded(self._members.broadcast_bytes(encoded(description)))
         self._leave()
         del self._session, self._state
         if description:
@@ -77,10 +82,9 @@ class Rank:
 
     def _obey(self) -> bool:
         """A server serves until the workers pause, and then does its part of their command."""
-        assert self._job.team.members is not None
         assert self._session.server is not None
         self._session.server.serve()
-        command, argument = self._job.team.members.broadcast(("", ""))
+        command, argument = self._members.broadcast(("", ""))
         actions: dict[str, Callable[[], object]] = {
             "get": self._state.get,
             "rows": lambda: list(self._state.rows(argument)),
@@ -164,19 +168,19 @@ def before_exit() -> dict[object, Callable[[], object]]:
 
     def call_all() -> None:
         while calls:
-            _guarded(calls.popitem()[1])
+            guarded(calls.popitem()[1])
 
     threading._register_atexit(call_all)  # type: ignore[attr-defined]
     return calls
 
 
 def _started(work: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=_guarded, args=(work,), daemon=True)
+    thread = threading.Thread(target=guarded, args=(work,), daemon=True)
     thread.start()
     return thread
 
 
-def _guarded(work: Callable[[], object]) -> None:
+def guarded(work: Callable[[], object]) -> None:
     try:
         work()
     except Exception:

@@ -17,7 +17,7 @@ import numpy as np
 
 from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
 from psbench.errors import DivergedError, InputError, Preempted, SaveError, ServerDone
-from psbench.library.rank import Rank, before_exit, serving_other_wrappers
+from psbench.library.rank import Rank, before_exit, guarded, serving_other_wrappers
 from psbench.library.rendezvous import Blueprint, Ranks
 from psbench.library.resumable import LAST_PAUSE, PAUSE, Batches, Loop, remaining
 from psbench.runtime.bundles import Bundle
@@ -315,19 +315,15 @@ class Worker(Rank):
 
     def _close_at_exit(self) -> None:
         if not hasattr(sys, "last_value"):  # set by an uncaught exception
-            try:
-                self.close()
-            except Exception:
-                sys.excepthook(*sys.exc_info())
+            guarded(self.close)
 
     def _refresh(self, train: bool = True) -> None:
         """Pull the dense weights, and hand them to the framework."""
         raise NotImplementedError
 
     def _command(self, command: str, argument: object = "") -> None:
-        assert self._job.team.members is not None
         self._running.pause()
-        self._job.team.members.broadcast((command, argument))
+        self._members.broadcast((command, argument))
 
     @property
     def _running(self) -> Strategy:

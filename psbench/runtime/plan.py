@@ -142,9 +142,9 @@ def _own_model_where_it_runs(
     if settings.table == "ctr":
         raise InputError(f"{settings.model} has plain tables: drop --table.")
     dataset, task = _own_model(cluster, _on(devices, settings), devices.real_number, given)
-    obstacles = cluster.everyone.allgather(task._use(devices.real_number))
+    obstacle = cluster.everyone.first_true(task._use(devices.real_number))
     devices.enter()  # the user's code may have turned to another GPU
-    if not (obstacle := next(filter(None, obstacles), None)):
+    if not obstacle:
         return devices, dataset, task
     if settings.needs_gpus:
         raise InputError(f"{settings.model} cannot use the GPU: {obstacle}, or use --device cpu.")

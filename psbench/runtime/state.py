@@ -260,7 +260,7 @@ class ModelState:
         (own, bundles), store = self._beside_tables(), self._store
         views = (b.views(store.backend.to_host(store.dense[b.name].weights)) for b in bundles)
         bad = [name for own in views for name, view in own.items() if not np.isfinite(view).all()]
-        if bad := next(filter(None, self._members.allgather(bad)), []):
+        if bad := self._members.first_true(bad):
             raise DivergedError(f"{bad[0]} is not finite, so nothing was saved. Lower the rate.")
         if self._members.rank == 0:
             own["registered"] = registered
