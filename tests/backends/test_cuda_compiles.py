@@ -135,11 +135,11 @@ def over(cases):
 
 
 @functools.cache
-def ptx(function, kinds, cc):
-    # Numba asks the GPU what to compile a device function for. The oldest target suits all.
+def ptx(function, kinds):
+    """For the oldest target, which assembles for all. Numba would ask the GPU for it."""
     gpu = SimpleNamespace(compute_capability=min(CAPABILITIES))
     with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu):
-        return compiler.to_ptx(function, kinds, cc)
+        return compiler.to_ptx(function, kinds, min(CAPABILITIES))
 
 
 def test_every_kernel_is_covered():
@@ -156,7 +156,7 @@ def test_every_kernel_is_covered():
 @pytest.mark.parametrize("cc", CAPABILITIES, ids=["sm_80", "sm_90"])
 @over(ALL)
 def test_compiles_without_spills(function, kinds, cc):
-    cubin, report = compiler.to_cubin(ptx(function, kinds, cc), cc)
+    cubin, report = compiler.to_cubin(ptx(function, kinds), cc)
     assert function.__name__.encode() + b"\0" in cubin
     slow_bytes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
     assert set(slow_bytes) == {"0"}, report
@@ -164,13 +164,12 @@ def test_compiles_without_spills(function, kinds, cc):
 
 @over(SINGLE)
 def test_float32_needs_no_float64(function, kinds):
-    for cc in CAPABILITIES:
-        assert not re.findall(r".*\.f64.*", ptx(function, kinds, cc))
+    assert not re.findall(r".*\.f64.*", ptx(function, kinds))
 
 
 @over(ALL)
 def test_parameters_are_those_that_the_code_takes(function, kinds):
-    declared, _ = re.findall(r"\.entry \w+\((.*?)\)", ptx(function, kinds, (9, 0)), re.DOTALL)
+    declared, _ = re.findall(r"\.entry \w+\((.*?)\)", ptx(function, kinds), re.DOTALL)
     taken = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
     assert max(taken) == 8
     assert len(ALL[function, kinds]) == compiler.table_bytes(kinds) == 8 * len(taken)
