@@ -7,8 +7,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    """Each measurement collects garbage, and would walk all that the tests have imported."""
+gc.set_threshold(100_000)  # as the command line does
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Each measurement collects garbage, and would walk all that was imported or compiled."""
+    gc.collect()
     gc.freeze()
 
 

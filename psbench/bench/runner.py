@@ -289,10 +289,15 @@ def _enter(plan: RunPlan, entry: Entry, keys: dict[str, int]) -> None:
         footprint.table_bytes(own, placement, keys)
         if not (entry.placement and _checked_for(entry.placement) == _checked_for(placement)):
             entry.check = check(own, placement)
+        _freeze_heap(plan)
         entry.placement = warmed_up(own, placement)
+
+
+def _freeze_heap(plan: RunPlan) -> None:
+    """Or each measurement's collection would walk all of Numba's objects."""
     if plan.cluster.leads_process:
         gc.collect()
-        gc.freeze()  # or each collection would walk all of Numba's objects
+        gc.freeze()
 
 
 def _checked_for(placement: Placement) -> object:

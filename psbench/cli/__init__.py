@@ -1,5 +1,6 @@
 """The command line: flags in, exit codes out."""
 
+import gc
 import sys
 
 import typer
@@ -37,6 +38,7 @@ def main() -> None:
     try:
         if exit_code := app(arguments, prog_name="psbench", standalone_mode=False):
             events.tell(events.FINAL)  # such as a failed check
+        gc.freeze()  # or the interpreter would walk all of Numba's objects as it ends
         sys.exit(exit_code)
     except PsbenchError as error:
         events.tell_of(error)

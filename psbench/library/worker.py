@@ -250,6 +250,7 @@ class Worker(Rank):
         self.index, self.workers = job.team.workers.rank, job.team.workers.size
         self._open = True
         atexit.register(self._close_at_exit)
+        before_exit()  # it cannot be set up once the program is ending
 
     def _release(self, preempted: bool) -> None:
         self._detach()
