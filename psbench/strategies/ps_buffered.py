@@ -1,5 +1,5 @@
-"""Asynchronous servers that make one update from any K pushes, as in GBA (Su et al., NeurIPS 2022)
-and FedBuff (Nguyen et al., AISTATS 2022).
+"""Asynchronous servers that make one update from any K pushes, as in GBA and FedBuff
+(Nguyen et al., AISTATS 2022).
 
 An update has a synchronous strategy's batch size, but nobody waits for the slowest worker: a fast
 one simply supplies more of the pushes. A flush makes a smaller update of what is left.
