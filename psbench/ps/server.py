@@ -98,7 +98,6 @@ class Server:
 
     def apply(self, pushes: Sequence[Pushed], streams: Sequence[Peer] = ()) -> None:
         """Make one update."""
-        self.meter.enter("update")
         self.count(pushes)
         self._averager.apply(pushes, streams)
 

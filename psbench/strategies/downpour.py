@@ -1,6 +1,7 @@
 """Asynchronous servers, with dense traffic taken off the critical path.
 
-This is Downpour SGD (Dean et al., NeurIPS 2012), as Paddle runs it.
+This follows Downpour SGD (Dean et al., NeurIPS 2012).
+
 Sparse rows are pulled and pushed at every step. Dense gradients are summed over several steps
 before they are pushed. Fresh dense weights are read a step ahead.
 """

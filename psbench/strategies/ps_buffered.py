@@ -25,6 +25,7 @@ class BufferingServer(Server):
     def flush(self) -> None:
         pushes, self._buffer = self._buffer, ()
         if pushes:
+            self.meter.enter("update")  # a flush may come with no push
             self.apply(pushes)
 
 
