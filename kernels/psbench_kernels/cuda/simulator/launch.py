@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numba.cuda.simulator import kernel
 from numba.cuda.simulator.kernelapi import FakeCUDAShared
 
 from psbench_kernels import Array
 from psbench_kernels.cuda.grids import Grid
 from psbench_kernels.cuda.jit import cuda
+from psbench_kernels.cuda.simulator.block import Block
 from psbench_kernels.cuda.simulator.stream import stream
 from psbench_kernels.cuda.simulator.xp import DeviceArray
 
-# The simulator spins while its threads work, and each barrier costs it a few of these intervals.
+# So short that the threads of a block interleave, and their races show.
 _SWITCH_INTERVAL_S = 5e-5
 
 
@@ -85,3 +87,4 @@ def _shared_array(self: Any, shape: Any, dtype: Any) -> Array:
 
 
 FakeCUDAShared.array = _shared_array
+kernel.BlockManager = Block
