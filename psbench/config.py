@@ -10,6 +10,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, get_args, get_type_hints
 
@@ -82,6 +83,11 @@ class Options:
     @classmethod
     def declared(cls) -> dict[str, Option]:
         """Group after group, in the order in which they are inherited."""
+        return dict(cls._declared())
+
+    @classmethod
+    @cache
+    def _declared(cls) -> dict[str, Option]:
         entries, found = {entry.name: entry for entry in fields(cls)}, dict[str, Option]()
         types = get_type_hints(cls)  # a module may postpone its annotations
         for owner in cls.__mro__:

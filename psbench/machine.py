@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from psbench_kernels import Array
 
@@ -50,6 +51,17 @@ def on_one_core() -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def limit_pools(threads: int) -> contextlib.AbstractContextManager[object]:
+    """Give BLAS and OpenMP so many threads, for a `with` block."""
+    return _pools(len(sys.modules)).limit(limits=threads)
+
+
+@functools.lru_cache(1)
+def _pools(modules: int) -> ThreadpoolController:
+    """Finding them reads the whole map of memory, so that is done again only after an import."""
+    return ThreadpoolController()
 
 
 def core_quota() -> int | None:

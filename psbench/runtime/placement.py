@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
+from psbench import machine
 from psbench.cluster.codecs import compression
 from psbench.cluster.devices import Devices
 from psbench.cluster.topology import Cluster, RoleOptions, Team, on_gpus
@@ -168,7 +168,7 @@ def threads_of(job: Job) -> Iterator[None]:
     from psbench_kernels.cpu.threads import limited_to  # Numba takes a while to import
 
     threads = job.team.threads if job.team.members else 1
-    with threadpool_limits(threads if job.uses_blas_threads else 1), limited_to(threads):
+    with machine.limit_pools(threads if job.uses_blas_threads else 1), limited_to(threads):
         yield
 
 

@@ -1,6 +1,7 @@
 """Containers, limits, file systems, processors and systems that differ from the usual."""
 
 import errno
+import json
 import os
 import re
 import subprocess
@@ -129,6 +130,29 @@ def test_kernels_compile_in_turn_in_a_folder_without_locks(tmp_path, monkeypatch
 
 def doubled(number):
     return 2 * number
+
+
+def test_a_cached_kernel_loads_without_numbas_compiler():
+    """That rests on a private name of Numba's, and saves each rank a third of its start."""
+    program = """
+import sys, numpy as np
+from psbench_kernels.cpu import decode_bf16
+decode_bf16(np.zeros(2, np.uint8), np.ones(1, np.float32))
+print("numba.np.arraymath" in sys.modules)"""
+    if launch("", program=("-c", program)).stdout != "False\n":  # that one had to compile
+        assert launch("", program=("-c", program)).stdout == "False\n"
+
+
+def test_a_library_that_loads_late_is_limited_too():
+    program = """
+from psbench import machine
+with machine.limit_pools(1):
+    import scipy.linalg, threadpoolctl
+with machine.limit_pools(3):
+    print([pool["num_threads"] for pool in threadpoolctl.threadpool_info()])"""
+    counts = json.loads(launch("", program=("-c", program)).stdout)
+    assert len(counts) > 1
+    assert set(counts) == {3}
 
 
 def test_fp16_needs_no_instruction_for_it(tmp_path):

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -74,10 +75,14 @@ def kernel(function: Function) -> Function:
         dispatcher = numba.njit(function, cache=True, **_OPTIONS)
     finally:
         numba.config.CACHE_DIR = users_folder
+    # Before a load, Numba would import all that it can compile, and SciPy too. That takes longer
+    # than all the loads, and a compilation does it anyway.
+    with suppress(AttributeError):
+        dispatcher._cache.load_overload = dispatcher._cache._load_overload
     load_or_compile = dispatcher.compile
 
     def compile_alone(signature: Any) -> Any:
-        dispatcher.targetctx.refresh()  # slow the first time, and needs no lock
+        rtsys.initialize(dispatcher.targetctx)  # loaded code may call Numba's runtime
         with alone_in(cache_folder()):
             return load_or_compile(signature)
 

@@ -17,7 +17,6 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from psbench import machine
 from psbench.cluster.ending import explained
@@ -58,7 +57,7 @@ def simulate(
         outcomes[rank] = work(Cluster(everyone, places, hardware))
 
     # On one core, a thread finds the code and data that the last one left in its caches.
-    with machine.on_one_core(), threadpool_limits(1):
+    with machine.on_one_core(), machine.limit_pools(1):
         actors += [scheduler.spawn(rank, 0, partial(live, rank)) for rank in range(hardware.ranks)]
         scheduler.run()
     if (error := scheduler.failure) is None:
