@@ -345,9 +345,11 @@ class Task(task.Task):
     def _model(self, design: Design) -> Model:
         return _Model(self, design.example, design.backend)
 
-    def _loss(self, outputs: Any, targets: Any) -> Any:
+    def _loss(self, outputs: Any, targets: Any, weights: Any) -> Any:
         if self.loss:
-            return self.loss(outputs, targets)
+            return task.weighted(self.loss, outputs, targets, weights)
+        if weights is not None:
+            return self._loss(outputs, targets, None) * weights[0]  # it gets one row at a time
         if self._objective.shape:
             classes = targets.astype(np.int32)
             return optax.softmax_cross_entropy_with_integer_labels(outputs, classes).mean()
@@ -374,7 +376,9 @@ class Task(task.Task):
     def _gradients(self) -> Callable[..., Any]:
         def loss(leaves: Any, embeddings: Any, inputs: Any, targets: Any, rows: int) -> Any:
             outputs = self._applied(leaves, embeddings, inputs)
-            each = jax.vmap(self._loss)(outputs[:, None], targets[:, None])
+            each = jax.vmap(self._loss)(
+                *jax.tree.map(lambda own: own[:, None], (outputs, *targets))
+            )
             return (each * (jnp.arange(len(each)) < rows)).sum() / rows
 
         def gradients(bundles: Sequence[Bundle], rows: int, dense: Any, *by_row: Any) -> Any:
@@ -420,7 +424,7 @@ class _Model(Model):
             return xp.zeros(()), {}
         # Each new shape would be compiled on the clock, so a short batch is padded.
         self._most_rows = most = max(self._most_rows, rows)
-        by_row = [*self._arguments(params, batch), batch.labels]
+        by_row = [*self._arguments(params, batch), (batch.labels, batch.weights)]
         if rows < most:
             by_row = jax.tree.map(lambda part: part[xp.arange(most) % rows], by_row)
         gradients = partial(self._task._gradients, self.bundles, rows)

@@ -37,8 +37,8 @@ class Metric:
                 f"--target {target:g} is no better than chance, which is {self.at(chance)}. Give a "
                 f"{'higher' if self.higher_is_better else 'lower'} one."
             )
-        if self.name in ("AUC", "accuracy") and not self.own and target > 1:
+        if self.name in ("AUC", "group AUC", "accuracy") and not self.own and target > 1:
             raise InputError(f"--target is {target:g}, but {self.name} is at most 1.")
 
 
-AUC = Metric("AUC")
+AUC, GROUP_AUC = Metric("AUC"), Metric("group AUC")

@@ -218,10 +218,7 @@ def _of_the_data(plan: RunPlan) -> Iterator[str]:
     labels = plan.dataset.test.labels
     rarer = int(min(np.count_nonzero(labels), np.count_nonzero(labels == 0)))
     if rarer == 0:
-        yield (
-            "All test rows have the same label, so AUC is undefined. If the file is sorted by "
-            "label, shuffle it or give --test-data."
-        )
+        yield ("All test rows have the same label, so AUC is undefined. Give --test-data.")
     elif rarer < _FEW_TEST_ROWS:
         yield (
             f"Only {rarer} test rows have the rarer label, so AUC is uncertain by about "

@@ -8,7 +8,7 @@ from statistics import median
 from psbench.bench import RunPlan
 from psbench.bench.measure import REHEARSAL, Measurement, evaluation_stops, measure
 from psbench.bench.results import Entry, chosen_point
-from psbench.metric import AUC
+from psbench.metric import AUC, GROUP_AUC
 from psbench.record import Point, crossing
 from psbench.runtime.placement import Placement
 from psbench.runtime.settings import learning_rates
@@ -45,8 +45,10 @@ class Target:
 
 def chance(plan: RunPlan, validation: bool = False) -> float | None:
     """The score of a model that learns nothing. That of a user's own metric is unknown."""
-    labels = (plan.dataset.validation if validation else plan.dataset.test).labels
-    return None if plan.metric.own or not len(labels) else plan.objective.chance(labels.ravel())
+    rows = plan.dataset.validation if validation else plan.dataset.test
+    if plan.metric.own or not len(rows):
+        return None
+    return plan.objective.chance(rows.labels.ravel(), rows.weights)
 
 
 def set_target(plan: RunPlan, entries: list[Entry], progress: Callable[[str], None]) -> Target:
@@ -153,7 +155,7 @@ def _near_the_best(
     if not runs or None in ends or start is None or any(run.diverged for run in runs):
         return None
     end = median(score for score in ends if score is not None)
-    least = _LEAST_AUC_GAIN if metric == AUC else _LEAST_RELATIVE_GAIN * abs(start)
+    least = _LEAST_AUC_GAIN if metric in (AUC, GROUP_AUC) else _LEAST_RELATIVE_GAIN * abs(start)
     if metric.merit(end) - metric.merit(start) <= least:
         return None
     rows, share = len(plan.dataset.validation if validation else plan.dataset.test), _FIXED_SHARE

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from psbench.data.dataset import Encoding
+from psbench.data.encoding import Encoding
 from psbench.errors import InputError
 from psbench.files import sync
 

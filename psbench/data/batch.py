@@ -23,6 +23,8 @@ class Batch:
     slots: int
     offsets: Array | None = None  # int64 [rows * slots + 1]
     values: Array | None = None  # float32 [occurrences]; a key's value is 1 without them
+    weights: Array | None = None  # float32 [rows]: the factor on each row's loss
+    groups: Array | None = None  # uint64 [rows], on the host: of --group
     host_offsets: Array | None = None  # with rows on a GPU, lets `slice` cut without asking it
 
     def __len__(self) -> int:
@@ -43,6 +45,8 @@ class Batch:
             slots=self.slots,
             offsets=offsets,
             values=None if self.values is None else self.values[first:last],
+            weights=None if self.weights is None else self.weights[start:stop],
+            groups=None if self.groups is None else self.groups[start:stop],
             host_offsets=None if self.host_offsets is None else host_offsets,
         )
 
@@ -58,9 +62,8 @@ class Batch:
         return replace(self, host_offsets=self.offsets, **arrays)
 
     def _arrays(self) -> dict[str, Array]:
-        arrays = {
-            name: getattr(self, name) for name in ("labels", "dense", "keys", "offsets", "values")
-        }
+        names = "labels", "dense", "keys", "offsets", "values", "weights"
+        arrays = {name: getattr(self, name) for name in names}
         return {name: array for name, array in arrays.items() if array is not None}
 
     def take(self, rows: Array) -> "Batch":
@@ -85,4 +88,6 @@ class Batch:
             slots=self.slots,
             offsets=offsets,
             values=None if self.values is None else self.values[positions],
+            weights=None if self.weights is None else self.weights[rows],
+            groups=None if self.groups is None else self.groups[rows],
         )

@@ -1,4 +1,4 @@
-"""What each column holds, and so its role: label, dense, categorical or none. See docs/data.md."""
+"""What each column holds, and so its role. See docs/data.md."""
 
 import re
 from collections import Counter
@@ -10,6 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from psbench.config import listed
+from psbench.data import times
 from psbench.data.cells import FORMS, FRACTION, GROUPED, OTHER, SMALL, Cells
 from psbench.data.delimited import CRITEO_FEATURES
 from psbench.data.fields import kind_of
@@ -57,6 +58,14 @@ class Profile:
         self._id_keys = {at: list[Array]() for at in everything if _may_be_row_id(reader, at)}
         # The columns that have counted up by one so far, and each file's next number in them.
         self._counters = {at: dict[Path, float]() for at in columns if _counts_up(reader.head[at])}
+        self._times = set[int]()  # the columns that have held only times so far
+
+    def look_for_times(self, columns: list[int]) -> None:
+        names, head = self.reader.names, self.reader.head
+        self._times = {at for at in columns if times.looks_like_times(names[at], head[at])}
+
+    def holds_times(self, column: int) -> bool:
+        return column in self._times
 
     def counted_blocks(self) -> Iterator[Cells]:
         """A pass over the rows, which adds each block to the profile."""
@@ -68,6 +77,10 @@ class Profile:
             self.widths = np.maximum(self.widths, sizes.max(axis=0, initial=1))
             self._count_values(cells)
             self._follow_row_numbers(cells)
+            for column in list(self._times):
+                values, mark = cells.select([column])[0], self.reader.decimal_mark
+                if np.isinf(times.all_seconds(values, mark)).any():
+                    self._times.remove(column)
             if self._label is not None:
                 self._count_labels(cells, self._label)
             if self.totals:
@@ -148,6 +161,8 @@ class Profile:
             return "ignored", "numbers the rows"
         if _ID_NAME.fullmatch(name.lower()) or re.search("[a-z]I[dD]$", name):
             return "categorical", "named as an id"
+        if column in self._times:
+            return "time", "holds times"
         if kinds["number"] == filled:
             return "dense", "all numbers"
 
@@ -198,14 +213,16 @@ class Profile:
 
 
 def given_roles(reader: Reader) -> dict[int, Decision]:
-    """Those of --dense, --categorical and --ignore."""
+    """Those that flags give, but for the label's."""
     options, roles = reader.source.options, dict[int, Decision]()
-    if options.dense and reader.format in ("libsvm", "libffm"):
-        raise InputError(f"In {reader.format}, each feature is a key with a value: drop --dense.")
+    if (options.dense or options.time) and reader.format in ("libsvm", "libffm"):
+        flag = "--dense" if options.dense else "--time"
+        raise InputError(f"In {reader.format}, each feature is a key with a value: drop {flag}.")
     named = [
         (flag, role, at)
         for flag, role, text in [
             ("--dense", "dense", options.dense),
+            ("--time", "time", options.time),
             ("--categorical", "categorical", options.categorical),
             ("--ignore", "ignored", options.ignore),
         ]
@@ -214,12 +231,32 @@ def given_roles(reader: Reader) -> dict[int, Decision]:
     ]
     named += [("--split", "categorical", at) for at in given_separators(reader)]
     named += [("--share", "categorical", at) for at in given_tables(reader)]
+    if (weight := weight_column(reader)) is not None:
+        named.append(("--weight", "weight", weight))
     for flag, role, at in named:
         if roles.setdefault(at, (role, f"named by {flag}"))[0] != role:
             raise InputError(
                 f"{reader.describe(at)} is {roles[at][1]} and by {flag}. Keep one of them."
             )
     return roles
+
+
+def weight_column(reader: Reader) -> int | None:
+    given = reader.source.options.weight
+    declared = (at for at, (role, _) in reader.declared.items() if role == "weight")
+    return _one_called(reader, "--weight", given) if given else next(declared, None)
+
+
+def group_column(reader: Reader) -> int | None:
+    given = reader.source.options.group
+    return _one_called(reader, "--group", given) if given else None
+
+
+def _one_called(reader: Reader, flag: str, name: str) -> int:
+    first, *others = _called(reader, flag, name)
+    if others:
+        raise InputError(f"{flag} {name} names several columns of {reader.path}. Give a number.")
+    return first
 
 
 def given_separators(reader: Reader) -> dict[int, str]:

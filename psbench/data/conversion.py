@@ -8,8 +8,8 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
-from itertools import chain, islice, zip_longest
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from psbench.config import choose
@@ -23,19 +23,25 @@ from psbench.data.columns import (
     given_roles,
     given_separators,
     given_tables,
+    group_column,
     hints_at_lists,
     known_roles,
+    weight_column,
 )
-from psbench.data.dataset import Encoding, StoredRows, write_rows
+from psbench.data.dataset import StoredRows, write_rows
 from psbench.data.delimited import open_delimited
-from psbench.data.fields import LABEL_NAMES, is_number, label_class
+from psbench.data.encoding import FEATURES, Encoding
+from psbench.data.fields import LABEL_NAMES, class_finder, is_number
 from psbench.data.ids import Ids
-from psbench.data.labels import choose_classes, find_label, label_kind
-from psbench.data.objectives import Number
+from psbench.data.labels import choose_classes, find_label, label_kind, notes_on_spellings
+from psbench.data.matching import Places, open_unlabelled, places_in, require_columns
+from psbench.data.objectives import Binary, Number
+from psbench.data.order import notes_on_leaks
 from psbench.data.reader import HEAD_ROWS, Decision, DenseError, Inputs, Reader
-from psbench.data.source import KEY_VERSION, Source, open_text
+from psbench.data.source import Source, TestOptions, open_text
 from psbench.errors import InputError
 
+_TRUTHS = {"true", "false", "True", "False", "TRUE", "FALSE"}
 FORMATS = ("criteo", "csv", "tsv", "parquet", *sparse.FORMATS)
 
 RESPELLED = "ids such as 17.0 are read as 17"
@@ -58,18 +64,27 @@ class Table:
     columns: list[Column]
     notes: list[str]
 
-    @property
-    def inputs(self) -> Inputs:
-        positions = self.encoding.positions
-        dense = {at: self.encoding.width(at) for at in positions("dense")}
-        [label] = positions("label")
-        slots, ids = positions("categorical"), ids_of(self.encoding)
-        return Inputs(dense, slots, ids, label, self.encoding.classes)
-
 
 def ids_of(encoding: Encoding) -> Ids:
     tables = encoding.tables or range(len(encoding.positions("categorical")))
     return Ids(encoding.separators, list(tables), encoding.key_version)
+
+
+def inputs_of(reader: Reader, encoding: Encoding, places: Places, labelled: bool = True) -> Inputs:
+    dense, times, slots = ([places[at] for at in encoding.positions(role)] for role in FEATURES)
+    widths = map(encoding.width, encoding.positions("dense"))
+    inputs = Inputs(dict(zip(dense, widths, strict=True)), slots, ids_of(encoding), times)
+    if not labelled:
+        return inputs
+    label, weight = places[encoding.positions("label")[0]], weight_column(reader)
+    if weight in (*dense, *times, *slots, label):
+        raise InputError(
+            f"--weight names {reader.describe(weight)}, which the model takes as a feature or as "
+            "its label. Name another column, or train afresh."
+        )
+    if (group := group_column(reader)) is not None and encoding.label_kind != Binary.kind:
+        raise InputError("--group scores by AUC, which needs a binary label. Drop it.")
+    return replace(inputs, weight=weight, group=group, label=label, classes=encoding.classes)
 
 
 @contextmanager
@@ -78,17 +93,21 @@ def converted(
 ) -> Iterator[tuple[Table, StoredRows]]:
     """The rows are in file order; dense values are raw, and NaN where missing.
 
-    `trained` describes the training rows, if these are test rows.
+    They are read as a `trained` model's were, if one is given.
     """
+    if trained:
+        trained = replace(trained, low=[], high=[])  # they may grow, and change nothing here
 
     def write(folder: Path) -> None:
         def store(batches: Iterator[Batch]) -> None:
             shutil.rmtree(folder / "rows", ignore_errors=True)
             write_rows(folder / "rows", batches, lasting=True)
 
-        (folder / "facts.json").write_text(json.dumps(asdict(read_table(source, store, trained))))
+        table = read_table(source, store, trained)
+        table.notes.extend(notes_on_leaks(StoredRows(folder / "rows"), table.encoding))
+        (folder / "facts.json").write_text(json.dumps(asdict(table)))
 
-    kind = "test" if trained else "rows"
+    kind = "test" if isinstance(source.options, TestOptions) else "rows"
     with cached(cache_dir, kind, [source], trained and asdict(trained), write) as folder:
         facts = json.loads((folder / "facts.json").read_text())
         facts["encoding"] = Encoding(**facts["encoding"])
@@ -104,19 +123,21 @@ def read_table(
     Every row has a say, but reading is slow. So the rows are stored as the first block suggests,
     and only if the whole source decides otherwise are they read again and stored in their place.
     """
-    reader = open_reader(source, trained)
-    given = _trained_roles(reader, trained) if trained else given_roles(reader)
-    label = trained.positions("label")[0] if trained else find_label(reader, given)
-    kind = label_kind(reader, label, trained)
-    fixed = known_roles(reader) | given
-    everything = range(len(reader.names))
+    if trained:
+        return Table(trained, [], read_as_trained(source, store, trained, labelled=True))
+    reader = open_reader(source, None)
+    given, everything = given_roles(reader), range(len(reader.names))
+    label, places = find_label(reader, given), dict(enumerate(everything))
+    kind, fixed = label_kind(reader, label), known_roles(reader) | given
     maybe_dense = [at for at in everything if at not in fixed or fixed[at][0] == "dense"]
     profile = Profile(reader, label, maybe_dense + [label] * (kind == Number.kind))
+    if source.options.version > 2:
+        profile.look_for_times([at for at in everything if at not in fixed or _is_text(fixed[at])])
 
     blocks = profile.counted_blocks()
     first, guess = next(blocks), None
     with suppress(InputError):  # The first block may hold only one class, for example.
-        guess = _decide(profile, label, kind, given, trained).inputs
+        guess = inputs_of(reader, _decide(profile, label, kind, given).encoding, places)
     source.progress("checking", 1)
     try:
         if guess:
@@ -126,23 +147,69 @@ def read_table(
     for _ in blocks:
         pass  # The profile needs any that were not stored.
 
-    table = _decide(profile, label, kind, given, trained)
+    table = _decide(profile, label, kind, given)
     if profile.totals:
         profile.totals.refuse()
-    if table.inputs != guess:
-        store(reader.batch(cells, table.inputs) for cells in reader.blocks("converting again"))
-    if reader.has_respelled and not trained:
+    if (inputs := inputs_of(reader, table.encoding, places)) != guess:
+        store(reader.batch(cells, inputs) for cells in reader.blocks("converting again"))
+    if reader.has_respelled:
         table.notes.append(f"{RESPELLED}. A model that has them apart needs key version 1")
     return table
 
 
-def _decide(
-    profile: Profile, label: int, kind: str, given: dict[int, Decision], trained: Encoding | None
-) -> Table:
+def read_as_trained(
+    source: Source, store: Callable[[Iterator[Batch]], None], trained: Encoding, labelled: bool
+) -> list[str]:
+    """Nothing is decided anew, so one pass does. Returns the notes."""
+    format, lines = recognise(source, trained)
+    if format is None and not labelled:
+        reader, places = open_unlabelled(source, lines, trained)
+    else:
+        reader = open_reader(source, trained, labelled)
+        places = places_in(reader, trained)
+    require_columns(reader, places, trained, *FEATURES, *["label"] * labelled)
+    options = source.options
+    if (
+        options.weight
+        and isinstance(options, TestOptions)
+        and not reader.columns_called(options.weight)
+    ):
+        reader.notes.append(f"there is no column {options.weight!r}, so all rows count alike")
+        reader.source = source._replace(options=replace(options, weight=None))
+    inputs = inputs_of(reader, trained, places, labelled)
+    numbers = list(inputs.dense)
+    if inputs.label is not None and trained.label_kind == Number.kind:
+        numbers.append(inputs.label)
+    profile = Profile(reader, inputs.label, numbers)
+
+    def batches() -> Iterator[Batch]:
+        for cells in profile.counted_blocks():
+            for at in numbers:
+                profile.require_numbers(at, given=True)
+            yield reader.batch(cells, inputs)
+
+    store(batches())
+    notes = reader.notes + profile.notes
+    for at in numbers:
+        profile.check_points(at, True, notes)
+    if inputs.label is not None:
+        choose_classes(reader, inputs.label, trained.label_kind, profile.labels, trained.classes)
+        used = {*places.values(), inputs.weight, inputs.group}
+        if new := [reader.describe(at) for at in range(len(reader.names)) if at not in used]:
+            notes.append(f"what the first training lacked is left out: {', '.join(new[:20])}")
+    if profile.totals:
+        profile.totals.refuse()
+    return notes
+
+
+def _is_text(decision: Decision) -> bool:
+    return decision == ("categorical", "stored as text")
+
+
+def _decide(profile: Profile, label: int, kind: str, given: dict[int, Decision]) -> Table:
     reader, everything = profile.reader, range(len(profile.reader.names))
-    known = trained.classes if trained else None
-    classes = choose_classes(reader, label, kind, profile.labels, known)
-    roles, notes = known_roles(reader) | given, list(reader.notes)
+    classes = choose_classes(reader, label, kind, profile.labels, None)
+    roles, notes = known_roles(reader) | given, reader.notes + notes_on_spellings(classes)
     if kind == Number.kind:
         profile.require_numbers(label, given=True)
         profile.check_points(label, True, notes)
@@ -152,25 +219,19 @@ def _decide(
             roles[at] = profile.decide_role(at, notes)
         elif by_type and profile.is_row_id(at):
             roles[at] = ROW_ID
+        elif profile.holds_times(at):
+            roles[at] = "time", "holds times"
         if roles[at][0] == "dense":
             profile.require_numbers(at, at in given)
-            if trained or at not in given:
-                profile.check_points(at, at in given, notes)
+            if at not in given:
+                profile.check_points(at, False, notes)
     _require_a_feature(reader, roles)
 
-    options, slots = (
-        reader.source.options,
-        [at for at in everything if roles[at][0] == "categorical"],
-    )
-    if trained:
-        separators, tables = trained.separators, trained.tables
-    else:
-        split, shared = given_separators(reader), given_tables(reader)
-        separators = [split.get(at, "") for at in slots]
-        tables = [slots.index(shared.get(at, at)) for at in slots]
-        notes += hints_at_lists(reader, [at for at in slots if at not in split])
-    widths = [*map(trained.width, everything)] if trained else profile.widths.tolist()
-    spellings = {label_class(text): text for text in sorted(profile.labels, reverse=True)}
+    slots = [at for at in everything if roles[at][0] == "categorical"]
+    split, shared, widths = given_separators(reader), given_tables(reader), profile.widths.tolist()
+    notes += hints_at_lists(reader, [at for at in slots if at not in split])
+    place_of = class_finder(classes)
+    spellings = {place_of(text): text for text in sorted(profile.labels, reverse=True)}
     encoding = Encoding(
         names=reader.names,
         roles=[roles[at][0] for at in everything],
@@ -178,51 +239,22 @@ def _decide(
         separator=reader.separator,
         decimal_mark=reader.decimal_mark,
         classes=classes,
-        key_version=trained.key_version if trained else options.key_version or KEY_VERSION,
-        mean=[],
-        deviation=[],
+        key_version=reader.source.options.version,
         format=reader.format,
         widths=widths,
         label_kind=kind,
-        spellings=[spellings.get(name, name) for name in classes],
-        separators=separators,
-        tables=tables,
+        spellings=[spellings.get(at, name) for at, name in enumerate(classes)],
+        separators=[split.get(at, "") for at in slots],
+        truths=[min(_TRUTHS.intersection(reader.head[at]), default="") for at in slots],
+        tables=[slots.index(shared.get(at, at)) for at in slots],
     )
     examples = [next(filter(None, texts), "") for texts in reader.head]
     columns = [Column(reader.names[at], *roles[at], examples[at], widths[at]) for at in everything]
     return Table(encoding, columns, notes + profile.notes)
 
 
-def require_lists_fit(reader: Reader, trained: Encoding) -> None:
-    """In delimited text, a list would pass for one id."""
-    slots = zip_longest(trained.positions("categorical"), trained.separators)
-    for at in trained.positions("dense") + [at for at, separator in slots if not separator]:
-        if reader.separator and trained.width(at) > 1:
-            raise InputError(
-                f"{trained.names[at]!r} held lists in training, which {reader.path} cannot hold. "
-                f"Give these rows as {trained.format} too."
-            )
-
-
-def _trained_roles(reader: Reader, trained: Encoding) -> dict[int, Decision]:
-    remedy = "Give both files the same columns in the same order."
-    if len(reader.names) != len(trained.names):
-        raise InputError(
-            f"{reader.path} has {len(reader.names)} columns, but the training file has "
-            f"{len(trained.names)}. {remedy}"
-        )
-    for at, (name, expected) in enumerate(zip(reader.names, trained.names, strict=True)):
-        if reader.header and trained.header and name.lower() != expected.lower():
-            raise InputError(
-                f"{reader.path} has {reader.describe(at)} where the training file has "
-                f"{expected!r}. {remedy}"
-            )
-    require_lists_fit(reader, trained)
-    return {at: (role, "as in training") for at, role in enumerate(trained.roles)}
-
-
 def _require_a_feature(reader: Reader, roles: dict[int, Decision]) -> None:
-    if any(role in ("dense", "categorical") for role, _ in roles.values()):
+    if any(role in FEATURES for role, _ in roles.values()):
         return
     counters = [at for at, (_, reason) in roles.items() if reason == "numbers the rows"]
     if not counters:
@@ -230,7 +262,7 @@ def _require_a_feature(reader: Reader, roles: dict[int, Decision]) -> None:
     roles[counters[-1]] = "dense", "counts up, but is the only feature"
 
 
-def open_reader(source: Source, trained: Encoding | None) -> Reader:
+def open_reader(source: Source, trained: Encoding | None, labelled: bool = True) -> Reader:
     """`trained` describes the training rows, if these are rows to score or to predict."""
     format, lines = recognise(source, trained)
     if format == "parquet":
@@ -238,7 +270,7 @@ def open_reader(source: Source, trained: Encoding | None) -> Reader:
 
         return open_parquet(source)
     if format and format in sparse.FORMATS:
-        return sparse.open_sparse(source, lines, format, trained)
+        return sparse.open_sparse(source, lines, format, trained, labelled)
     label = trained.names[trained.positions("label")[0]] if trained else source.options.label
     return open_delimited(source, lines, format, label)
 
@@ -280,9 +312,10 @@ def _format_of_pairs(path: Path, lines: list[str]) -> str | None:
     # A table of clock times has a header, in which no name is a pair.
     if not rows or 2 * len(fitting) < len(rows) or not any(":" in token for token in rows[0]):
         return None
-    if 2 * sum(":" not in tokens[0] for tokens in fitting) >= len(fitting):
-        triples = sum(tokens[-1].count(":") == 2 for tokens in fitting)
-        return "libffm" if 2 * triples > len(fitting) else "libsvm"
+    if 2 * sum(tokens[-1].count(":") == 2 for tokens in fitting) > len(fitting):
+        return "libffm"
+    if 2 * sum(":" not in tokens[0] for tokens in fitting) >= len(fitting) or _has_weights(fitting):
+        return "libsvm"
 
     pairs = [token.lower().split(":") for tokens in fitting for token in tokens if ":" in token]
     left, right = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
@@ -294,6 +327,20 @@ def _format_of_pairs(path: Path, lines: list[str]) -> str | None:
         f"Cannot tell which side of each pair in {path} names the slot. Give --format slot:id or "
         "--format id:slot."
     )
+
+
+def _has_weights(rows: list[list[str]]) -> bool:
+    """Whether they are LIBSVM's, with `label:weight` first. Numbered slots look much alike."""
+    pairs = [[word.split(":") for word in row if not word.startswith("qid:")] for row in rows]
+    if not all(is_number(part) for row in pairs for pair in row for part in pair):
+        return False
+    labels, weights = ({row[0][side] for row in pairs if len(row[0]) > side} for side in (0, 1))
+    indices = [[float(pair[0]) for pair in row[1:]] for row in pairs]
+    values = {pair[1] for row in pairs for pair in row[1:]}
+    names_a_slot = len(labels) == 1 or (len(weights) == 1 and weights.isdisjoint(values))
+    names_a_slot &= all(len(row[0]) == 2 for row in pairs)
+    rising = all(a < b for row in indices for a, b in pairwise(row))
+    return rising and labels <= {"0", "1", "+1", "-1"} and not names_a_slot
 
 
 def _is_label_and_pairs(tokens: list[str]) -> bool:

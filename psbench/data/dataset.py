@@ -1,4 +1,4 @@
-"""The rows of a run, split by purpose, and how a file's columns became them.
+"""The rows of a run, split by purpose.
 
 Rows lie in flat files, which all ranks of a machine map and so hold only once.
 """
@@ -18,56 +18,19 @@ import numpy as np
 
 from psbench import machine
 from psbench.data.batch import Batch
-from psbench.data.objectives import BINARY, Binary, Classes, Number, Objective
+from psbench.data.encoding import Encoding
+from psbench.data.objectives import BINARY, Objective
 from psbench.data.vocabulary import Vocabulary
 from psbench.files import locked
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
 
-_DTYPES = {"labels": "f4", "dense": "f4", "keys": "u8", "offsets": "i8", "values": "f4"}
+_OPTIONAL = {"offsets": "i8", "values": "f4", "weights": "f4", "groups": "u8"}
+_DTYPES = {"labels": "f4", "dense": "f4", "keys": "u8"} | _OPTIONAL
 _CHUNK_BYTES = 8 << 20
+_SAMPLE_RUNS = 64
 # By device, inode and size, so that the ranks of a simulation map each file once.
 _mappings: WeakValueDictionary[tuple[int, int, int], mmap.mmap] = WeakValueDictionary()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Encoding:
-    """How a file's columns became a model's inputs: all that is needed to treat new rows alike."""
-
-    names: list[str]  # one a column; empty where the file gave none
-    roles: list[str]
-    header: bool
-    separator: str
-    decimal_mark: str
-    classes: list[str]  # negative and positive, or all of many; none for a number
-    key_version: int
-    mean: list[float]  # of each dense feature, as `Scaling` has them
-    deviation: list[float]
-    # The first checkpoints have none of these, and were all trained on delimited text.
-    format: str = "csv"
-    widths: list[int] = field(default_factory=list)  # the most values in a cell of each column
-    label_kind: str = Binary.kind
-    spellings: list[str] = field(default_factory=list)  # of the classes, in the training file
-    label_mean: float = 0.0
-    label_deviation: float = 1.0
-    separators: list[str] = field(default_factory=list)  # by slot, of the ids in a cell
-    tables: list[int] = field(default_factory=list)  # by slot: the first that has the same ids
-
-    @property
-    def objective(self) -> Objective:
-        if self.label_kind == Number.kind:
-            return Number(self.label_mean, self.label_deviation)
-        return Classes(tuple(self.spellings)) if self.label_kind == Classes.kind else BINARY
-
-    def positions(self, *roles: str) -> list[int]:
-        return [at for at, own in enumerate(self.roles) if own in roles]
-
-    def slot_name(self, slot: int) -> str:
-        at = self.positions("categorical")[slot]
-        return repr(self.names[at]) if self.names[at] else f"column {at + 1}"
-
-    def width(self, column: int) -> int:
-        return self.widths[column] if self.widths else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,10 +118,12 @@ class StoredRows:
 
     def __init__(self, folder: Path) -> None:
         shape = json.loads((folder / "shape.json").read_text())
-        self._folder, self._slots, self._features = folder, shape["slots"], shape["features"]
+        self.folder, self._slots, self._features = folder, shape["slots"], shape["features"]
         self._sizes_bytes = {name: (folder / name).stat().st_size for name in _DTYPES}
         self.count = self._sizes_bytes["labels"] // 4
-        self.chunk_rows = max(1, _CHUNK_BYTES * self.count // sum(self._sizes_bytes.values()))
+        # Groups only score, so they must not change the order of training.
+        size_bytes = sum(self._sizes_bytes.values()) - self._sizes_bytes["groups"]
+        self.chunk_rows = max(1, _CHUNK_BYTES * self.count // size_bytes)
 
     def chunks(self, start: int, stop: int) -> Iterator[Batch]:
         for first in range(start, stop, self.chunk_rows):
@@ -181,18 +146,35 @@ class StoredRows:
             slots=self._slots,
             offsets=offsets,
             values=self.array("values", places) if self._sizes_bytes["values"] else None,
+            weights=self.array("weights", rows) if self._sizes_bytes["weights"] else None,
+            groups=self.array("groups", rows) if self._sizes_bytes["groups"] else None,
         )
+
+    def sample(self, rows: int) -> Batch:
+        """About so many rows from all over, in random order."""
+        size = -(-rows // _SAMPLE_RUNS)
+        starts = np.arange(0, self.count, max(size, self.count // _SAMPLE_RUNS))
+        batch = self.read(np.column_stack((starts, np.minimum(starts + size, self.count))))
+        return batch.take(np.random.default_rng(0).permutation(len(batch)))
+
+    def column(self, name: str, stop: int, start: int = 0) -> Iterator[Array]:
+        """The labels, any weights or the dense values of these rows, a chunk at a time."""
+        if name == "dense" or self._sizes_bytes[name]:
+            for first in range(start, stop, self.chunk_rows):
+                span = np.array([(first, min(first + self.chunk_rows, stop))])
+                yield self.dense(span) if name == "dense" else self.array(name, span)
 
     def dense(self, spans: Array) -> Array:
         values = self.array("dense", spans * self._features)
         return values.reshape(int(np.diff(spans).sum()), self._features)
 
     def crc32(self, rows: int) -> int:
-        """Of the labels of the first rows, then their dense values, keys and keys' values."""
+        """Of the labels of the first rows, then their dense values, keys, values and weights."""
         bags = rows * self._slots
         if self._sizes_bytes["offsets"]:
             [bags] = self.array("offsets", np.array([(bags, bags + 1)]))
         counts = {"labels": rows, "dense": rows * self._features, "keys": bags, "values": bags}
+        counts["weights"] = rows
         crc32, step = 0, _CHUNK_BYTES // 32
         for name, count in counts.items():
             for start in range(0, count if self._sizes_bytes[name] else 0, step):
@@ -206,7 +188,7 @@ class StoredRows:
 
     def _parts(self, name: str, spans: Array) -> list[Array]:
         dtype = np.dtype(_DTYPES[name])
-        with (self._folder / name).open("rb") as file:
+        with (self.folder / name).open("rb") as file:
             return [
                 np.frombuffer(os.pread(file.fileno(), stop - start, start), dtype)
                 for start, stop in (spans * dtype.itemsize).tolist()
@@ -218,7 +200,7 @@ def map_rows(folder: Path) -> Batch:
     shape = json.loads((folder / "shape.json").read_text())
     arrays = {name: _mapped(folder / name, dtype) for name, dtype in _DTYPES.items()}
     arrays["dense"] = arrays["dense"].reshape(len(arrays["labels"]), shape["features"])
-    absent: dict[str, Any] = {name: None for name in ("offsets", "values") if not len(arrays[name])}
+    absent: dict[str, Any] = {name: None for name in _OPTIONAL if not len(arrays[name])}
     return Batch(slots=shape["slots"], **arrays | absent)
 
 

@@ -3,6 +3,8 @@
 import functools
 import math
 import re
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "-nan", "<na>", "null", "none", "\\n", "?", "-", ".")
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "class")
@@ -61,3 +63,11 @@ def label_class(field: str) -> str:
     if field.lower() in MISSING and field != "-":  # Labels may be + and -.
         return ""
     return field.lower().rstrip(".")  # Adult's test file writes ">50K." for ">50K".
+
+
+def class_finder(classes: Sequence[str]) -> Callable[[str], int]:
+    """From a label to its class's place, or -1. Another spelling counts if it fits only one."""
+    exact, plain = {name: at for at, name in enumerate(classes)}, list(map(label_class, classes))
+    counts = Counter(plain)
+    loose = {name: at for at, name in enumerate(plain) if name and counts[name] == 1}
+    return lambda text: exact[text] if text in exact else loose.get(label_class(text), -1)

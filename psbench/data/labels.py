@@ -9,8 +9,7 @@ import numpy as np
 
 from psbench.data import fields
 from psbench.data.cells import Cells
-from psbench.data.dataset import Encoding
-from psbench.data.fields import is_number, is_value, label_class
+from psbench.data.fields import class_finder, is_number, is_value, label_class
 from psbench.data.objectives import Binary, Number
 from psbench.data.reader import Decision, Reader
 from psbench.data.source import natural_order
@@ -71,9 +70,9 @@ def _plain_names(reader: Reader) -> list[str]:
     return [re.sub(":(float|token)$", "", name.lower()) for name in reader.names]
 
 
-def label_kind(reader: Reader, column: int, trained: Encoding | None) -> str:
+def label_kind(reader: Reader, column: int) -> str:
     """It refuses too many values now, before a pass over the file collects them all."""
-    kind = trained.label_kind if trained else reader.source.options.label_kind
+    kind = reader.source.options.label_kind
     if len(head := _head_classes(reader, column)) > 2 and kind in (None, Binary.kind):
         is_rating = _plain_names(reader)[column] in fields.RATING_NAMES
         if kind is None and is_rating and any(map(is_number, head)):
@@ -88,6 +87,8 @@ def choose_classes(
     """Given the rows by label text. A number has no classes."""
     if kind == Binary.kind:
         return _two_classes(reader, column, counts, known)
+    if known is None and reader.source.options.positive is not None:
+        raise InputError("--positive needs a binary label. Drop it.")
     if kind == Number.kind:
         if counts:
             where, _ = reader.find(column, lambda text: text.lower() in fields.MISSING)
@@ -100,10 +101,11 @@ def choose_classes(
             f"{reader.path}: the label, {reader.describe(column)}, has over {MOST_CLASSES:,} "
             "values, which are too many classes. If it is a quantity, give --label-kind number."
         )
-    found = set(map(label_class, counts))
-    classes = known or sorted(found - {""}, key=natural_order)
-    if found - set(classes):
-        where, text = reader.find(column, lambda text: label_class(text) not in classes)
+    found = set(counts if reader.source.options.version > 2 else map(label_class, counts))
+    classes = known or sorted(filter(label_class, found), key=natural_order)
+    place_of = class_finder(classes)
+    if min(map(place_of, counts)) < 0:
+        where, text = reader.find(column, lambda text: place_of(text) < 0)
         problem = f"{text!r}, a class that training lacks" if label_class(text) else "missing"
         raise InputError(
             f"{where}: the label, {reader.describe(column)}, is {problem}. {_OTHER_COLUMN}"
@@ -111,6 +113,18 @@ def choose_classes(
     if len(classes) < 2:
         raise one_valued(reader.path, f"{reader.describe(column)}, is {classes[0]!r}")
     return classes
+
+
+def notes_on_spellings(classes: list[str]) -> list[str]:
+    alike = defaultdict[str, list[str]](list)
+    for name in classes:
+        alike[label_class(name)].append(name)
+    return [
+        f"the classes {' and '.join(map(repr, names))} are kept apart: spell them alike if they "
+        "are one"
+        for names in alike.values()
+        if len(names) > 1
+    ][:3]
 
 
 class Totals:
@@ -175,6 +189,13 @@ def _two_classes(
         return known
     if len(classes) < 2:
         raise one_valued(reader.path, f"{reader.describe(column)}, is {classes[0]!r}")
+    if (given := reader.source.options.positive) is not None:
+        if (positive := label_class(given)) not in classes:
+            raise InputError(
+                f"--positive is {given!r}, but the label, {reader.describe(column)}, is "
+                f"{' or '.join(map(repr, classes))}. Give one of those."
+            )
+        return sorted(classes, key=lambda name: name == positive)
 
     def positiveness(name: str) -> tuple[float, ...]:
         if all(map(is_number, classes)):

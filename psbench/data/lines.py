@@ -13,7 +13,7 @@ from psbench.data.tokens import Tokens, are_digits, where, without_leading_zeros
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import kernel
 
-LABEL, FEATURES = "label", "features"
+LABEL, FEATURES, WEIGHT = "label", "features", "weight"
 _LARGEST_WEIGHT, _ZERO = 3.4e38, ord("0")
 _REAL = re.compile(number_pattern("."), re.IGNORECASE)
 
@@ -38,13 +38,20 @@ Parser = Callable[[Tokens], Entries]
 Flaw = tuple[Array, Callable[[int], str]]  # which words have it, and what to say of one
 
 
-def weighted(has_fields: bool, tokens: Tokens) -> Entries:
-    """A label, unless the line has none, and then `index:value` or `field:index:value`."""
+def weighted(has_fields: bool, has_weights: bool, tokens: Tokens) -> Entries:
+    """A label, unless the line has none, and then `index:value` or `field:index:value`.
+
+    If it `has_weights`, a pair that starts a line is `label:weight`.
+    """
     words, parts = tokens.words, 2 + has_fields
     is_label = np.zeros(len(words), bool)
-    is_label[tokens.offsets[:-1]] = tokens.has_parts(1)[tokens.offsets[:-1]]
+    starts = tokens.offsets[:-1]
+    weighing = starts[tokens.has_parts(2)[starts]] if has_weights else starts[:0]
+    is_label[starts], is_label[weighing] = tokens.has_parts(1)[starts], True
+    labels, row_weights = tokens.part(0), tokens.part(1)[weighing]
     first, index, value = (tokens.part(number) for number in (0, parts - 2, parts - 1))
     sound = tokens.has_parts(parts) & are_digits(index) & (not has_fields or are_digits(first))
+    sound &= ~is_label
     weights = np.ones(len(words))
     weights[sound] = _reals(value[sound])
     sound &= ~np.isnan(weights)
@@ -54,7 +61,7 @@ def weighted(has_fields: bool, tokens: Tokens) -> Entries:
     _refuse(
         tokens,
         (
-            where(words, is_label, lambda word: not _REAL.fullmatch(word)),
+            where(words, is_label, lambda word: not all(map(_REAL.fullmatch, word.split(":")))),
             lambda at: f"the label is {_text(words, at)!r}, which is not one number",
         ),
         (
@@ -73,9 +80,14 @@ def weighted(has_fields: bool, tokens: Tokens) -> Entries:
         slots[sound], names = _named(first[sound])
     slots[is_label] = len(names)
     starts = np.where(is_label, words.starts, index.starts)
-    values, kept = Values(words.text, starts, np.where(is_label, words.ends, index.ends)), ~ignored
-    weights = weights[kept].astype(np.float32)
-    return Entries(tokens.rows[kept], slots[kept], [*names, LABEL], values[kept], weights)
+    found = tokens.rows, slots, starts, np.where(is_label, labels.ends, index.ends), weights
+    ones = np.ones(len(weighing), np.int64)
+    more = found[0][weighing], ones + len(names), row_weights.starts, row_weights.ends, ones
+    rows, slots, starts, ends, weights = (
+        np.append(own[~ignored], extra) for own, extra in zip(found, more, strict=True)
+    )
+    values = Values(words.text, starts, ends)
+    return Entries(rows, slots, [*names, LABEL, WEIGHT], values, weights.astype(np.float32))
 
 
 def fields(tokens: Tokens) -> Entries:

@@ -24,7 +24,7 @@ class Objective(ABC):
         return ()
 
     @abstractmethod
-    def loss(self, labels: Array, outputs: Array) -> float | None:
+    def loss(self, labels: Array, outputs: Array, weights: Array | None = None) -> float | None:
         """The mean over the rows."""
 
     @abstractmethod
@@ -32,10 +32,12 @@ class Objective(ABC):
         """Of each row's loss, by its output."""
 
     @abstractmethod
-    def score(self, labels: Array, outputs: Array) -> float | None: ...
+    def score(
+        self, labels: Array, outputs: Array, weights: Array | None = None
+    ) -> float | None: ...
 
     @abstractmethod
-    def chance(self, labels: Array) -> float:
+    def chance(self, labels: Array, weights: Array | None = None) -> float:
         """The best score of a model that says the same for every row."""
 
     @abstractmethod
@@ -49,18 +51,18 @@ class Binary(Objective):
 
     kind, metric = "binary", AUC
 
-    def loss(self, labels: Array, outputs: Array) -> float | None:
-        return metrics.log_loss(labels, outputs)
+    def loss(self, labels: Array, outputs: Array, weights: Array | None = None) -> float | None:
+        return metrics.log_loss(labels, outputs, weights)
 
     def gradient(self, xp: Any, labels: Array, outputs: Array, out: Array) -> None:
         xp.logaddexp(outputs, 0, out=out)
         xp.exp(xp.subtract(outputs, out, out=out), out=out)  # the sigmoid, without overflow
         out -= labels
 
-    def score(self, labels: Array, outputs: Array) -> float | None:
-        return metrics.auc(labels, outputs)
+    def score(self, labels: Array, outputs: Array, weights: Array | None = None) -> float | None:
+        return metrics.auc(labels, outputs, weights)
 
-    def chance(self, labels: Array) -> float:
+    def chance(self, labels: Array, weights: Array | None = None) -> float:
         return 0.5
 
     def predictions(self, outputs: Array) -> dict[str, Array]:
@@ -75,8 +77,8 @@ class Number(Objective):
     mean: float = 0.0
     deviation: float = 1.0
 
-    def loss(self, labels: Array, outputs: Array) -> float:
-        return float(np.mean(self._errors(labels, outputs) ** 2)) / self.deviation**2 / 2
+    def loss(self, labels: Array, outputs: Array, weights: Array | None = None) -> float:
+        return metrics.mean(self._errors(labels, outputs) ** 2, weights) / self.deviation**2 / 2
 
     def gradient(self, xp: Any, labels: Array, outputs: Array, out: Array) -> None:
         out[:] = labels
@@ -84,11 +86,12 @@ class Number(Objective):
         out *= -1 / self.deviation
         out += outputs
 
-    def score(self, labels: Array, outputs: Array) -> float:
-        return float(np.mean(self._errors(labels, outputs) ** 2)) ** 0.5
+    def score(self, labels: Array, outputs: Array, weights: Array | None = None) -> float:
+        return metrics.mean(self._errors(labels, outputs) ** 2, weights) ** 0.5
 
-    def chance(self, labels: Array) -> float:
-        return float(labels.std(dtype=np.float64))
+    def chance(self, labels: Array, weights: Array | None = None) -> float:
+        errors = labels.astype(np.float64) - metrics.mean(labels, weights)
+        return metrics.mean(errors**2, weights) ** 0.5
 
     def predictions(self, outputs: Array) -> dict[str, Array]:
         return {"prediction": self.mean + self.deviation * outputs.astype(np.float64)}
@@ -108,19 +111,21 @@ class Classes(Objective):
     def shape(self) -> tuple[int, ...]:
         return (len(self.names),)
 
-    def loss(self, labels: Array, outputs: Array) -> float:
-        return -float(_log_chances(outputs)[np.arange(len(labels)), labels.astype(int)].mean())
+    def loss(self, labels: Array, outputs: Array, weights: Array | None = None) -> float:
+        own = _log_chances(outputs)[np.arange(len(labels)), labels.astype(int)]
+        return -metrics.mean(own, weights)
 
     def gradient(self, xp: Any, labels: Array, outputs: Array, out: Array) -> None:
         xp.exp(xp.subtract(outputs, outputs.max(axis=1, keepdims=True), out=out), out=out)
         out /= out.sum(axis=1, keepdims=True)
         out -= labels.reshape(len(labels), 1) == xp.arange(len(self.names))
 
-    def score(self, labels: Array, outputs: Array) -> float:
-        return float(np.mean(outputs.argmax(axis=1) == labels))
+    def score(self, labels: Array, outputs: Array, weights: Array | None = None) -> float:
+        return metrics.mean(outputs.argmax(axis=1) == labels, weights)
 
-    def chance(self, labels: Array) -> float:
-        return float(np.bincount(labels.astype(int)).max() / len(labels))
+    def chance(self, labels: Array, weights: Array | None = None) -> float:
+        counts = np.bincount(labels.astype(int), weights)
+        return float(counts.max() / (counts.sum() or 1))
 
     def predictions(self, outputs: Array) -> dict[str, Array]:
         columns = zip(self.names, np.exp(_log_chances(outputs)).T, strict=True)

@@ -31,6 +31,8 @@ def open_parquet(source: Source) -> Reader:
             )
         elif is_list and kind in _FRACTIONS:
             reader.declared[at] = "dense", "lists of fractions"
+        elif kind.startswith(("timestamp", "date")) and not is_list and source.options.version > 2:
+            reader.declared[at] = "time", "stored as a time"
         elif is_list or kind in _TEXTS:
             reader.declared[at] = "categorical", "lists of ids" if is_list else "stored as text"
     _ = reader.head  # refuses files that have no rows

@@ -12,16 +12,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from psbench.data import times
 from psbench.data.batch import Batch
 from psbench.data.cells import OTHER, Cells, Numbers, bag_of
-from psbench.data.fields import label_class, number_of
+from psbench.data.fields import class_finder, number_of
 from psbench.data.ids import Ids
 from psbench.data.source import Source
 from psbench.errors import InputError
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
-Decision = tuple[str, str]  # a column's role (label, dense, categorical or ignored), and why
+Decision = tuple[str, str]  # a column's role (see docs/data.md), and why
 
 HEAD_ROWS = 1000
 _UNORDERED = ("libffm", "slot:id", "id:slot")  # Their slots have names, but no order.
@@ -38,6 +39,9 @@ class Inputs:
     dense: dict[int, int]  # with the number of features in each
     slots: list[int]
     ids: Ids
+    times: Sequence[int] = ()
+    weight: int | None = None
+    group: int | None = None
     label: int | None = None
     classes: Sequence[str] = ()  # of the label; none if it is a number
 
@@ -117,19 +121,21 @@ class Reader(ABC):
         labels = np.zeros(len(cells), np.float32)
         if inputs.label is not None and inputs.classes:
             values, bags = cells.select([inputs.label])
-            places = {name: place for place, name in enumerate(inputs.classes)}
-            labels[np.diff(bags) > 0] = values.map(lambda text: places.get(label_class(text), 0))
+            labels[np.diff(bags) > 0] = values.map(class_finder(inputs.classes))
         elif inputs.label is not None:
             labels = self._dense(cells, [inputs.label], np.ones(1, int)).ravel()
         keys, bags, respelled = inputs.ids.keys(*cells.select(inputs.slots), self.decimal_mark)
         self.has_respelled |= respelled > 0
+        dense = self._dense(cells, list(inputs.dense), np.array([*inputs.dense.values()], int))
         return Batch(
             labels=labels,
-            dense=self._dense(cells, list(inputs.dense), np.array([*inputs.dense.values()], int)),
+            dense=np.hstack((dense, self._times(cells, inputs.times))) if inputs.times else dense,
             keys=keys,
             slots=len(inputs.slots),
             offsets=bags,
             values=cells.weights_of(inputs.slots),
+            weights=None if inputs.weight is None else self._weights(cells, inputs.weight),
+            groups=None if inputs.group is None else _first_keys(cells, inputs.group),
         )
 
     def numbers(self, cells: Cells, columns: list[int]) -> Numbers:
@@ -138,6 +144,30 @@ class Reader(ABC):
         others = np.flatnonzero(parsed.forms == OTHER)
         parsed.numbers[others] = parsed.values[others].map(number_of)
         return parsed
+
+    def _times(self, cells: Cells, columns: Sequence[int]) -> Array:
+        values, bags = cells.select(columns)
+        seconds, filled = np.full(len(bags) - 1, np.nan), np.flatnonzero(np.diff(bags))
+        seconds[filled] = times.all_seconds(values[bags[filled]], self.decimal_mark)
+        if len(broken := np.flatnonzero(np.isinf(seconds))):
+            row, at = divmod(broken[0], len(columns))
+            raise DenseError(
+                f"{cells.where(row)}: {self.describe(columns[at])} is a time, but holds "
+                f"{values[bags[broken]].texts()[0]!r}. Write it as 2024-01-31 12:00:00 or as a "
+                "Unix time, or leave the field empty."
+            )
+        return times.features(seconds.reshape(len(cells), len(columns)))
+
+    def _weights(self, cells: Cells, column: int) -> Array:
+        weights = self._dense(cells, [column], np.ones(1, int)).ravel()
+        if self.format in ("libsvm", "libffm"):  # where a label may stand alone
+            weights[np.isnan(weights)] = 1
+        if len(broken := np.flatnonzero(~(weights >= 0))):
+            raise DenseError(
+                f"{cells.where(broken[0])}: the weight, {self.describe(column)}, is "
+                f"{cells.first_texts(column)[broken[0]]!r}. Give each row a number from 0."
+            )
+        return weights
 
     def _dense(self, cells: Cells, columns: list[int], widths: Array) -> Array:
         """Raw values, and NaN where missing."""
@@ -160,6 +190,14 @@ class Reader(ABC):
         dense = np.full((len(cells), widths.sum()), np.nan, np.float32)
         dense[np.repeat(sizes > 0, widths, axis=1)] = numbers
         return dense
+
+
+def _first_keys(cells: Cells, column: int) -> Array:
+    """A key for each row, which is 0 where the cell is empty."""
+    values, bags = cells.select([column])
+    keys, filled = np.zeros(len(cells), np.uint64), np.flatnonzero(np.diff(bags))
+    keys[filled] = values[bags[filled]].keys()
+    return keys
 
 
 def ahead(items: Iterator[Item]) -> Iterator[Item]:

@@ -24,7 +24,7 @@ from psbench.errors import InputError, duration
 # Told what is being done, and what share of it is done.
 Progress = Callable[[str, float], None]
 
-KEY_VERSION = 2  # Raise it with any change to how a value becomes a key: saved keys must match.
+KEY_VERSION = 3  # Raise it with any change to how a value becomes a key, a feature or a class.
 
 _RANGE = re.compile(r"(\D*)(\d{1,5})\.\.\1(\d{1,5})(:\w+)?")
 _BAR_WIDTH = 20
@@ -40,16 +40,28 @@ class FileOptions(Options):
     label_kind: str | None = option(
         None, "What the label is. Default: binary, but a rating is a number.", choices=LABEL_KINDS
     )
+    positive: str | None = option(None, "The value of a binary label that counts as yes.")
+    weight: str | None = option(None, "The column that says how much each row counts.")
+    group: str | None = option(None, "Score by AUC within each value of this column.")
     dense: str | None = option(None, "Columns to read as numbers, with commas between.")
+    time: str | None = option(None, "Columns to read as dates or Unix times.")
     categorical: str | None = option(None, "Columns to read as ids.")
     ignore: str | None = option(None, "Columns to leave out.")
     slots: str | None = option(None, "MultiSlot text's schema: label,dense:float,C1..C26.")
     split: str | None = option(None, "Columns whose cells hold many ids: genres,tags:space.")
     share: str | None = option(None, "Columns that hold the same ids: item+history,user+friend.")
     key_version: int | None = option(
-        None, "1 reads 17.0 and 17 as two ids, as older models did.", least=1, most=KEY_VERSION
+        None, "1 or 2 reads values as older releases did.", least=1, most=KEY_VERSION
     )
     max_rows: int | None = option(None, "Read only the first rows of --data.", least=1)
+
+    @property
+    def version(self) -> int:
+        return self.key_version or KEY_VERSION
+
+
+class TestOptions(FileOptions):
+    """Of --test-data. It need not have weights, since it is often the rows before sampling."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +146,19 @@ def find_files(name: str | Path) -> list[Path]:
     if not found:
         raise InputError(f"{path} holds no files with data.")
     return sorted(found, key=lambda file: natural_order(str(file)))
+
+
+def require_outside(data: str, flag: str, path: str | Path) -> None:
+    """What psbench writes at `path` must not be read as data the next time."""
+    root, own = (Path(os.path.realpath(os.path.expanduser(name))) for name in (data, path))  # noqa: PTH111
+    for place in (own, *own.parents):
+        if place == root or (not root.exists() and place.match(str(root))):
+            raise InputError(
+                f"{flag} {path} is among the data in {data}, and would be read as rows. Give "
+                f"another {flag}."
+            )
+        if place.name.startswith((".", "_")):
+            return
 
 
 def _files_under(path: Path, named: bool = False) -> list[Path]:

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from psbench.data.cells import Cells, Values
-from psbench.data.dataset import Encoding
-from psbench.data.fields import LABEL_NAMES
+from psbench.data.encoding import Encoding
+from psbench.data.fields import LABEL_NAMES, class_finder
 from psbench.data.lines import (
     FEATURES,
     LABEL,
+    WEIGHT,
     BrokenLineError,
     Entries,
     Parser,
@@ -37,19 +38,28 @@ _DENSE_TYPES, _ID_TYPES = ("float", "dense"), ("", "uint64", "id")
 _FRACTION = re.compile(r"[-+]?([0-9]*\.[0-9]+(e[-+]?[0-9]+)?|[0-9]+e-[0-9]+)", re.IGNORECASE)
 
 
-def open_sparse(source: Source, lines: list[str], format: str, trained: Encoding | None) -> Reader:
+def open_sparse(
+    source: Source, lines: list[str], format: str, trained: Encoding | None, labelled: bool
+) -> Reader:
     """`lines` are the first of the first file. Rows to score or predict have training's slots."""
+    has_weights = format in _WEIGHTED and _has_weights(source, lines, format, trained, labelled)
     if format == "multislot":
         schema = dict.fromkeys(trained.names, True) if trained else _schema(source.options.slots)
         of_ids = {name for name, dense in schema.items() if not dense}
         present = _present(trained, lines) if trained else list(schema)
         parse: Parser = partial(multislot, present, of_ids)
     elif format == "libsvm":
-        parse, schema = partial(weighted, False), {LABEL: False, FEATURES: False}
+        parse, schema = partial(weighted, False, has_weights), {LABEL: False, FEATURES: False}
     else:
-        parse = partial(weighted, True) if format == "libffm" else partial(pairs, format)
+        parse = partial(pairs, format)
+        if format == "libffm":
+            parse = partial(weighted, True, has_weights)
         schema = _find_slots(source, format, fields if format == "libffm" else parse)
-    names = trained.names if trained else list(schema)
+    names = list(trained.names if trained else schema)
+    # Slots that a flag names need not be those of training.
+    flagged = source.options.weight, source.options.group
+    more = [WEIGHT] * has_weights + [name for name in schema if name in flagged]
+    names += [name for name in dict.fromkeys(more) if name not in names]
     reader = _Sparse(source=source, format=format, names=names, parse=parse)
     if unknown := [name for name in schema if name not in names]:
         if len(unknown) >= len(set(schema) - set(LABEL_NAMES)):
@@ -64,9 +74,32 @@ def open_sparse(source: Source, lines: list[str], format: str, trained: Encoding
         at: ("dense", "a slot of numbers") if schema.get(name) else ("categorical", "a slot of ids")
         for at, name in enumerate(names)
     }
+    if has_weights:
+        reader.declared[names.index(WEIGHT)] = "weight", "follows the label"
     if not trained and not source.options.label:
         reader.declared |= _find_label(names, reader.head, by_values=format != "multislot")
     return reader
+
+
+def _has_weights(
+    source: Source, lines: list[str], format: str, trained: Encoding | None, labelled: bool
+) -> bool:
+    """Whether lines start with `label:weight`. In LIBSVM without labels, a feature looks alike."""
+    firsts = [words[0] for line in lines if (words := line.partition("#")[0].split())]
+    labels = {first.partition(":")[0] for first in firsts if first.count(":") == 1}
+    if labelled or format == "libffm" or not (trained and labels):
+        # Among bare labels, 2:1 is more likely a feature on a line that has lost its label.
+        ones = [first.partition(":")[2] == "1" for first in firsts if first.count(":") == 1]
+        return not all(ones) or len(ones) == len(firsts)
+    are_classes = min(map(class_finder(trained.classes), labels)) >= 0 or not trained.classes
+    if are_classes and "weight" in trained.roles:
+        if len(labels) > 1 and trained.classes:
+            return True
+        raise InputError(
+            f"{source.files[0]} starts with {firsts[0]!r}, which may be a feature, or a label "
+            "with its weight. Start each line with a label alone, such as 0."
+        )
+    return False
 
 
 @dataclass(kw_only=True)

@@ -1,11 +1,11 @@
-"""Finding columns whose ids training never saw. They are most often written in another way."""
+"""Finding columns whose values training never saw. They are most often written in another way."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from psbench.data.batch import Batch
-from psbench.data.dataset import Encoding
+from psbench.data.encoding import Encoding
 from psbench_kernels import Array
 
 SAMPLE_ROWS = 512
@@ -33,11 +33,31 @@ def seen_in(training: Iterable[Batch], sample: Batch) -> Array:
 
 
 def notes_on_unseen(sample: Batch, seen: Array, encoding: Encoding, rows: str) -> list[str]:
+    columns = encoding.positions("categorical")
     return [
-        f"nearly all ids of {encoding.slot_name(slot)} in {rows} {UNSEEN}. Check that they are "
-        "written as in training; if every row has new ones, train with --ignore"
+        f"nearly all ids of {encoding.describe(columns[slot])} in {rows} {UNSEEN}. Check that "
+        "they are written as in training; if every row has new ones, train with --ignore"
         for slot in _strange_slots(sample, seen)
     ]
+
+
+def notes_on_range(raw: Array, encoding: Encoding) -> list[str]:
+    """On numbers that are mostly cut off or mostly missing, as in training they were not."""
+    if encoding.key_version < 3 or len(raw) < _LEAST_KEYS:
+        return []
+    values, owners = encoding.scaled(raw)[:, : raw.shape[1]], np.array(encoding.owners, int)
+    present, notes = ~np.isnan(raw), []
+    cut = present & ((values <= encoding.low) | (values >= encoding.high))
+    for at in encoding.positions("dense", "time"):
+        own = np.flatnonzero(owners == at)
+        if not present[:, own].any() and own[0] not in encoding.flagged:
+            notes.append(f"{encoding.describe(at)} is empty in these rows, unlike in training")
+        elif encoding.roles[at] == "dense" and 2 * cut[:, own].sum() > present[:, own].sum():
+            notes.append(
+                f"most numbers of {encoding.describe(at)} lie far outside those of the first "
+                "training, and are cut off. Check their unit"
+            )
+    return notes
 
 
 def _strange_slots(sample: Batch, seen: Array) -> list[int]:

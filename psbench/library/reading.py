@@ -17,9 +17,7 @@ from psbench_kernels import Array
 _NUMBERS = ("max_rows", "eval_rows", "seed", "key_version")
 
 
-class ArrayBatch(NamedTuple):
-    """One batch, as NumPy arrays that may be read-only."""
-
+class _Fields(NamedTuple):
     labels: Array  # float32 [rows]
     dense: Array  # float32 [rows, features]
     keys: Array  # int64, any value; row after row, and in each row slot after slot
@@ -28,23 +26,31 @@ class ArrayBatch(NamedTuple):
     ids: Array | None  # once `shape.vocabulary_sizes` has been read
 
 
+class ArrayBatch(_Fields):
+    """One batch, as NumPy arrays that may be read-only."""
+
+    weights: Array | None = None  # of the rows, if they have any
+
+
 class Data:
     """A file, read and split as `--data` does. Keywords are named as its flags. It needs no MPI."""
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
         from psbench.data.conversion import RESPELLED
+        from psbench.data.order import GIVES_AWAY
         from psbench.data.prepare import prepared  # the readers are slow to import
 
         names = [*FileOptions.declared(), "test_data", "eval_rows", "cache_dir", "seed"]
         options = {
             choose("option", name, names): value if name in _NUMBERS else str(value)
             for name, value in options.items()
+            if value is not None
         }
         with prepared(DataOptions(data=os.fspath(path), **options)) as folder:
             self._dataset = Dataset.open(folder)
         self._vocabulary = self._dataset.new_vocabulary()
         for note in self._dataset.notes:
-            if UNSEEN in note or RESPELLED in note:  # these can spoil a model in silence
+            if any(words in note for words in (UNSEEN, RESPELLED, GIVES_AWAY)):  # they spoil models
                 warnings.warn(f"{note}.", stacklevel=2)
         self.shape = DataShape._of(self._dataset, self._vocabulary)
 
@@ -57,4 +63,6 @@ class Data:
             raise InputError(f"the batch size is {size}, but must be at least 1.")
         for start in range(index * size, len(rows), workers * size):
             batch = rows.slice(start, min(start + size, len(rows)))
-            yield ArrayBatch(batch.labels, *features(batch, self._vocabulary, reference_backend()))
+            own = ArrayBatch(batch.labels, *features(batch, self._vocabulary, reference_backend()))
+            own.weights = batch.weights
+            yield own

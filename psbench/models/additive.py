@@ -73,7 +73,7 @@ class Additive(FlatModel):
     def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
         weights, samples = self._views(params.dense["dense"]), len(batch)
         matmul = self._backend.matmul
-        loss = Loss(self._objective, self.logits(params, batch), batch.labels, self._backend)
+        loss = Loss(self._objective, self.logits(params, batch), batch, self._backend)
         logit_grads = self._loss_backward(loss)
         _, pooled, features = self._input_views(batch)
         grads = self._named_grads

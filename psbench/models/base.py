@@ -61,13 +61,18 @@ class Loss(NamedTuple):
 
     objective: Objective
     logits: Array
-    labels: Array
+    batch: Batch
     backend: Backend
 
     def __float__(self) -> float:
-        logits, labels = self.backend.to_host(self.logits), self.backend.to_host(self.labels)
-        loss = self.objective.loss(labels, logits) if len(labels) else 0.0
-        return math.nan if loss is None else loss
+        to_host, weights = self.backend.to_host, self.batch.weights
+        if not len(self.batch):
+            return 0.0
+        weights = None if weights is None else to_host(weights)
+        loss = self.objective.loss(to_host(self.batch.labels), to_host(self.logits), weights)
+        # By rows and not by their weight, so that the workers' means add up to one batch's.
+        factor = 1.0 if weights is None else float(weights.mean(dtype=np.float64))
+        return math.nan if loss is None else loss * factor
 
 
 @dataclass(frozen=True)

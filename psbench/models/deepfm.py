@@ -36,8 +36,8 @@ class CpuDeepFm(Additive):
         assert self._deep is not None
         xp, weights, grads = self._xp, self._views(params.dense["dense"]), self._named_grads
         logits, features, hidden, top_grads = self._forward(weights, params, batch)
-        loss = Loss(self._objective, logits, batch.labels, self._backend)
-        if self._objective == BINARY:
+        loss = Loss(self._objective, logits, batch, self._backend)
+        if self._objective == BINARY and batch.weights is None:
             logit_grads = self._logit_grads.empty(len(batch))
             self._kernels.deepfm.head(
                 *(top_grads, weights["deep1.bias"], weights["head"], logits, batch.labels),
@@ -92,6 +92,8 @@ class GpuDeepFm(Additive):
         self._owners = Buffer(design.backend, "int32")
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
+        if batch.weights is not None:
+            return super().gradients(params, batch)
         kernels, matmul, slots = self._kernels.deepfm, self._backend.matmul, self._slots
         samples, columns, rows = len(batch), self._embedded + slots.features + 1, params.rows[TABLE]
         # The first layer's bias lies below its weights, so a column of ones brings it in.
@@ -123,5 +125,5 @@ class GpuDeepFm(Additive):
         matmul(hidden, layer[: self._embedded].T, out=input_grads)
         sources = input_grads, inputs, sums, logit_grads, weights
         kernels.merge(*sources, first, bags, owners, counted(out, rows))
-        loss = Loss(objective, logits, batch.labels, self._backend)
+        loss = Loss(objective, logits, batch, self._backend)
         return loss, {"dense": self._dense_grads, TABLE: row_grads}

@@ -60,7 +60,7 @@ class Dlrm(FlatModel):
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
         xp, weights, samples = self._xp, self._views(params.dense["dense"]), len(batch)
-        loss = Loss(self._objective, self.logits(params, batch), batch.labels, self._backend)
+        loss = Loss(self._objective, self.logits(params, batch), batch, self._backend)
         logit_grads = self._loss_backward(loss)
         grads = self._named_grads
         upstream = self._head_backward(weights, "head", self._last, logit_grads, self._upstream)

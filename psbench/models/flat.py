@@ -41,7 +41,9 @@ class FlatModel(Model):
     def _loss_backward(self, loss: Loss) -> Array:
         """Fill the gradient of `bias`, and return that of each logit."""
         grads = self._logit_grads.empty(*loss.logits.shape)
-        self._objective.gradient(self._xp, loss.labels, loss.logits, grads)
+        self._objective.gradient(self._xp, loss.batch.labels, loss.logits, grads)
+        if (weights := loss.batch.weights) is not None:
+            grads *= weights.reshape(len(grads), *[1] * (grads.ndim - 1))
         grads *= 1 / max(len(grads), 1)
         grads.sum(axis=0, keepdims=grads.ndim == 1, out=self._named_grads["bias"])
         return grads

@@ -26,7 +26,9 @@ class Replayed(Model):
     def __init__(self, model: Model, design: Design) -> None:
         self._model, backend = model, design.backend
         self.tables = model.tables
-        self._labels, self._dense, self._values = (Buffer(backend, np.float32) for _ in range(3))
+        self._labels, self._dense, self._values, self._weights = (
+            Buffer(backend, np.float32) for _ in range(4)
+        )
         self._offsets, self._count = Buffer(backend, np.int64), backend.xp.empty(1, np.int64)
         self._known: dict[Any, tuple[graphs.Recording, Any, dict[str, Array]]] = {}
 
@@ -56,7 +58,7 @@ class Replayed(Model):
             frozen += device.address(array), array.strides
         name = (
             *(len(batch), room, occurrences, batch.offsets is None, batch.values is None),
-            *frozen,
+            *(batch.weights is None, *frozen),
         )
 
         def work() -> tuple[Any, dict[str, Array]]:
@@ -94,6 +96,9 @@ class Replayed(Model):
         if batch.values is not None:
             staged["values"] = self._values.empty(occurrences)
             padding.copy(batch.values, staged["values"])
+        if batch.weights is not None:
+            staged["weights"] = self._weights.empty(len(batch))
+            padding.copy(batch.weights, staged["weights"])
         return staged
 
     def _forget_if_grown(self, growths: int) -> None:

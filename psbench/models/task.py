@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
+from psbench.data.metrics import group_auc
 from psbench.data.objectives import BINARY, Number, Objective
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
@@ -33,6 +34,9 @@ class DataShape:
     dense_features: int
     slots: int
     classes: int = 2  # of the label; 0 if it is a number
+    # The column of each, if the rows come from a file.
+    dense_names: tuple[str, ...] = field(default=(), compare=False)
+    slot_names: tuple[str, ...] = field(default=(), compare=False)
     _vocabulary: Vocabulary | None = field(default=None, compare=False, repr=False)
     _gpu: int | None = field(default=None, compare=False, repr=False)
 
@@ -42,6 +46,8 @@ class DataShape:
             dense_features=dataset.train.dense.shape[1],
             slots=dataset.train.slots,
             classes=len(dataset.encoding.classes) if dataset.encoding else 2,
+            dense_names=dataset.encoding.dense_names if dataset.encoding else (),
+            slot_names=dataset.encoding.slot_names if dataset.encoding else (),
             _vocabulary=vocabulary,
             _gpu=gpu,
         )
@@ -194,15 +200,28 @@ class Task(ABC):
     @abstractmethod
     def _model(self, design: Design) -> Model: ...
 
-    def _own_loss(self, outputs: Array, targets: Array) -> float:
+    def _own_loss(self, outputs: Array, targets: Array, weights: Array | None) -> float:
         assert self.loss is not None
-        return float(self.loss(outputs, targets))
+        return float(weighted(self.loss, outputs, targets, weights))
+
+
+def weighted(function: Callable[..., Any], outputs: Any, targets: Any, weights: Any) -> Any:
+    """Call the user's loss or metric."""
+    if weights is None:
+        return function(outputs, targets)
+    if "weights" not in inspect.signature(getattr(function, "forward", function)).parameters:
+        raise InputError(
+            "the rows have weights, so the task's loss and metric need a parameter `weights`. Add "
+            "it, or leave them to psbench."
+        )
+    return function(outputs, targets, weights=weights)
 
 
 def scores(
-    task: Task, objective: Objective, targets: Array, outputs: Array
+    task: Task, objective: Objective, rows: Batch, outputs: Array
 ) -> tuple[float | None, float | None]:
     """The metric and the loss, or None where they are undefined."""
+    targets, weights = rows.labels, rows.weights
     if not (len(outputs) and np.isfinite(outputs).all()):
         return None, None
     if task._scored_by_batch:
@@ -210,11 +229,12 @@ def scores(
     if outputs.size != len(targets) * math.prod(objective.shape):
         require_own_scores(task)
 
-    def usual(measure: Callable[[Array, Array], float | None]) -> float | None:
-        return measure(targets.ravel(), outputs.reshape(len(targets), *objective.shape))
+    def usual(measure: Callable[..., float | None]) -> float | None:
+        return measure(targets.ravel(), outputs.reshape(-1, *objective.shape), weights=weights)
 
-    metric = task.metric(outputs, targets) if task.metric else usual(objective.score)
-    loss = task._own_loss(outputs, targets) if task.loss else usual(objective.loss)
+    score = objective.score if rows.groups is None else partial(group_auc, groups=rows.groups)
+    metric = weighted(task.metric, outputs, targets, weights) if task.metric else usual(score)
+    loss = task._own_loss(outputs, targets, weights) if task.loss else usual(objective.loss)
     return _finite(metric), _finite(loss)
 
 

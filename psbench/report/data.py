@@ -38,8 +38,8 @@ def summarise(source: Source, table: conversion.Table, rows: StoredRows) -> dict
         "classes": encoding.spellings,
         "positives": positives if binary else None,
         "positive_label": encoding.spellings[1] if binary else None,
-        "dense_features": sum(table.inputs.dense.values()),
-        "slots": len(table.inputs.slots),
+        "dense_features": len(encoding.owners),
+        "slots": len(encoding.positions("categorical")),
         "keys": keys,  # occurrences
         "unique_keys": len(np.unique(np.concatenate(seen))),
         "columns": [asdict(column) for column in table.columns],

@@ -17,7 +17,7 @@ from psbench.data.generated import WORKLOADS, generate
 from psbench.data.objectives import BINARY, Objective
 from psbench.data.source import Bar, DataOptions, Progress, quiet
 from psbench.errors import InputError
-from psbench.metric import Metric
+from psbench.metric import GROUP_AUC, Metric
 from psbench.models import BuiltIn
 from psbench.models.base import Design, Model
 from psbench.models.task import DataShape, OwnRows, Task, load_task, scores
@@ -73,11 +73,12 @@ class Plan(Generic[AnySettings]):
 
     @property
     def metric(self) -> Metric:
-        return self.task._metric(self.objective)
+        grouped = self.dataset.train.groups is not None and not self.task.metric
+        return GROUP_AUC if grouped else self.task._metric(self.objective)
 
     def scores(self, rows: Batch, outputs: Array) -> tuple[float | None, float | None]:
         """The metric and the loss, or None where they are undefined."""
-        return scores(self.task, self.objective, rows.labels, outputs)
+        return scores(self.task, self.objective, rows, outputs)
 
     def job(self, placement: Placement, model: Model, seed: int, **more: Any) -> Job:
         """A fresh training of `model`."""

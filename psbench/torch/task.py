@@ -47,6 +47,7 @@ class Batch(_Fields):
     """Rows of `--data`. The last three are an EmbeddingBag's arguments, for rows × slots bags."""
 
     ids: torch.Tensor | None = None  # once the shape's vocabulary_sizes have been read
+    weights: torch.Tensor | None = None  # of the rows; only `batches` gives them
 
 
 def batches(
@@ -54,8 +55,10 @@ def batches(
 ) -> Iterator[tuple[Batch, torch.Tensor]]:
     """As `Data.batches`: each batch as a task's module gets it, and its labels."""
     host = reference_backend()
-    for labels, *parts in source.batches(size, part, index, workers):
-        yield _batch(parts, host), _tensor(labels, host)
+    for arrays in source.batches(size, part, index, workers):
+        batch = _batch(arrays[1:], host)
+        batch.weights = _tensor(arrays.weights, host)
+        yield batch, _tensor(arrays.labels, host)
 
 
 @dataclass(frozen=True)
@@ -85,19 +88,22 @@ class Task(task.Task):
     def _model(self, design: Design) -> Model:
         return _Model(self, design)
 
-    def _own_loss(self, outputs: Array, targets: Array) -> float:
+    def _own_loss(self, outputs: Array, targets: Array, weights: Array | None) -> float:
         host, device = reference_backend(), self._learned.get("device", "cpu")
-        return float(self._loss(*(_tensor(own, host).to(device) for own in (outputs, targets))))
+        given = (own for own in (outputs, targets, weights) if own is not None)
+        return float(self._loss(*(_tensor(own, host).to(device) for own in given)))
 
-    def _loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def _loss(self, outputs: Any, targets: torch.Tensor, weights: Any = None) -> torch.Tensor:
         if self.loss:
-            return self.loss(outputs, targets)
+            return task.weighted(self.loss, outputs, targets, weights)
         if self._objective.shape:
-            return functional.cross_entropy(outputs, targets.long())
+            each = functional.cross_entropy(outputs, targets.long(), reduction="none")
+            return (each if weights is None else each * weights).mean()
         outputs, targets = outputs.reshape(targets.shape), targets.to(outputs.dtype)
         if isinstance(self._objective, Number):
-            return functional.mse_loss(outputs, targets) / 2
-        return functional.binary_cross_entropy_with_logits(outputs, targets)
+            each = (outputs - targets) ** 2 / 2
+            return (each if weights is None else each * weights).mean()
+        return functional.binary_cross_entropy_with_logits(outputs, targets, weights)
 
     @property
     def _optimizers(self) -> list[torch.optim.Optimizer]:
@@ -219,9 +225,10 @@ class _Model(Model):
                 return backend.borrow(outputs.detach().float().contiguous())
             task.require_own_scores(owner)
             assert owner.metric
-            loss = float(owner._loss(outputs, _tensor(batch.labels, backend)))
+            loss = float(owner._loss(outputs, *self._targets(batch)))
         arrays = torch.utils._pytree.tree_map_only(torch.Tensor, to_numpy, outputs)
-        metric = float(owner.metric(arrays, backend.to_host(batch.labels)))
+        labels, weights = (own if own is None else to_numpy(own) for own in self._targets(batch))
+        metric = float(task.weighted(owner.metric, arrays, labels, weights))
         return backend.to_device(np.tile([metric, loss], (rows, 1)))
 
     def gradients(self, params: Params, batch: data.Batch) -> tuple[Any, dict[str, Array]]:
@@ -233,12 +240,15 @@ class _Model(Model):
         if len(batch):
             with self._on_one_device():
                 outputs = self._forward(params, batch, arguments)
-                loss = self._task._loss(outputs, _tensor(batch.labels, self._backend))
+                loss = self._task._loss(outputs, *self._targets(batch))
             torch.autograd.backward(loss)
         link.lookups.strategy.meter.enter("push")
         link.push()
         link.outdate(release=False)
         return loss.detach(), {}
+
+    def _targets(self, batch: data.Batch) -> list[Any]:
+        return [_tensor(own, self._backend) for own in (batch.labels, batch.weights)]
 
     def _forward(
         self, params: Params, batch: data.Batch, pulled_for: Sequence[Any] | None = None

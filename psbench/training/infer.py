@@ -63,9 +63,9 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
     )
     dataset = replace(dataset, encoding=encoding)
     dataset = resuming.with_saved_vocabulary(cluster, folder, saved, dataset)
-    for note in dataset.notes:
-        progress(f"note: {note}", 0)
     plan = make_plan(cluster, replace(settings, samples=len(dataset.train), epochs=None), dataset)
+    for note in dataset.notes + resuming.notes_on_label(plan):
+        progress(f"note: {note}", 0)
     trained = saved.settings["strategy"]
     placement = place_strategy(plan, named) if named else _as_trained(plan, trained, progress)
     keys = {name: table.rows for name, table in manifest.tables.items() if table.shape.sparse}

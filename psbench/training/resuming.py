@@ -123,6 +123,11 @@ def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
         )
 
 
+def notes_on_label(plan: Plan[Any]) -> list[str]:
+    positive = plan.dataset.encoding and plan.dataset.encoding.positive
+    return [f"the model gives the probability of {positive!r}"] if positive else []
+
+
 def place_strategy(plan: Plan[TrainSettings], name: str) -> Placement:
     """Collective. From now on its first worker reports progress, as rank 0 may have no role."""
     with required(f"--strategy {name}"):

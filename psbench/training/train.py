@@ -21,7 +21,7 @@ from psbench.cluster.preemption import heeded
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
 from psbench.data.dataset import release_pages
-from psbench.data.source import Progress
+from psbench.data.source import Progress, require_outside
 from psbench.errors import DivergedError, InputError
 from psbench.metric import Metric
 from psbench.models.base import Model
@@ -83,6 +83,8 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
     else:
         settings = _with_known_names(TrainSettings.of(**given))
 
+    for data in filter(None, (settings.data, settings.test_data)):
+        everyone.on_first(partial(require_outside, data, "--checkpoint", folder))
     with claim(everyone, folder) as token:
         everyone.on_first(lambda: _require_only(folder, manifest))
         if settings.resume and not manifest:
@@ -93,7 +95,7 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             raise InputError(f"to train {settings.model}, give its task an optimizer=.")
         if manifest:
             resuming.require_same_data(folder, manifest.training, plan.dataset)
-        for note in plan.dataset.notes:
+        for note in plan.dataset.notes + resuming.notes_on_label(plan):
             progress(f"note: {note}", 0)
         start = Training(
             samples=manifest.training.samples if manifest else 0,

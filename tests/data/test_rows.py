@@ -51,6 +51,24 @@ def test_metrics_agree_with_scikit_learn(pairs):
     assert metrics.log_loss(labels, logits) == pytest.approx(log_loss(labels, chances))
 
 
+@given(
+    st.lists(
+        st.tuples(st.booleans(), st.integers(-2, 2), st.integers(0, 3), st.integers(0, 3)),
+        max_size=40,
+    )
+)
+def test_weighted_and_grouped_metrics_agree_with_scikit_learn(rows):
+    labels, logits, groups, weights = np.array([(0, 1, 0, 1), (1, 0, 0, 2), *rows], float).T
+    expected = roc_auc_score(labels, logits, sample_weight=weights)
+    assert metrics.auc(labels, logits, weights) == pytest.approx(expected)
+    expected = log_loss(labels, 1 / (1 + np.exp(-logits)), sample_weight=weights)
+    assert metrics.log_loss(labels, logits, weights) == pytest.approx(expected)
+    each = [own for n in range(4) if len({*labels[own := (groups == n) & (weights > 0)]}) == 2]
+    aucs = [roc_auc_score(labels[own], logits[own], sample_weight=weights[own]) for own in each]
+    expected = np.average(aucs, weights=[weights[own].sum() for own in each])
+    assert metrics.group_auc(labels, logits, groups, weights) == pytest.approx(expected)
+
+
 def test_metrics_are_undefined_not_wrong():
     assert metrics.auc(np.ones(2), np.arange(2.0)) is None
     assert metrics.auc(np.arange(2.0), np.array([0, np.nan])) is None

@@ -188,9 +188,11 @@ def test_a_second_file_takes_the_first_one_s_roles_and_classes(write):
     train = open_table(write("x,code,kind\n5,007,ham\n2,8,spam\n9,8,ham\n", "train"), label="kind")
     test = open_table(write("X;code;kind\n1;8;spam\n2;9;spam\n"), like=train)
     assert contents(test) == [(1, [1], [[key(0, "8")]]), (1, [2], [[key(0, "9")]])]
+    moved = open_table(write("kind,new,code,x\nspam,a,8,1\nspam,b,9,2\n"), like=train)
+    assert contents(moved) == contents(test)
+    assert any("left out: column 2 ('new')" in note for note in moved.notes)
     for text, message in [
-        ("code,x,kind\n1,8,spam\n", "same order"),
-        ("x,kind\n1,spam\n", "has 2 columns"),
+        ("x,kind\n1,spam\n", "lacks columns .* 'code'"),
         ("x,code,kind\n1,8,eggs\n", "'eggs'"),
         ("x,code,kind\nmany,8,ham\n", "'many'"),
     ]:

@@ -173,3 +173,8 @@ def test_the_simulator_refuses_an_operation_that_would_overtake_held_launches():
     with backend.graph(), pytest.raises(device.UnsynchronisedError, match="overtake"):  # noqa: PT012
         backend.clear(rows)
         rows += 1
+
+
+def test_the_weights_of_rows_are_not_frozen(cluster):
+    rows = replace(rows_of("one key"), weights=np.linspace(0, 3, 40, dtype=np.float32))
+    assert_equals_the_reference(cluster, "deepfm", rows)

@@ -23,6 +23,7 @@ LAYOUTS = {
     "bags with values": replace(
         random_rows(6), values=np.linspace(-1, 2, len(random_rows(6).keys), dtype=np.float32)
     ),
+    "weights": replace(random_rows(6, ragged=False), weights=np.float32([0, 1, 4, 0.5, 1, 2])),
     "no keys": random_rows(6, slots=0),
     "no features": random_rows(6, features=0),
     "one slot": random_rows(6, slots=1),

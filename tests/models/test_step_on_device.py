@@ -29,8 +29,9 @@ def stream():
     return usable_device().stream
 
 
-def test_the_default_model_on_a_device_equals_the_reference():
-    rows, results = random_rows(5), []
+@pytest.mark.parametrize("weights", [None, np.float32([1, 0, 4, 2, 0.5])])
+def test_the_default_model_on_a_device_equals_the_reference(weights):
+    rows, results = replace(random_rows(5), weights=weights), []
     for backend in (device_backend(), reference_backend()):
         model, batch = MODELS["deepfm"](Design(rows, backend, "float64", 3)), rows.on(backend)
         store = Store.private(model.tables, backend)
