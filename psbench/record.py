@@ -78,6 +78,32 @@ def crossing(
 
 
 @dataclass(frozen=True, kw_only=True)
+class Census:
+    """What a bounded table holds at the end of a training, and what it has dropped."""
+
+    rows: Count = 0
+    most_rows: Count = 0  # the sum of each shard's peak
+    waiting: Count = 0  # keys that are counted, and have no row yet
+    size_bytes: Count = 0  # of one copy, at its peak
+    gradients: Count = 0  # of waiting keys, one for each key and update
+    forgotten: Count = 0  # waiting keys
+    expired: Count = 0
+    evicted: Count = 0  # to keep to the capacity
+
+    def __str__(self) -> str:
+        dropped = {
+            "expired rows": self.expired,
+            "rows beyond the capacity": self.evicted,
+            "gradients of waiting keys": self.gradients,
+            "counts of waiting keys": self.forgotten,
+        }
+        losses = ", ".join(f"{count:,} {what}" for what, count in dropped.items() if count)
+        waiting = f" and {self.waiting:,} waiting keys" * bool(self.waiting)
+        size = f"{self.size_bytes / 1e6:,.1f} MB at most"
+        return f"{self.rows:,} rows{waiting}, {size}; dropped {losses or 'nothing'}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Repeat:
     seed: Annotated[int, Meta(ge=0)]
     seconds: Amount
@@ -87,6 +113,7 @@ class Repeat:
     loss: Score | None
     time_to_target_s: Amount | None
     curve: list[Point]
+    bounded_tables: dict[str, Census] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if 0 in (self.seconds, self.samples_per_s, self.time_to_target_s):

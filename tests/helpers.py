@@ -114,6 +114,13 @@ def step(strategy, keys, grads, samples=1):
     return params
 
 
+def shrunk(table):
+    """Shrink a table that is whole in this process. Returns how many rows it lost."""
+    worth = table.age()
+    table.evict(worth, table.spec.bounds.cutoff(worth, lambda counts: counts))
+    return len(worth) - len(table)
+
+
 def launch(
     *arguments,
     ranks=None,

@@ -14,6 +14,10 @@ _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 EMPTY, CLAIMED = np.uint64(0), np.uint64(1)
 FIRST_ROW = np.uint64(2)  # a published entry's state is FIRST_ROW + its row number
 
+# The fields of a waiting key's entry: its hash's high bits, whether it was counted lately, and how
+# often in all.
+FINGERPRINT, FRESH, COUNT = np.uint64(2**64 - 256), np.uint64(128), np.uint64(127)
+
 # Initial weights are whole numbers in ±DRAW_RANGE, scaled: float32 holds each exactly.
 DRAW_RANGE = 2**23
 

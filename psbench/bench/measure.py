@@ -16,7 +16,8 @@ from psbench.cluster.meter import Meter, Tally
 from psbench.data.dataset import release_pages
 from psbench.errors import CannotRunError, PsbenchError
 from psbench.models.base import Model
-from psbench.record import Point
+from psbench.record import Census, Point
+from psbench.runtime import shrinking
 from psbench.runtime.loop import gathered_logits, train, turns
 from psbench.runtime.placement import Placement, Session
 from psbench.strategies.base import Strategy
@@ -47,6 +48,7 @@ class Measurement:
     straggling_s: float  # by which the slowest worker's compute held up the mean worker
     timelines: list[Array]  # on the first rank, if traced: each rank's rows of phase, start, end
     graph_failure: str | None  # why some rank could not capture a CUDA graph
+    bounded_tables: dict[str, Census]
 
     @property
     def seconds(self) -> float:
@@ -110,12 +112,18 @@ def measure(
     legs_s: list[float] = []
 
     def timed(strategy: Strategy, start: int, stop: int) -> float:
-        bounds = turns(strategy, offset + start, offset + stop, placement.global_batch)
+        size, every = placement.global_batch, plan.settings.shrink_interval or 2**62
         if cluster.leads_process:
             release_pages()
         strategy.workers.barrier()
         began_s, started = time.perf_counter(), clock.now_s()
-        train(strategy, model, (plan.dataset.samples(*at, placement.backend) for at in bounds))
+        while start < stop:
+            due = (start // every + 1) * every
+            end = min(due + (start - due) % size, stop)  # a shrink splits no update
+            bounds, start = turns(strategy, offset + start, offset + end, size), end
+            train(strategy, model, (plan.dataset.samples(*at, placement.backend) for at in bounds))
+            if end >= due:
+                session.shrink_now()
         strategy.workers.barrier()
         own = clock.now_s() - started, time.perf_counter() - began_s
         # The longest view: from the first worker that started to the last that finished.
@@ -141,11 +149,12 @@ def measure(
         gc.collect()  # an earlier strategy's tables may hang on reference cycles
         machine.reset_peak_memory()
     curve, steady_per_s, finite, shortage, meter = None, None, True, None, job.meter
+    censuses: dict[str, Census] = {}
     try:
         with Session(placement.kind, job) as session, np.errstate(all="ignore"):
             curve = session.run(work)
             finite = session.holding is None or session.holding.store.is_finite()
-            meter = job.meter.so_far()
+            meter, censuses = job.meter.so_far(), shrinking.census(job, session.holding)
             if steady:
                 steady_per_s = session.run(again)
     except CannotRunError as error:
@@ -173,6 +182,7 @@ def measure(
     )
     if any(shortages):
         raise CannotRunError(next(filter(None, shortages)))
+    plain_censuses = {name: asdict(census) for name, census in censuses.items()}
     return Measurement(
         seed=seed,
         curve=[Point(**point) for point in curves[roles.workers[0]]],
@@ -186,6 +196,10 @@ def measure(
         timelines=cluster.everyone.gather(_timeline(meter, bool(cluster.simulated)))
         if most_spans
         else [],
+        bounded_tables={
+            name: Census(**counts)
+            for name, counts in (cluster.everyone.first_true(plain_censuses) or {}).items()
+        },
         graph_failure=next(filter(None, failures), None),
         diverged=not all(finites)
         or any(point["loss"] is None for point in curves[roles.workers[0]]),

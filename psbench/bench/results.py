@@ -160,6 +160,7 @@ def repeat_of(run: Measurement) -> Repeat:
         loss=best.loss,
         time_to_target_s=None,
         curve=run.curve,
+        bounded_tables=run.bounded_tables,
     )
 
 

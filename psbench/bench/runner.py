@@ -66,7 +66,7 @@ def run(
         share = budget.share_spent() if settings.budget else rounds_done / (settings.repeats + 1)
         progress(doing, share)
 
-    keys = footprint.keys_met(plan)
+    keys = footprint.keys_held(plan)
     for done, entry in enumerate(entries):
         told(f"{entry.name}: compiling, checking, warming up", done / len(entries))
         _enter(plan, entry, keys)
@@ -206,7 +206,7 @@ def dry_run(cluster: Cluster, settings: RunSettings, progress: Progress) -> list
 
 def _estimates(plan: RunPlan, progress: Progress) -> list[Estimate]:
     settings = plan.settings
-    entries, keys, estimates = _entries(settings), footprint.keys_met(plan), []
+    entries, keys, estimates = _entries(settings), footprint.keys_held(plan), []
     trainings = _trainings(settings)
     for entry in entries:
         progress(f"{entry.name}: compiling, timing a few steps", 0)

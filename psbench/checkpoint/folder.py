@@ -25,7 +25,7 @@ FORMAT = "psbench-checkpoint"
 VERSION = 3  # see docs/formats.md
 _UNFINISHED = "unfinished"
 _GENERATION = re.compile(r"generation-(\d{6,})")
-_PIECE = re.compile(r"(table\d+|state)-shard\d+-piece\d+\.safetensors")
+_PIECE = re.compile(r"(table\d+|waiting\d+|state)-shard\d+-piece\d+\.safetensors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,7 @@ class SavedTable:
     rows: int = 0  # distinct ones
     # A key's last piece counts. A dense table's are of one generation, in the weights' order.
     pieces: list[Piece]
+    waiting: list[Piece] = field(default_factory=list)  # the counts of keys without a row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,7 @@ class Manifest:
 
     @property
     def pieces(self) -> list[Piece]:
-        return [piece for table in self.tables.values() for piece in table.pieces] + self.state
+        return [p for t in self.tables.values() for p in t.pieces + t.waiting] + self.state
 
     def write(self, folder: Path) -> None:
         body = {"format": FORMAT, "version": VERSION} | asdict(self)

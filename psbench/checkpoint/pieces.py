@@ -1,7 +1,8 @@
 """A table or shard to files and back, a few pieces in memory at a time.
 
-A sparse piece holds `keys` and their `rows`. A dense piece holds `planes`: a run of weights, and
-below it one line for each part of their state. A piece of the state is opaque bytes here.
+A sparse piece holds `keys` and their `rows`, and any `usage` of those. A dense piece holds
+`planes`: a run of weights, and below it one line for each part of their state. The counts of keys
+that wait for a row have pieces of their own. A piece of the state is opaque bytes here.
 """
 
 import zlib
@@ -17,6 +18,7 @@ from psbench import machine
 from psbench.checkpoint.folder import Piece, SavedTable, Shape, damaged, piece_name
 from psbench.errors import DivergedError, InputError
 from psbench.files import sync
+from psbench.tables.admission import AdmittingTable
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import even_slices, slices
 from psbench.tables.sparse import SparseTable
@@ -24,6 +26,7 @@ from psbench_kernels import Array
 from psbench_kernels.hashing import mix, shard_of
 
 PIECE_BYTES = 8 << 20
+WAITING = "waiting"  # starts the name of a piece of counts
 _PIECES_IN_FLIGHT = 4
 
 Table = DenseTable | SparseTable
@@ -63,10 +66,17 @@ class Writer:
         rows = max(1, self._piece_bytes // row_bytes(table))
         chunks: Iterator[Tensors]
         if isinstance(table, SparseTable):
-            chunks = ({"keys": keys, "rows": values} for keys, values in table.export(rows, only))
+            chunks = (_tensors(table, *chunk) for chunk in table.export(rows, only, usage=True))
         else:
             chunks = ({"planes": planes} for planes in table.export(rows))
         pieces = self._pieces[table.spec.name] = []
+        if isinstance(table, AdmittingTable):
+            entries, most = table.waiting.entries(), self._piece_bytes // 8 + 1
+            for piece, start in enumerate(range(0, len(entries), most)):
+                part = entries[start : start + most]
+                file = piece_name(WAITING + str(number), shard, piece)
+                facts = safetensors.numpy.save({"waiting": part}), shard, shards, len(part)
+                pieces.append(self._threads.submit(self._write, file, *facts))
         for tensors in chunks:
             values = tensors["rows" if table.spec.sparse else "planes"]
             if not np.isfinite(values).all():
@@ -117,6 +127,11 @@ class Writer:
         )
 
 
+def _tensors(table: SparseTable, keys: Array, stored: Array) -> Tensors:
+    rows, usage = map(np.ascontiguousarray, np.hsplit(stored, [table.columns]))
+    return {"keys": keys, "rows": rows} | ({"usage": usage} if usage.size else {})
+
+
 def row_bytes(table: Table) -> int:
     return table.columns * np.dtype(table.spec.dtype).itemsize
 
@@ -148,21 +163,30 @@ def saved_planes(folder: Path, saved: SavedTable) -> Array:
 def _read_sparse(
     folder: Path, saved: SavedTable, table: SparseTable, shard: int, shards: int
 ) -> None:
-    # Shard i of n owns the hashes from i/n to (i+1)/n of their range.
-    pieces = [
-        piece
-        for piece in saved.pieces
-        if shard * piece.shards // shards <= piece.shard
-        and piece.shard <= ((shard + 1) * piece.shards - 1) // shards
-    ]
+    def own_parts(pieces: list[Piece]) -> Iterator[Tensors]:
+        # Shard i of n owns the hashes from i/n to (i+1)/n of their range.
+        pieces = [
+            piece
+            for piece in pieces
+            if shard * piece.shards // shards <= piece.shard
+            and piece.shard <= ((shard + 1) * piece.shards - 1) // shards
+        ]
+        for piece, tensors in zip(pieces, _read_ahead(folder, pieces), strict=True):
+            if piece.shards % shards:  # otherwise each saved shard lies within one of ours
+                hashes = tensors[WAITING] if WAITING in tensors else mix(tensors["keys"])
+                own = shard_of(hashes, np.uint64(shards)) == shard
+                tensors = {name: values[own] for name, values in tensors.items()}
+            yield tensors
+
     table.reserve(saved.rows // shards)
-    for piece, tensors in zip(pieces, _read_ahead(folder, pieces), strict=True):
-        keys, rows = tensors["keys"], tensors["rows"]
-        if piece.shards % shards:  # otherwise each saved shard lies within one of ours
-            own = shard_of(mix(keys), np.uint64(shards)) == shard
-            keys, rows = keys[own], rows[own]
-        if len(keys):
-            table.restore(keys, rows)
+    for part in own_parts(saved.pieces):
+        if len(part["keys"]):
+            rows = np.hstack((part["rows"], part["usage"])) if "usage" in part else part["rows"]
+            table.restore(part["keys"], rows)
+    if isinstance(table, AdmittingTable):
+        table.waiting.clear()
+        if parts := [part[WAITING] for part in own_parts(saved.waiting)]:
+            table.waiting.add(np.concatenate(parts))  # at once, as they come in hash order
 
 
 def _read_dense(folder: Path, saved: SavedTable, table: DenseTable, own: slice) -> None:

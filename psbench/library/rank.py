@@ -17,8 +17,10 @@ from psbench.cluster.program import AFTER, BESIDE, Program
 from psbench.errors import DivergedError, InputError
 from psbench.importing import imported
 from psbench.library.rendezvous import BLUEPRINT, Ranks, assign_roles
+from psbench.record import Census
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Session
+from psbench.runtime.shrinking import census
 from psbench.runtime.state import ModelState
 from psbench.runtime.trees import decoded, encoded
 from psbench.strategies.base import Job, Strategy
@@ -73,6 +75,10 @@ class Rank:
         gc.collect()
         self._begin()
 
+    def _shrink(self) -> dict[str, Census]:
+        self._session.shrink()
+        return census(self._job, self._session.holding)
+
     def _serve(self) -> bool:
         """Until the workers close. Returns whether a signal made them."""
         self._begin()
@@ -91,6 +97,7 @@ class Rank:
             "put": lambda: self._state.put({}),
             "save": lambda: self._state.save(Path(argument), Training(ranks=0), {}),
             "load": lambda: self._state.load(Path(argument), None, {}),
+            "shrink": self._shrink,
             "restart": self._renew,
         }
         with suppress(DivergedError, InputError):  # the workers have it too, and may go on

@@ -20,6 +20,7 @@ from psbench.errors import DivergedError, InputError, Preempted, SaveError, Serv
 from psbench.library.rank import Rank, before_exit, guarded, serving_other_wrappers
 from psbench.library.rendezvous import Blueprint, Ranks
 from psbench.library.resumable import LAST_PAUSE, PAUSE, Batches, Loop, remaining
+from psbench.record import Census
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.checkpointer import Checkpointer, Position, claim, interval
 from psbench.runtime.saving import from_newest
@@ -49,8 +50,8 @@ class Worker(Rank):
     Every rank constructs one. On servers, and on ranks that the strategy leaves idle, the
     constructor does not return: it raises ServerDone once the workers have closed.
 
-    Every worker must call `validate`, `get_state`, `save`, `load` and `close`, in the same order.
-    Between them, workers may make unequally many steps.
+    Every worker must call `validate`, `shrink`, `get_state`, `save`, `load` and `close`, in the
+    same order. Between them, workers may make unequally many steps.
     """
 
     index: int  # of this worker, from 0
@@ -130,6 +131,19 @@ class Worker(Rank):
         return {
             n: sum(s for s, _ in parts) / sum(c for _, c in parts) for n, parts in by_name.items()
         }
+
+    def shrink(self) -> dict[str, Census]:
+        """Evict the rows that have expired or exceed `capacity`. Says what each table has dropped.
+
+        Call it between steps: rows that were looked up before it can get no gradient after it.
+        """
+        self._barrier("shrink")
+        for pull in list(self._running.open_pulls):
+            pull.restart()
+        self._command("shrink")
+        found = self._shrink()
+        self._refresh()
+        return found
 
     def register(self, name: str, stateful: Stateful) -> None:
         """Save and load this object too, by its `state_dict` and `load_state_dict`."""

@@ -9,10 +9,10 @@ from psbench.cluster.transport import Listener, Transfers, Transport
 from psbench.ps import Kind
 from psbench.ps.averager import Averager
 from psbench.ps.peer import Peer, Pushed
+from psbench.tables.admission import sparse_table
 from psbench.tables.backend import Backend
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import dense_parts
-from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
@@ -45,7 +45,7 @@ class Server:
         shard, shards, workers = servers.rank, servers.size, members.size - servers.size
         self.store = Store(
             [
-                SparseTable(spec, backend)
+                sparse_table(spec, backend)
                 if spec.sparse
                 else DenseTable(spec, backend, dense_parts(spec, shards)[shard])
                 for spec in tables

@@ -195,6 +195,9 @@ def footnotes(record: Record) -> Iterator[str]:
     ]
     if steady:
         yield f"Steady samples/s, once the rows exist: {'; '.join(steady)}."
+    for result in measured:
+        for name, census in result.repeats[0].bounded_tables.items():
+            yield f"{result.strategy}, table {printable(name)}, first repeat: {census}."
     if _has_core_each(record):
         yield "core each: the time to target with a core for each rank, from one simulated round."
     if record.cluster.simulated:

@@ -20,6 +20,7 @@ from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import Plan
 from psbench.strategies.base import Job, Pull
 from psbench.strategies.single import Single
+from psbench.tables.admission import WAITING_BYTES
 from psbench.tables.backend import cpu_backend
 from psbench.tables.keys import even_slices
 from psbench.tables.sparse import MAX_LOAD
@@ -31,21 +32,43 @@ _KEPT_HASHES = 16_384  # counts are exact up to this, and good to about 0.8% bey
 _CHUNK_ROWS, _MOST_ROWS = 16_384, 2**20
 _SPIED_BATCH, _MOST_SPIED_ROWS = 1024, 2**15
 _INDEX_ENTRY_BYTES = 16
+_WAITING = " waiting"  # after a table's name, for its keys that have no row
 
 
-def keys_met(plan: Plan[Any], samples: int | None = None) -> dict[str, int]:
-    """Collective. By sparse table, how many keys so many samples meet; by default the plan's."""
+def keys_held(plan: Plan[Any]) -> dict[str, int]:
+    """Collective. By sparse table, how many keys will have a row, and how many wait for one.
+
+    Of a table that shrinks, only the keys between two shrinks and its capacity are sure to stay.
+    """
+    samples, capacity = plan.settings.samples, plan.settings.capacity
+    window = min(samples, plan.settings.shrink_interval or samples)
+    keys = _keys_met(plan, window)
+    if capacity and window < samples:
+        overall = _keys_met(plan, samples)
+        for name in (name for name in keys if not name.endswith(_WAITING)):
+            keys[name] = max(keys[name], min(overall[name], capacity))
+    return keys
+
+
+def _keys_met(plan: Plan[Any], samples: int) -> dict[str, int]:
     everyone, rows = plan.cluster.everyone, plan.dataset.train
-    met = _KeysMet(plan.model(cpu_backend()))
-    parts = even_slices(min(len(rows), samples or plan.settings.samples), everyone.size)
+    goal = -(-plan.settings.admit_after // max(samples // len(rows), 1))  # in one epoch
+    met = _KeysMet(plan.model(cpu_backend()), copies=goal)
+    parts = even_slices(min(len(rows), samples), everyone.size)
 
     def read() -> None:
         met.add(rows.slice(parts[everyone.rank].start, parts[everyone.rank].stop))
         release_pages()
 
     everyone.together(read)
-    counts = {n: _distinct(reduce(_least, everyone.gather(h), h)) for n, h in met.least.items()}
-    return everyone.broadcast(counts)
+    keys = {}
+    for name, own in met.least.items():
+        merged = reduce(partial(_least, copies=goal), everyone.gather(own), own[:0])
+        least, counts = np.unique(merged, return_counts=True)
+        keys[name] = _distinct(least) * int((counts == goal).sum()) // max(len(least), 1)
+        if goal > 1:
+            keys[name + _WAITING] = _distinct(least) - keys[name]
+    return everyone.broadcast(keys)
 
 
 def table_bytes(plan: Plan[Any], placement: Placement, keys: dict[str, int]) -> int:
@@ -58,6 +81,9 @@ def table_bytes(plan: Plan[Any], placement: Placement, keys: dict[str, int]) -> 
     job = replace(job, initial_rows=None)
     keys = keys | {t.name: sum(rows for _, rows in t.members) for t in job.tables if t.members}
     sizes = {spec.name: held_row_bytes(spec) * keys.get(spec.name, 1) for spec in job.tables}
+    sizes = {
+        name: own + WAITING_BYTES * keys.get(name + _WAITING, 0) for name, own in sizes.items()
+    }
     roles, free_bytes = placement.team.roles, backend.free_bytes()
     own_bytes = float(sum(sizes.values()) if placement.team.members else 0)
     if len(roles.workers + roles.servers) > 1:
@@ -74,8 +100,8 @@ def table_bytes(plan: Plan[Any], placement: Placement, keys: dict[str, int]) -> 
         if needs[name] > free:
             raise CannotRunError(
                 f"its tables would take about {needs[name] / 1e6:,.0f} MB of a machine or GPU with "
-                f"{free / 1e6:,.0f} MB free. Use a smaller --width, or shard them over more nodes"
-                + machine.or_address_limit()
+                f"{free / 1e6:,.0f} MB free. Use a smaller --width, bound them with --capacity, or "
+                "shard them over more nodes" + machine.or_address_limit()
             )
     return max(needs.values())
 
@@ -142,15 +168,18 @@ def held_row_bytes(spec: TableSpec) -> float:
     """With its state and its share of the index. A dense table is one row."""
     value_bytes = np.dtype(spec.dtype).itemsize
     if spec.sparse:
-        return spec.row_width * value_bytes + _INDEX_ENTRY_BYTES / MAX_LOAD
+        return spec.stored_width * value_bytes + _INDEX_ENTRY_BYTES / MAX_LOAD
     return spec.optimizer.for_dense().row_width(spec.width) * value_bytes
 
 
 class _KeysMet:
-    """By sparse table: how many keys have occurred, and their least hashes."""
+    """By sparse table: how many keys have occurred, and their least hashes.
 
-    def __init__(self, model: Model, spy: _Spy | None = None) -> None:
-        self._model, self._spy = model, spy
+    A hash is kept once for each of its first `copies` occurrences.
+    """
+
+    def __init__(self, model: Model, spy: _Spy | None = None, copies: int = 1) -> None:
+        self._model, self._spy, self._copies = model, spy, copies
         self.occurrences = Counter[str]()
         self.least = {table.name: np.empty(0, np.uint64) for table in model.tables if table.sparse}
 
@@ -158,14 +187,15 @@ class _KeysMet:
         model, spy = self._model, self._spy
         for chunk in in_batches(rows, _CHUNK_ROWS):
             for name, keys in spy.keys_of(model, chunk) if spy else model.keys(chunk).items():
-                self.least[name] = _least(self.least[name], mix(keys))
+                self.least[name] = _least(self.least[name], mix(keys), self._copies)
                 self.occurrences[name] += len(keys)
 
 
-def _least(kept: Array, hashes: Array) -> Array:
-    if len(kept) == _KEPT_HASHES:
-        hashes = hashes[hashes < kept[-1]]
-    return np.union1d(kept, hashes)[:_KEPT_HASHES]
+def _least(kept: Array, hashes: Array, copies: int) -> Array:
+    if len(kept) and np.count_nonzero(np.diff(kept)) + 1 == _KEPT_HASHES:
+        hashes = hashes[hashes <= kept[-1]]
+    distinct, counts = np.unique(np.concatenate((kept, hashes)), return_counts=True)
+    return distinct[:_KEPT_HASHES].repeat(np.minimum(counts[:_KEPT_HASHES], copies))
 
 
 def _distinct(least: Array) -> int:

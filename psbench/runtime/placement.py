@@ -14,6 +14,7 @@ from psbench.cluster.devices import Devices
 from psbench.cluster.topology import Cluster, RoleOptions, Team, on_gpus
 from psbench.config import choose, listed
 from psbench.errors import CannotRunError, InputError
+from psbench.runtime import shrinking
 from psbench.runtime.settings import Settings
 from psbench.runtime.state import put_rows
 from psbench.strategies import FLAGS, STRATEGIES, declared, require_strategy
@@ -21,12 +22,14 @@ from psbench.strategies.base import Job, Strategy, TableNames
 from psbench.strategies.trainers import TrainerGroup, leaders_job
 from psbench.strategies.wrappers import Clipping, TopK, started
 from psbench.tables.backend import Backend, cpu_backend
+from psbench.tables.bounds import Bounds
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 
 Outcome = TypeVar("Outcome")
 
-_KEYWORDS = (*RoleOptions.declared(), *FLAGS, "compress", "seed")
+_BOUNDS = ("admit_after", "capacity", "expire_after", "show_decay")
+_KEYWORDS = (*RoleOptions.declared(), *FLAGS, "compress", "seed", *_BOUNDS)
 _LIBRARY_TIMEOUT_S = 1800.0  # a user's program may do much between two steps
 
 
@@ -36,6 +39,7 @@ class Placement:
     kind: type[Strategy]
     options: Mapping[str, Any]  # the strategy's own
     compress: str | None
+    bounds: Bounds  # of every table that has a row for any key
     seed: int
     cluster: Cluster
     team: Team
@@ -55,6 +59,13 @@ class Placement:
 
     def job(self, tables: Sequence[TableSpec], initial: Mapping[str, Array], **more: Any) -> Job:
         """`more` are further fields of the job. It refuses what the strategy cannot do."""
+        open_ended = [table.name for table in tables if table.sparse and not table.members]
+        if self.bounds.any and tables and not open_ended:
+            raise InputError(
+                "this model has no table that grows with its keys. Drop --admit-after, --capacity "
+                "and --expire-after."
+            )
+        tables = [replace(t, bounds=self.bounds) if t.name in open_ended else t for t in tables]
         job = Job(
             team=self.team,
             tables=[replace(table, seed=self.seed) for table in tables],
@@ -101,6 +112,11 @@ def place(
 
     `absent` ranks can serve, but cannot be workers.
     """
+    obstacle = kind.obstacle_to(settings.bounds)
+    if kind.sends_gradients and compression(settings.compress)[1]:
+        obstacle = "top-k compression keeps a row for every key on each worker"
+    if settings.bounds.any and obstacle:
+        raise CannotRunError(f"it cannot bound its tables, since {obstacle}")
     roles = kind.roles(cluster, settings)
     roles = replace(roles, workers=tuple(rank for rank in roles.workers if rank not in absent))
     devices = devices if kind.runs_on_gpus else Devices()
@@ -127,6 +143,7 @@ def place(
         kind=kind,
         options=options,
         compress=settings.compress,
+        bounds=settings.bounds,
         seed=settings.seed,
         cluster=cluster,
         team=team,
@@ -188,6 +205,7 @@ class Session:
         # Whether it may change its holding: of the workers that share one, only the first does.
         firsts = [node[0] for node in team.worker_nodes]
         self.first_on_node = not team.workers or team.workers.rank in firsts
+        self._is_bounded = any(table.is_bounded for table in job.tables)
         if job.initial_rows and team.members:
             if self.holding and (self.first_on_node or not self.holding.shared):
                 for chunk in job.initial_rows():
@@ -200,11 +218,30 @@ class Session:
         with np.errstate(all="ignore"):
             if self.server:
                 self.server.serve()
+                while self._is_interrupted(False):
+                    self.shrink()
+                    self.server.serve()
             if not self.strategy:
                 return None
             outcome = work(self.strategy)
             self.strategy.pause()
+            self._is_interrupted(False)
             return outcome
+
+    def shrink(self) -> None:
+        """Between calls of `run`."""
+        shrinking.shrink(self.job, self.holding, self.first_on_node)
+
+    def shrink_now(self) -> None:
+        """All workers call it from their `work`, and the servers join them."""
+        assert self.strategy is not None
+        self.strategy.pause()
+        if self._is_interrupted(True):
+            self.shrink()
+
+    def _is_interrupted(self, first_workers_word: bool) -> bool:
+        assert self.job.team.members is not None
+        return self._is_bounded and self.job.team.members.broadcast(first_workers_word)
 
     def close(self) -> None:
         self._limits.close()

@@ -24,7 +24,15 @@ from psbench.checkpoint.folder import (
     tidy,
 )
 from psbench.checkpoint.lock import require_held
-from psbench.checkpoint.pieces import PIECE_BYTES, Writer, read_table, row_bytes, rows_of, shape_of
+from psbench.checkpoint.pieces import (
+    PIECE_BYTES,
+    WAITING,
+    Writer,
+    read_table,
+    row_bytes,
+    rows_of,
+    shape_of,
+)
 from psbench.cluster.group import Group
 from psbench.errors import DivergedError, InputError, SaveError
 from psbench.tables.store import Holding
@@ -109,7 +117,8 @@ def save(
         written = msgspec.convert(everyones, list[tuple[dict[str, list[Piece]], list[Piece]]])
         for name, table in tables.items():
             table.pieces.extend(old.tables[name].pieces if old and name in extended else ())
-            table.pieces.extend(piece for rank in writers[name] for piece in written[rank][0][name])
+            for piece in (piece for rank in writers[name] for piece in written[rank][0][name]):
+                (table.waiting if piece.file.startswith(WAITING) else table.pieces).append(piece)
         return Manifest(
             generation=generation,
             identity=identity,

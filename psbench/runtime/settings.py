@@ -16,6 +16,7 @@ from psbench.models import MODELS, ModelOptions
 from psbench.models.task import Task, brings_batches
 from psbench.strategies import FLAGS, StrategyOptions
 from psbench.strategies.base import Interval
+from psbench.tables.bounds import BoundsOptions
 from psbench.tables.ctr import Ctr, CtrOptions
 from psbench.tables.optimizers import RULES, OptimizerOptions
 
@@ -58,6 +59,7 @@ class Settings(
     StrategyOptions,
     RoleOptions,
     DeviceOptions,
+    BoundsOptions,
     CtrOptions,
 ):
     @property
@@ -130,6 +132,11 @@ def with_known_names(settings: AnySettings) -> AnySettings:
     for name, declared in CtrOptions.declared().items():
         if settings.table != "ctr" and getattr(settings, name) != declared.default:
             raise InputError(f"{flag(name)} describes CTR rows: add --table ctr, or drop it.")
+    if settings.table != "ctr" and settings.shrink_every and not settings.bounds.any:
+        raise InputError("--shrink-every evicts rows: add --table ctr or --capacity, or drop it.")
+    ranks_rows = settings.table == "ctr" or settings.capacity
+    if settings.show_decay != Settings.show_decay and not ranks_rows:
+        raise InputError("--show-decay ranks rows: add --table ctr or --capacity, or drop it.")
     model = model if ":" in model else choose("model", model, MODELS)
     return replace(settings, workload=workload, model=model, sparse_optimizer=sparse_optimizer)
 

@@ -9,8 +9,8 @@ from psbench.cluster.transport import Parts
 from psbench.strategies.base import Job, Pull
 from psbench.strategies.collectives import Round
 from psbench.strategies.lockstep import Lockstep
+from psbench.tables.admission import sparse_table
 from psbench.tables.optimizers import Step
-from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import NO_PULL, Params, Rows
 from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, all_to_all, computing, dense_sum
 
@@ -18,7 +18,7 @@ from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, all_to_all, com
 class Allreduce(Lockstep):
     def __init__(self, job: Job) -> None:
         super().__init__(
-            job, [SparseTable(spec, job.backend) for spec in job.tables if spec.sparse]
+            job, [sparse_table(spec, job.backend) for spec in job.tables if spec.sparse]
         )
 
     def finish_pull(self, pull: Pull) -> Params:

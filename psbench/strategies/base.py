@@ -15,6 +15,7 @@ from psbench.cluster.transport import Transport
 from psbench.config import Option
 from psbench.ps.server import Server
 from psbench.tables.backend import Backend
+from psbench.tables.bounds import Bounds
 from psbench.tables.spec import Contents, Params, Push, TableSpec
 from psbench.tables.store import Holding
 from psbench.traffic import Amounts, Layout, Sizes
@@ -161,6 +162,14 @@ class Pull:
             self.open, self._params, self.state = False, None, None
             self._strategy.open_pulls.remove(self)
 
+    def restart(self) -> None:
+        """Its rows are about to be renumbered. It asks again, unless they have been handed out."""
+        if self.keys and self.stage is Stage.ARRIVED:
+            self.close()
+        elif self.keys and self.stage is Stage.READ:
+            self.wait()
+            self.stage, self.state, self._params = Stage.OPENED, None, None
+
     def others(self) -> list["Pull"]:
         """Those that hold buffers."""
         return [p for p in self._strategy.open_pulls if p._id is not None and p is not self]
@@ -208,6 +217,11 @@ class Strategy(ABC):
     def options_for(cls, options: Mapping[str, Any], workers: int) -> Mapping[str, Any]:
         """With values for those that the user left open, and that depend on the cluster."""
         return options
+
+    @classmethod
+    def obstacle_to(cls, bounds: Bounds) -> str | None:
+        """Why its tables cannot keep to these bounds, if they cannot."""
+        return None
 
     @classmethod
     def pushes_per_update(cls, options: Mapping[str, Any]) -> int:

@@ -13,6 +13,7 @@ from psbench.config import Option
 from psbench.ps import Kind
 from psbench.strategies.base import Interval, Job, Pull, Strategy
 from psbench.strategies.downpour import Downpour
+from psbench.tables.bounds import Bounds
 from psbench.tables.cache import Lookup, RowCache
 from psbench.tables.spec import NO_PULL, Params, Push
 from psbench_kernels import Array
@@ -28,6 +29,10 @@ class Cached(Downpour):
     @classmethod
     def row_bound(cls, options: Mapping[str, Any]) -> int | None:
         return options["cache_steps"]
+
+    @classmethod
+    def obstacle_to(cls, bounds: Bounds) -> str | None:
+        return "its caches hide from the servers how often a key occurs"
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -20,6 +20,7 @@ from psbench.ps.peer import Peer
 from psbench.ps.server import Server
 from psbench.strategies.base import Interval, Job, Pull, Turn
 from psbench.strategies.parameter_server import ParameterServer
+from psbench.tables.bounds import Bounds
 from psbench.tables.keys import Deduplicator
 from psbench.tables.spec import NO_PULL, Contents, Params, Push
 from psbench.tables.store import Store
@@ -82,6 +83,10 @@ class Geo(ParameterServer):
     defaults: ClassVar = {
         "geo_steps": Interval(help="geo: local steps between exchanges.", usual=100)
     }
+
+    @classmethod
+    def obstacle_to(cls, bounds: Bounds) -> str | None:
+        return "each of its workers keeps a copy of every row"
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -16,6 +16,7 @@ from psbench.strategies.base import Interval, Job, Pull
 from psbench.strategies.base import Stage as PullStage
 from psbench.strategies.collectives import NOTHING, Inbox, Operation, Round, counts_from
 from psbench.strategies.sharded import Sharded
+from psbench.tables.admission import AdmittingTable, sparse_table
 from psbench.tables.backend import Backend, Buffer, cpu_backend
 from psbench.tables.keys import Deduplicator, Merger, slices
 from psbench.tables.optimizers import Step
@@ -166,9 +167,11 @@ class PassTable:
     def __init__(self, home: SparseTable, backend: Backend) -> None:
         self._backend, host = backend, cpu_backend()
         self._home, self._peeker = Reader(home, host), Reader(home, host)
-        self._device = SparseTable(home.spec, backend)
+        self._device = sparse_table(home.spec, backend)
+        if isinstance(self._device, AdmittingTable) and isinstance(home, AdmittingTable):
+            self._device.waiting = home.waiting
         self._built, self._stepper = Reader(self._device, backend), Reader(self._device, backend)
-        self._row_width = home.spec.row_width
+        self._row_width = home.spec.stored_width
         self._host_rows, self._device_rows = (
             Buffer(host, home.spec.dtype),
             Buffer(backend, home.spec.dtype),
@@ -178,6 +181,8 @@ class PassTable:
     def build(self, keys: Array) -> None:
         """End the pass before, and bring these distinct keys' rows to the device, with state."""
         self.write_back()
+        if isinstance(home := self._home.table, AdmittingTable):
+            keys = self._backend.to_device(home.with_rows(self._backend.to_host(keys)))
         self._home.locate(self._backend.to_host(keys))
         rows = self._host_rows.empty(len(keys), self._row_width)
         self._home.table.read(self._home.numbers, rows)
@@ -187,6 +192,9 @@ class PassTable:
 
     def write_back(self) -> None:
         if self._changed:
+            if isinstance(self._device, AdmittingTable):  # the pass has made rows
+                self._home.locate(keys := self._device.keys())
+                self._built.locate(self._backend.to_device(keys))
             rows = self._device_rows.empty(len(self._built.numbers), self._row_width)
             self._device.read(self._built.numbers, rows)
             self._home.table.write(self._home.numbers, self._backend.to_host(rows))

@@ -6,6 +6,7 @@ from psbench.cluster.windows import GpuWindows, Windows
 from psbench.errors import CannotRunError
 from psbench.importing import Lazy
 from psbench.strategies.base import Job, Pull, Strategy, Turn
+from psbench.tables.bounds import Bounds
 from psbench.tables.dense import DenseTable
 from psbench.tables.optimizers import Step
 from psbench.tables.shared import SharedSparseTable
@@ -31,6 +32,14 @@ class Hogwild(Strategy):
                 "one node to include it"
             )
         return super().roles(cluster, settings)
+
+    @classmethod
+    def obstacle_to(cls, bounds: Bounds) -> str | None:
+        return (
+            "its workers cannot share the counts of --admit-after"
+            if bounds.admit_after > 1
+            else None
+        )
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -11,9 +11,9 @@ from psbench.strategies.base import Job, Pull
 from psbench.strategies.collectives import Operation, Round, pull_from_owners
 from psbench.strategies.lockstep import Lockstep
 from psbench.strategies.relay import Relay, rails_of
+from psbench.tables.admission import sparse_table
 from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Step
-from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import NO_PULL, Params
 from psbench.traffic import (
     Amounts,
@@ -40,7 +40,7 @@ class Sharded(Lockstep):
         rails = [] if owners or job.devices.gpu_of else rails_of(nodes)
         owners = owners or [rank for rail in rails for rank in rail] or range(workers.size)
         node = next(node for node in nodes if workers.rank in node)
-        tables = [SparseTable(spec, home or job.backend) for spec in job.tables if spec.sparse]
+        tables = [sparse_table(spec, home or job.backend) for spec in job.tables if spec.sparse]
         super().__init__(job, tables, owners, relays=node if rails else None)
         self._rail, self._relays = None, {}
         if rails and tables:

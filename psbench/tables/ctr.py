@@ -10,7 +10,7 @@ from psbench.tables.backend import Backend
 from psbench.tables.optimizers import Step
 from psbench_kernels import Array
 from psbench_kernels.buffers import Padded
-from psbench_kernels.ctr_row import CLICK, COUNTS, SHOW, STATE_WIDTH, UNSEEN
+from psbench_kernels.ctr_row import CLICK, SHOW
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +22,8 @@ class Ctr:
     miss_score: float = 0.1  # of a show without a click; a click scores 1
     embedx_threshold: float = 10.0
     init_range: float = 1e-4
-    show_decay: float = 0.98
     delete_threshold: float = 0.8
-    most_unseen: int = 30  # shrinks that a row survives without a push
+    expire_after: int = 30  # unless the table's bounds have another
 
     def apply(
         self,
@@ -47,13 +46,8 @@ class Ctr:
         )
         backend.kernels.ctr_push(rows, numbers, grads, *map(float, arguments))
 
-    def age(self, rows: Array) -> Array:
-        """Decay these whole rows in place, and return for each whether to evict it."""
-        unseen, show, click = rows[:, UNSEEN - STATE_WIDTH], rows[:, SHOW], rows[:, CLICK]
-        unseen += 1
-        rows[:, :COUNTS] *= self.show_decay
-        score = self.miss_score * (show - click) + click
-        return (score < self.delete_threshold) | (unseen > self.most_unseen)
+    def scores(self, counts: Array) -> Array:
+        return self.miss_score * (counts[:, SHOW] - counts[:, CLICK]) + counts[:, CLICK]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +56,6 @@ class CtrOptions(Options):
     table: str = option("plain", "ctr rows count shows and clicks.", choices=("plain", "ctr"))
     cvm: str = option("on", "Whether the model sees a CTR table's counts.", choices=("on", "off"))
     embedx_threshold: float = option(10.0, "The score that earns a CTR row its vector.", least=0)
-    show_decay: float = option(0.98, "A shrink's factor on CTR counts.", least=0, most=1)
     delete_threshold: float = option(0.8, "A shrink evicts CTR rows that score less.", least=0)
 
     def ctr_rule(self, lr: float = Ctr.lr) -> Ctr | None:
@@ -73,6 +66,5 @@ class CtrOptions(Options):
             cvm=self.cvm == "on",
             lr=lr,
             embedx_threshold=self.embedx_threshold,
-            show_decay=self.show_decay,
             delete_threshold=self.delete_threshold,
         )

@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 from psbench.importing import Lazy
 from psbench.tables.backend import Backend
 from psbench.tables.sparse import FIRST_CAPACITY, MAX_LOAD, SparseTable, capacity_for
-from psbench.tables.spec import Contents, TableSpec
+from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
 
 atomics = Lazy("psbench_kernels.cpu.atomics")
@@ -49,7 +49,7 @@ class SharedSparseTable(SparseTable):
         super().__init__(spec, backend)
         self._memory = memory
         self._counters, self._size = memory.counters(3), memory.zeros((1,), np.int64)
-        self._rows = memory.reserve_rows(spec.row_width, spec.dtype)
+        self._rows = memory.reserve_rows(spec.stored_width, spec.dtype)
         self._indexes = memory.reserve_rows(2, np.uint64)
         self._touched_rows = self._leased_rows = 0
         self._lease = ExitStack()
@@ -73,22 +73,20 @@ class SharedSparseTable(SparseTable):
         self._leased_rows -= len(keys)
         super().find_or_insert(keys, numbers, count)
 
-    def export(self, most: int, only: Array | None = None) -> Iterator[tuple[Array, Array]]:
+    def export(
+        self, most: int, only: Array | None = None, usage: bool = False
+    ) -> Iterator[tuple[Array, Array]]:
         with self._admitted(0):
-            yield from super().export(most, only)
+            yield from super().export(most, only, usage)
 
     def reserve(self, rows: int) -> None:
         with self._admitted(rows):
             pass
 
-    def contents(self) -> Contents:
+    def keys(self) -> Array:
+        """A shrink begins with it, while the other processes keep away from the table."""
         with self._admitted(0):
-            return super().contents()
-
-    def shrink(self) -> int:
-        """One process calls it, while the others keep away from the table."""
-        with self._admitted(0):
-            return super().shrink()
+            return super().keys()
 
     def _make_room(self, more: int, ahead: int = 0) -> None:
         """Admission has made it."""

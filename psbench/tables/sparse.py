@@ -1,17 +1,19 @@
 """A table with a row for each 64-bit key that it has seen."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 from psbench.tables.backend import STEP_BYTES, Backend, refusal, require_room, table_zeros
+from psbench.tables.bounds import AGE, ONE_USE, USAGE_WIDTH, USES, worth_of
 from psbench.tables.optimizers import Held, Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
-from psbench_kernels.buffers import Padded
-from psbench_kernels.ctr_row import SEED_WIDTH, UNSEEN
-from psbench_kernels.hashing import DRAW_RANGE, FIRST_ROW
+from psbench_kernels.buffers import Padded, unpacked
+from psbench_kernels.ctr_row import COUNTS, SEED_WIDTH, UNSEEN
+from psbench_kernels.hashing import DRAW_RANGE, FIRST_ROW, mix
 
 FIRST_CAPACITY = 16  # so small that any warm-up grows the index, and compiles that too
 MAX_LOAD = 0.75
@@ -26,19 +28,22 @@ def capacity_for(rows: int) -> int:
 
 
 class SparseTable:
-    """An open-addressing index from key to row number, over rows that only `shrink` renumbers.
+    """An open-addressing index from key to row number, over rows that only `evict` renumbers.
 
-    A row holds its weights and their optimizer state side by side.
+    A row holds its weights and their optimizer state side by side. If a plain row can be evicted,
+    its usage follows.
     """
 
     def __init__(self, spec: TableSpec, backend: Backend) -> None:
         self.spec, self._backend = spec, backend
-        self.updates = 0
+        self.updates = self._most_rows = 0
+        self.dropped = Counter[str]()
+        self._uses = backend.xp.zeros((0, USAGE_WIDTH), spec.dtype)
         # A new row's random columns: its weights, or in a CTR row the seed of its later embedding.
         drawn, scale = (SEED_WIDTH, DRAW_RANGE) if spec.ctr else (spec.width, spec.init_scale)
         self._making = (drawn, spec.row_seed, float(scale))
         self._index = backend.xp.zeros((FIRST_CAPACITY, 2), np.uint64)
-        self._rows = backend.xp.zeros((1, spec.row_width), spec.dtype)
+        self._rows = backend.xp.zeros((1, spec.stored_width), spec.dtype)
         self._size = backend.xp.zeros(1, np.int64)
         self._size_at_most = 0  # spares a GPU from reporting the size at every step
         self._affordable_rows = 0  # as of the last look at the free memory
@@ -66,8 +71,8 @@ class SparseTable:
         self._backend.kernels.gather(self._rows, numbers, out)
 
     def write(self, numbers: Array, rows: Array) -> None:
-        """Replace whole rows: weights and state."""
-        self._rows[numbers] = rows
+        """Replace whole rows: weights and state, and any usage that both sides have."""
+        self._rows[numbers, : rows.shape[1]] = rows[:, : self._rows.shape[1]]
         self._mark(numbers)
 
     def update(
@@ -87,27 +92,63 @@ class SparseTable:
         self.updates += not continues
         if self.spec.optimizer.counts_own_steps:
             step = step._replace(number=self.updates)
-        rule = self.spec.ctr or self.spec.optimizer
-        rule.apply(self._backend, self._rows, numbers, grads, scale, step)
+        rule, rows = self.spec.ctr or self.spec.optimizer, self._rows
+        if self.spec.stored_width > self.columns:
+            uses = self._one_use_each(len(unpacked(numbers)[0]))
+            self._backend.kernels.sgd(rows[:, -USAGE_WIDTH:], numbers, uses, 1.0, -1.0)
+            rows = rows[:, :-USAGE_WIDTH]
+        rule.apply(self._backend, rows, numbers, grads, scale, step)
         self._mark(numbers)
 
-    def shrink(self) -> int:
-        """Decay a CTR table's counts and evict its weak rows; returns how many.
-
-        Row numbers from before the call are void. A plain table stays as it is.
-        """
-        if not self.spec.ctr:
-            return 0
+    def age(self) -> Array:
+        """Begin a shrink: decay the counts. Returns each row's worth, which is 0 if it expires."""
+        spec, to_host, rows = self.spec, self._backend.to_host, self._rows[: len(self)]
         self._changed = None
-        evicted = self._backend.to_host(self.spec.ctr.age(self._rows[: len(self)]))
-        if evicted.any():
-            self._remove(evicted)
-        return int(evicted.sum())
+        if not (spec.ctr or spec.bounds.evicts):
+            return np.ones(len(rows), np.uint64)
+        counts = rows[:, :COUNTS] if spec.ctr else rows[:, USES]
+        ages = rows[:, spec.width + UNSEEN if spec.ctr else AGE]
+        counts *= spec.bounds.decay
+        self._backend.xp.maximum(ages + 1, 1, out=ages)
+        scores, most_age, least_score = to_host(counts), spec.bounds.expire_after, -np.inf
+        if spec.ctr:
+            scores, least_score = spec.ctr.scores(scores), spec.ctr.delete_threshold
+            most_age = most_age or spec.ctr.expire_after
+        worth = worth_of(scores, mix(self.keys() ^ spec.row_seed))
+        worth[(scores < least_score) | (to_host(ages) > (most_age or np.inf))] = 0
+        return worth
+
+    def evict(self, worth: Array, cutoff: np.uint64) -> None:
+        """End a shrink: keep the rows that are worth more. Earlier row numbers are void.
+
+        The last rows that stay move into the gaps, so that all free rows lie at the end.
+        """
+        stays, to_device = worth > cutoff, self._backend.to_device
+        kept, unexpired = int(np.count_nonzero(stays)), int(np.count_nonzero(worth))
+        self._most_rows = max(self._most_rows, len(worth))
+        self.dropped.update(expired=len(worth) - unexpired, evicted=unexpired - kept)
+        if kept == len(worth):
+            return
+        keys = self.keys()
+        gaps, movers = np.flatnonzero(~stays[:kept]), kept + np.flatnonzero(stays[kept:])
+        self._rows[to_device(gaps)], keys[gaps] = self._rows[to_device(movers)], keys[movers]
+        self._rows[kept : len(worth)] = 0
+        self._size[:] = self._size_at_most = kept
+        # Linear probing cannot leave holes, so the keys that stay are entered afresh.
+        entries = np.column_stack((keys[:kept], np.arange(kept, dtype=np.uint64) + FIRST_ROW))
+        self._index.fill(0)
+        self._backend.kernels.reindex(to_device(entries), self._index)
+
+    def census(self) -> Counter[str]:
+        """The fields of the record's `Census`."""
+        most_rows = max(self._most_rows, len(self))
+        held = Counter(rows=len(self), most_rows=most_rows, size_bytes=self._bytes(most_rows))
+        return held + self.dropped
 
     @property
     def columns(self) -> int:
-        """How many values a whole row has."""
-        return self._rows.shape[1]
+        """How many values a whole row has, without its usage."""
+        return self.spec.row_width
 
     def track_changes(self, since: str) -> None:
         """From now on, note which rows this process changes. `since` names this moment."""
@@ -120,12 +161,15 @@ class SparseTable:
         marks = self._backend.to_host(self._changed)[:-1].view(bool)
         return np.concatenate((np.flatnonzero(marks), np.arange(len(marks), len(self))))
 
-    def export(self, most: int, only: Array | None = None) -> Iterator[tuple[Array, Array]]:
+    def export(
+        self, most: int, only: Array | None = None, usage: bool = False
+    ) -> Iterator[tuple[Array, Array]]:
         """Copies of all keys and whole rows, or `only` those, at most so many at a time."""
-        backend = self._backend
+        backend, columns = self._backend, self.spec.stored_width if usage else self.columns
         for entries in self._entries(most, only):
-            rows = backend.xp.empty((len(entries), self.columns), self.spec.dtype)
-            self.read(backend.to_device((entries[:, 1] - FIRST_ROW).view(np.int64)), rows)
+            rows = backend.xp.empty((len(entries), columns), self.spec.dtype)
+            numbers = backend.to_device((entries[:, 1] - FIRST_ROW).view(np.int64))
+            backend.kernels.gather(self._rows, numbers, rows)
             yield entries[:, 0].copy(), backend.to_host(rows)
 
     def _entries(self, most: int, only: Array | None) -> Iterator[Array]:
@@ -168,41 +212,30 @@ class SparseTable:
         self._size_at_most = 0
 
     def keys(self) -> Array:
-        """All keys, on the host."""
+        """Each row's key, on the host."""
         index = self._backend.to_host(self._index)
-        return index[index[:, 1] >= FIRST_ROW, 0]
+        by_state = np.empty(len(self) + int(FIRST_ROW), np.uint64)
+        by_state[index[:, 1].view(np.int64)] = index[:, 0]
+        return by_state[int(FIRST_ROW) :]
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(self._backend.to_host(self._rows[: len(self)].sum())))
 
     def contents(self) -> Contents:
-        index = self._backend.to_host(self._index)
-        entries = index[index[:, 1] >= FIRST_ROW]
-        keys, states = entries[np.argsort(entries[:, 0])].T
-        rows = self._backend.to_host(self._rows[: len(self)])[states - FIRST_ROW]
-        return Contents(keys, rows[:, : self.spec.width], rows[:, self.spec.width :])
+        order = np.argsort(keys := self.keys())
+        rows = self._backend.to_host(self._rows[: len(keys)])[order]
+        return Contents(keys[order], rows[:, : self.spec.width], rows[:, self.spec.width :])
+
+    def _one_use_each(self, rows: int) -> Array:
+        if len(self._uses) < rows:
+            with self._backend.outside_graph():
+                uses = np.full((2 * rows, USAGE_WIDTH), ONE_USE, self.spec.dtype)
+                self._uses = self._backend.to_device(uses)
+        return self._uses[:rows]
 
     def _mark(self, numbers: Array | Padded) -> None:
         if self._changed is not None:
             self._backend.mark(self._changed, numbers)
-
-    def _remove(self, evicted: Array) -> None:
-        """The last rows that stay move into the gaps, so that all free rows lie at the end."""
-        to_device, kept = self._backend.to_device, len(evicted) - int(evicted.sum())
-        gaps, movers = np.flatnonzero(evicted[:kept]), kept + np.flatnonzero(~evicted[kept:])
-        self._rows[to_device(gaps)] = self._rows[to_device(movers)]
-        self._rows[kept : len(evicted)] = 0
-        self._size[:] = self._size_at_most = kept
-
-        # Linear probing cannot leave holes, so the entries that stay are entered afresh.
-        index = self._backend.to_host(self._index)
-        entries = index[index[:, 1] >= FIRST_ROW]
-        entries = entries[~evicted[entries[:, 1] - FIRST_ROW]]
-        moved = entries[:, 1] - FIRST_ROW >= kept
-        places = np.searchsorted(movers, (entries[moved, 1] - FIRST_ROW).astype(np.int64))
-        entries[moved, 1] = gaps[places].astype(np.uint64) + FIRST_ROW
-        self._index.fill(0)
-        self._backend.kernels.reindex(to_device(entries), self._index)
 
     def _make_room(self, more: int, ahead: int = 0) -> None:
         self._size_at_most += more

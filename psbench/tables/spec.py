@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from psbench.tables.bounds import USAGE_WIDTH, Bounds
 from psbench.tables.ctr import Ctr
 from psbench.tables.optimizers import FrameworkOptimizer, Optimizer
 from psbench_kernels import Array, ctr_row
@@ -32,6 +33,7 @@ class TableSpec:
     # Makes a sparse table's columns (show, click, w, x...), and replaces the optimizer and the
     # initial scale.
     ctr: Ctr | None = None
+    bounds: Bounds = Bounds()  # noqa: RUF009 (it is frozen)
     # For dense tables of whole tensors: the one server that holds them, a framework's optimizer in
     # place of ours, and how many leading values are no weights but flag the tensors that were used.
     server: int | None = None
@@ -51,6 +53,15 @@ class TableSpec:
         if self.ctr:
             return self.width + ctr_row.STATE_WIDTH
         return self.optimizer.row_width(self.width)
+
+    @property
+    def stored_width(self) -> int:
+        """With the columns that say how much a plain row is used."""
+        return self.row_width + USAGE_WIDTH * (self.bounds.evicts and not self.ctr)
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.sparse and bool(self.ctr or self.bounds.any)
 
     @property
     def row_seed(self) -> np.uint64:

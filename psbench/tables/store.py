@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from psbench.tables.admission import sparse_table
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import Deduplicator, Merger, joined
@@ -104,7 +105,7 @@ class Store:
     @classmethod
     def private(cls, specs: Iterable[TableSpec], backend: Backend) -> "Store":
         """Whole tables in this process's own memory."""
-        return cls([(SparseTable if s.sparse else DenseTable)(s, backend) for s in specs], backend)
+        return cls([(sparse_table if s.sparse else DenseTable)(s, backend) for s in specs], backend)
 
     def set_dense(self, weights: Mapping[str, Array]) -> None:
         for name, table in self.dense.items():
@@ -189,13 +190,3 @@ class Holding:
     shards: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     # Whether the node's ranks all see this one store, so that only one of them may change it.
     shared: bool = False
-
-    def shrink(self, first_on_node: bool) -> int:
-        """Decay and evict CTR rows; returns how many this rank evicted.
-
-        Every holder calls it between runs of a session. Where the store is shared, the ranks must
-        then meet before any of them reads it again.
-        """
-        if self.shared and not first_on_node:
-            return 0
-        return sum(table.shrink() for table in self.store.sparse.values())

@@ -21,9 +21,6 @@ class TrainingOptions(Options):
     save_every: str | None = option(
         None, "Samples between checkpoints, or a time such as 10m. Default: save only at the end."
     )
-    shrink_every: int | None = option(
-        None, "Samples between decaying and evicting CTR rows. Default: never.", least=1, most=2**53
-    )
     lr_schedule: str = option("constant", "How the rate decays.", choices=tuple(DECAYS))
     warmup_samples: int = option(0, "Samples over which the rate first rises from 0.", least=0)
 

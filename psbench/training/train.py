@@ -25,9 +25,9 @@ from psbench.data.source import Progress, require_outside
 from psbench.errors import DivergedError, InputError
 from psbench.metric import Metric
 from psbench.models.base import Model
-from psbench.runtime import loop
+from psbench.runtime import loop, shrinking
 from psbench.runtime.checkpointer import Checkpointer, Pause, Position, claim, interval
-from psbench.runtime.footprint import keys_met
+from psbench.runtime.footprint import keys_held
 from psbench.runtime.loop import gathered_logits
 from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import Plan, make_plan
@@ -105,7 +105,7 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             data_crc32=plan.dataset.crc32,
         )
         placement = place_strategy(plan, settings.strategy or "")
-        _require_memory(plan, placement)
+        resuming.require_memory(plan, placement, keys_held(plan))
         run = _Run(
             plan=plan,
             placement=placement,
@@ -166,7 +166,7 @@ class _Run:
         intervals = {
             "report": math.ceil(total / _REPORTS),
             "save": interval("--save-every", settings.save_every)[0],
-            "shrink": settings.shrink_every,
+            "shrink": settings.shrink_interval,
         }
         position, time_left = self.start.samples, TimeLeft(total)
         report_after_s = chain(_REPORT_AFTER_S, repeat(_REPORT_AFTER_S[-1]))
@@ -176,12 +176,17 @@ class _Run:
             reached = session.run(partial(self._advance, position, stop, pause))
             position = self.reached = self.members.broadcast(reached or 0)
             due = due if position == stop else set()
+            if position == total and settings.bounds.any:  # or short days would never shrink
+                due.add("shrink")
             if "shrink" in due:
-                self._shrink(session)
+                session.shrink()
             score = self._score(session, test if position == total else probe, position)
             decision = checkpointer.decide(Position(position), position == total, "save" in due)
             line = f"{position:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
             line += ", shrunk" * ("shrink" in due)
+            if decision.finished:
+                for name, census in shrinking.census(session.job, session.holding).items():
+                    self.progress(f"table {name}: {census}", 1)
             if decision.finished or decision.preempted:
                 self.progress(f"{line}, saved", position / total)
                 return score if decision.finished else Stopped(position)
@@ -226,11 +231,6 @@ class _Run:
         is_last = at.samples == self.schedule.samples
         return state.save(self.folder, at, states, self.token, compact=is_last)
 
-    def _shrink(self, session: Session) -> None:
-        if session.holding:
-            session.holding.shrink(session.first_on_node)
-        self.members.barrier()  # others may share the table
-
     def _score(self, session: Session, rows: Batch, samples: int) -> Score:
         logits = session.run(lambda strategy: gathered_logits(strategy, self.model, rows))
         outputs = np.empty(0) if logits is None else logits  # only the first worker has any
@@ -260,8 +260,6 @@ def _with_known_names(settings: TrainSettings) -> TrainSettings:
     from_a_file = (settings.data or settings.workload) and not settings.generated
     if from_a_file and not (settings.samples or settings.epochs):
         settings = replace(settings, epochs=1)
-    if settings.shrink_every and settings.table != "ctr":
-        raise InputError("--shrink-every evicts CTR rows: add --table ctr, or drop it.")
     return settings
 
 
@@ -272,13 +270,6 @@ def _require_only(folder: Path, resumed: Manifest | None) -> None:
             f"{folder} already holds a checkpoint. Add --resume to go on from it, or give "
             "another --checkpoint."
         )
-
-
-def _require_memory(plan: Plan[TrainSettings], placement: Placement) -> None:
-    """Collective. Of a table that shrinks, only the keys between two shrinks are sure to stay."""
-    samples = plan.settings.samples or 0
-    keys = keys_met(plan, min(samples, plan.settings.shrink_every or samples))
-    resuming.require_memory(plan, placement, keys)
 
 
 def _schedule(settings: TrainingOptions, samples: int, done: int) -> Schedule:

@@ -223,7 +223,7 @@ def test_tables_that_cannot_fit_are_skipped_before_they_are_filled(cluster, fold
 def test_memory_is_estimated_from_the_distinct_keys(cluster, backend, ids):
     rows = random_rows(30_000, ids=ids)
     plan = small_plan(cluster, backend, rows, samples=20_000, model="logistic")
-    keys = footprint.keys_met(plan)
+    keys = footprint.keys_held(plan)
     assert keys == {"rows": pytest.approx(len(np.unique(rows.slice(0, 20_000).keys)), rel=0.05)}
 
 

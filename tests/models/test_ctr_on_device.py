@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from backends.cuda_twins import device_backend
-from helpers import random_rows
+from helpers import random_rows, shrunk
 from psbench.models import MODELS
 from psbench.models.base import Design
 from psbench.tables.backend import reference_backend
@@ -28,7 +28,7 @@ def trained(name, backend):
     for step in (1, 2, 3):
         _, grads = model.gradients(store.pull(model.keys(batch), create=True), batch)
         store.update(grads, Step(step, len(batch)))
-        evicted.append(store.sparse["rows"].shrink())
+        evicted.append(shrunk(store.sparse["rows"]))
     return evicted, store.contents()
 
 

@@ -61,9 +61,7 @@ def test_a_shrink_decays_each_row_once_and_training_goes_on(cluster, backend, na
     with Session(STRATEGIES[name], job) as session:
         session.run(work)
         before = rows_of(session)
-        if session.holding:
-            session.holding.shrink(first_on_node=cluster.rank in [n[0] for n in cluster.nodes])
-        cluster.everyone.barrier()
+        session.shrink()
         shrunk = rows_of(session)
         session.run(work)
         after = rows_of(session)

@@ -59,6 +59,13 @@ def test_every_strategy_passes_its_check_and_trains(cluster, backend, devices, n
         assert loss == pytest.approx(measured(on_cpu, name).curve[-1].loss, rel=1e-3)
 
 
+@pytest.mark.parametrize("name", ["single", "heter", "ps-sync"])
+def test_bounded_tables_pass_their_check(cluster, devices, name):
+    if devices.direct:
+        pytest.skip("they send nothing of their own")
+    assert_passes(tiny_plan(cluster, devices, admit_after=2, capacity=9), name)
+
+
 @pytest.mark.parametrize(
     "settings",
     [

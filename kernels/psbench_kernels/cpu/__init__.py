@@ -2,6 +2,7 @@
 
 from psbench_kernels.cpu import deepfm as deepfm
 from psbench_kernels.cpu import threads as threads
+from psbench_kernels.cpu import waiting as waiting
 from psbench_kernels.cpu.bags import interact, interact_backward, merge, pool
 from psbench_kernels.cpu.cache import cache_commit, cache_enter, cache_fill, cache_find, cache_leave
 from psbench_kernels.cpu.compression import (

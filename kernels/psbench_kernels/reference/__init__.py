@@ -1,6 +1,7 @@
 """The definition of each kernel, in plain NumPy. Tests and checks judge the others by these."""
 
 from psbench_kernels.reference import deepfm as deepfm
+from psbench_kernels.reference import waiting as waiting
 from psbench_kernels.reference.bags import interact, interact_backward, merge, pool
 from psbench_kernels.reference.cache import (
     cache_commit,

@@ -13,6 +13,9 @@ strategy would fail. The third runs in float32, on the very code that is timed.
 Under an asynchronous strategy only the first worker trains, with a flush after each step. Its
 weights under the chosen optimizer are compared after three steps, and after one in float32.
 
+Bounded tables have a trial of their own, with bounds so tight that three steps admit some keys, and
+a shrink then evicts some of those.
+
 A user's model may work in float32 only, draw random numbers, and relate the rows of a batch to each
 other. So each worker's batch is replayed by itself with the same random numbers: for three steps
 under SGD, and for one under the chosen optimizer. A GPU draws other numbers than the host, so the
@@ -36,9 +39,10 @@ from psbench.bench.checks.tables import (
 from psbench.cluster.meter import Meter
 from psbench.data.batch import Batch
 from psbench.runtime.loop import train
-from psbench.runtime.placement import Placement, run_job, threads_of
+from psbench.runtime.placement import Placement, Session, threads_of
 from psbench.strategies.base import Job, Pull, Strategy
 from psbench.tables.backend import Backend, reference_backend
+from psbench.tables.bounds import Bounds
 from psbench.tables.keys import slices
 from psbench.tables.spec import Contents, Params, Push, Rows
 from psbench.tables.store import Store
@@ -46,6 +50,7 @@ from psbench_kernels import Array, ctr_row
 
 TOLERANCE = 1e-3  # of the norm of the serial run's change
 _LARGEST_BATCH = 128
+_BOUNDED, _CAPACITY = "weights of bounded tables", 24
 _CANCELLED = 1e-4  # a sum below this share of its terms' sizes is mostly rounding
 # A click or a second show passes it, so that three steps both create embeddings and update them.
 _EMBEDX_THRESHOLD = 0.15
@@ -61,6 +66,7 @@ Tables = dict[str, Contents]
 def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
     # The user's rates may be 0 or may diverge; neither says anything about the strategy.
     chosen = plan.but(lr=None, sparse_lr=None, l1=0.0, embedx_threshold=_EMBEDX_THRESHOLD)
+    asked = placement.bounds
     placement, in_step = for_checking(placement, interval=2), placement.kind.synchronous
     pipelined = bool(placement.options.get("pull_ahead"))  # which makes even a lone worker stale
     if pipelined:
@@ -80,8 +86,12 @@ def check_equals_serial(plan: RunPlan, placement: Placement) -> str:
             ("optimizer state", "state", chosen, "float64", steps),
         ]
     trials.append(("weights after one step", "weights", chosen, "float32", steps[:1]))
+    if asked.any:
+        trials.append((_BOUNDED, "weights", *trials[0][2:]))
+    tight = replace(asked, admit_after=min(asked.admit_after, 2), capacity=_CAPACITY)
     worst, mismatches = 0.0, []
     for what, part, own, dtype, batches in trials:
+        placement = replace(placement, bounds=tight) if what == _BOUNDED else placement
         with plan.task._exactly():
             job, actual = _distributed(own, placement, dtype, batches)
             judge = _serial(own, placement, dtype, batches) if placement.is_first_worker else None
@@ -114,9 +124,9 @@ class _Judge(Strategy):
     def __init__(self, job: Job, backend: Backend) -> None:
         """`backend` is the model's. The tables are on the reference."""
         super().__init__(replace(job, backend=backend, meter=Meter(), overlap=False))
-        self._untrained, self._store = (
-            Store.private(job.tables, reference_backend()) for _ in range(2)
-        )
+        unbounded = [replace(table, bounds=Bounds()) for table in job.tables]
+        self._untrained = Store.private(unbounded, reference_backend())
+        self._store = Store.private(job.tables, reference_backend())
         self._untrained.set_dense(job.initial)
         self._store.set_dense(job.initial)
         self._keys: dict[tuple[str, int], Array] = {}
@@ -168,7 +178,14 @@ class _Judge(Strategy):
             actual[name].weights[places] = serial[name].weights[places]
 
     def before_and_after(self) -> tuple[Tables, Tables]:
-        return self._untrained.contents(), self._store.contents()
+        before = self._untrained.contents()
+        for name, table in self._store.sparse.items():
+            if table.spec.bounds.any:
+                worth = table.age()
+                table.evict(worth, np.sort(worth)[:-_CAPACITY].max(initial=0))
+                kept = np.isin(before[name].keys, table.keys())
+                before[name] = Contents(*(part[kept] for part in before[name]))
+        return before, self._store.contents()
 
 
 def _rows(plan: RunPlan, batches: Sequence[slice], backend: Backend) -> list[Batch]:
@@ -206,7 +223,11 @@ def _distributed(
                 train(strategy, model, _rows(plan, [] if rank else step, job.backend))
         return strategy.withheld()
 
-    withheld, held = run_job(placement.kind, job, work, keep=True)
+    with Session(placement.kind, job) as session:
+        withheld = session.run(work)
+        if placement.bounds.any:
+            session.shrink()
+        held = session.holding.store.contents() if session.holding else {}
     tables = assemble(job, held)
     if placement.is_first_worker and withheld:
         add_withheld(tables, withheld)

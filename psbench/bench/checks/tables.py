@@ -9,6 +9,7 @@ import numpy as np
 from psbench.runtime.placement import Placement
 from psbench.strategies import declared
 from psbench.strategies.base import Interval, Job, TableNames
+from psbench.tables.bounds import Bounds
 from psbench.tables.spec import Contents
 
 _SMALLER = 16
@@ -66,7 +67,7 @@ def for_checking(placement: Placement, interval: int) -> Placement:
         if isinstance(option, Interval | TableNames):
             options[name] = interval if isinstance(option, Interval) else None
     team = replace(placement.team, link_bytes_per_s=placement.team.link_bytes_per_s / _SMALLER)
-    return replace(placement, options=options, team=team)
+    return replace(placement, options=options, team=team, bounds=Bounds())
 
 
 def add_withheld(tables: dict[str, Contents], withheld: Mapping[str, Contents]) -> None:
