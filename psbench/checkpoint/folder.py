@@ -79,6 +79,10 @@ class Training:
     settings: dict[str, Any] = field(default_factory=dict)
     encoding: Encoding | None = None  # None for generated data
     data_crc32: int | None = None
+    total: int | None = None  # the samples that `train` was to reach
+    # Counts of rows, and what those scored: before they were trained on or, for the best weights of
+    # a training, held out.
+    scores: list[tuple[int, dict[str, float]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +97,10 @@ class Manifest:
     @property
     def pieces(self) -> list[Piece]:
         return [p for t in self.tables.values() for p in t.pieces + t.waiting] + self.state
+
+    @property
+    def sparse_rows(self) -> dict[str, int]:
+        return {name: table.rows for name, table in self.tables.items() if table.shape.sparse}
 
     def write(self, folder: Path) -> None:
         body = {"format": FORMAT, "version": VERSION} | asdict(self)
@@ -122,8 +130,8 @@ class Manifest:
             return msgspec.convert(body, cls)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
-                f"there is no checkpoint in {folder}: it has no {NAME}. Give --checkpoint the "
-                "folder that train wrote, on a file system that every rank sees."
+                f"there is no checkpoint in {folder}: it has no {NAME}. Give the folder that "
+                "train wrote, on a file system that every rank sees."
             ) from None
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error

@@ -117,7 +117,9 @@ def _failed(record: Record) -> bool:
 def train(given: dict[str, Any]) -> None:
     """Train one model under one strategy, and save it as a checkpoint."""
     with on_all_ranks(given.get("timeout", TrainSettings.timeout)) as (cluster, progress):
-        from psbench.training.train import Score, Stopped, train
+        from psbench.training.resuming import BEST
+        from psbench.training.scoring import Score
+        from psbench.training.train import Stopped, train
 
         score = train(cluster, given, progress)
         if any(cluster.everyone.allgather(isinstance(score, Stopped))):
@@ -126,12 +128,10 @@ def train(given: dict[str, Any]) -> None:
             cluster.everyone.barrier()
             raise Preempted
         if isinstance(score, Score) and cluster.rank == cluster.speaker:
-            why = " (one class)" if score.score is None and not score.metric.own else ""
-            print(
-                f"{score.metric.at(score.score)}{why}, {score.loss_name} {score.loss:.4f}, on "
-                f"{score.rows:,} held-out rows after {score.samples:,} samples.\n"
-                f"Checkpoint: {given['checkpoint']}"
-            )
+            print(f"{score}.\nCheckpoint: {given['checkpoint']}")
+            if score.best:
+                print(f"It has the last weights. Earlier ones did better: {score.best}.")
+                print(f"Best checkpoint: {Path(given['checkpoint'], BEST)}")
 
 
 @with_flags(flags_of(InferSettings, but=("ranks_per_trainer", "threads")))

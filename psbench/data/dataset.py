@@ -60,7 +60,7 @@ class Dataset:
         return self.encoding.objective if self.encoding else BINARY
 
     def new_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.train, self.encoding.tables if self.encoding else ())
+        return Vocabulary(self.train, self.encoding)
 
     def setting_aside(self, rows: int) -> "Dataset":
         """With the last training rows as its validation rows."""

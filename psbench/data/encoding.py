@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from psbench.data.fields import label_class
 from psbench.data.objectives import BINARY, Binary, Classes, Number, Objective
 from psbench_kernels import Array
 
@@ -41,6 +42,7 @@ class Encoding:
     low: list[float] = field(default_factory=list)  # the bounds of each scaled feature
     high: list[float] = field(default_factory=list)
     flagged: list[int] = field(default_factory=list)  # raw features whose absence is a feature
+    stratified: bool = False  # whether the held-out rows were taken from each class
     truths: list[str] = field(default_factory=list)  # by slot: true or false, as it spells them
 
     @property
@@ -53,6 +55,12 @@ class Encoding:
     def positive(self) -> str | None:
         """The class whose probability a model of a binary label gives."""
         return (self.spellings or self.classes)[1] if self.label_kind == Binary.kind else None
+
+    @property
+    def needs_version_3(self) -> bool:
+        """Whether an earlier version would have given other features, classes or training rows."""
+        respelled = self.classes != [*map(label_class, self.classes)]
+        return bool(self.flagged or "time" in self.roles or respelled or self.stratified)
 
     def positions(self, *roles: str) -> list[int]:
         return [at for at, own in enumerate(self.roles) if own in roles]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from psbench.config import flag
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
 from psbench.data.conversion import converted, read_as_trained
@@ -20,6 +21,7 @@ from psbench.data.objectives import Number
 from psbench.data.order import is_sorted, stratified
 from psbench.data.reader import ahead
 from psbench.data.source import (
+    FITTING,
     DataOptions,
     FileOptions,
     Progress,
@@ -49,6 +51,11 @@ def prepared(
         own = TestOptions(format=settings.format, max_rows=settings.eval_rows)
         own = replace(own, weight=settings.weight, group=settings.group)
         sources.append(Source.at(settings.test_data, own, progress))
+    if trained and (given := [name for name in FITTING if getattr(settings, name) is not None]):
+        raise InputError(
+            f"{flag(given[0])} cannot change how a trained model reads its columns. Drop it, or "
+            "train afresh."
+        )
     if settings.cache_dir:
         for source in sources:
             require_outside(source.name, "--cache-dir", settings.cache_dir)
@@ -74,6 +81,7 @@ def _write_split(
             count = first_test_row = stratified(train, encoding, _TRAINING_SHARE, folder / "moved")
             stack.callback(shutil.rmtree, folder / "moved")
             train = test = StoredRows(folder / "moved")
+            encoding = replace(encoding, stratified=True)
         test_end = min(test.count, first_test_row + (settings.eval_rows or test.count))
 
         if trained:

@@ -60,6 +60,12 @@ class FileOptions(Options):
         return self.key_version or KEY_VERSION
 
 
+# The options that shape an encoding. The others hold for one source.
+FITTING = [
+    name for name in FileOptions.declared() if name not in ("format", "weight", "group", "max_rows")
+]
+
+
 class TestOptions(FileOptions):
     """Of --test-data. It need not have weights, since it is often the rows before sampling."""
 

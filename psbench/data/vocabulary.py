@@ -1,11 +1,14 @@
 """Keys as small whole numbers, for models whose tables have a fixed size."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from psbench.data.batch import Batch
+from psbench.data.encoding import Encoding
+from psbench.errors import InputError
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
 from psbench_kernels.hashing import mix
@@ -21,17 +24,48 @@ class _Known(NamedTuple):
 
 
 class Vocabulary:
-    """A slot's keys in the training rows have the ids from 1. Any other key, and none, is 0.
+    """A model's encoding, and its ids. Both are stored with the model.
 
-    Slots that share a table have their ids in common.
+    A slot's keys in the training rows have the ids from 1. Any other key, and none, is 0. Slots
+    that share a table have their ids in common. Later rows add ids, and change none.
 
-    It is counted when first asked for, since most models never need it.
+    The ids are counted when first asked for, since most models never need them.
     """
 
-    def __init__(self, rows: Batch, tables: Sequence[int] = ()) -> None:
-        self._rows, self._tables = rows, np.array(tables or range(rows.slots), np.int64)
+    def __init__(self, rows: Batch | None, encoding: Encoding | None = None) -> None:
+        self._rows, self.encoding = rows, encoding
+        slots = rows.slots if rows is not None else len(encoding.slot_names) if encoding else 0
+        self._tables = np.array((encoding and encoding.tables) or range(slots), np.int64)
         self._known: _Known | None = None
         self._on_gpu: list[Array] = []  # what `ids` reads
+
+    @classmethod
+    def stored(cls, state: Mapping[str, Any]) -> "Vocabulary":
+        """From `state_dict`."""
+        own = cls(None, state["encoding"] and Encoding(**state["encoding"]))
+        own._known = _Known(**state["ids"]) if state["ids"] else None
+        return own
+
+    def state_dict(self) -> dict[str, Any]:
+        ids = self._known._asdict() if self._known else {}
+        return {"encoding": self.encoding and asdict(self.encoding), "ids": ids}
+
+    def over(self, rows: Batch, encoding: Encoding | None, grow: bool) -> "Vocabulary":
+        """For other rows. If it is to `grow`, their new keys get the next ids."""
+        own = Vocabulary(rows, encoding)
+        own._known = own._count(self._known) if self._known and grow else self._known
+        return own
+
+    def difference(self, other: "Vocabulary") -> str | None:
+        """What keeps one model from reading the rows of both. Either may have more ids."""
+        if self.encoding and other.encoding and (what := self.encoding.difference(other.encoding)):
+            return what
+        if not (self._known and other._known) or self._known is other._known:
+            return None
+        fewer, more = sorted((self._known, other._known), key=lambda own: len(own.keys))
+        found = np.searchsorted(more.keys, fewer.keys).clip(max=len(more.keys) - 1)
+        same = (more.keys[found] == fewer.keys) & (more.ids[found] == fewer.ids)
+        return None if same.all() else "the ids"
 
     @property
     def in_use(self) -> bool:
@@ -65,12 +99,6 @@ class Vocabulary:
         known, keys = self._counted().keys, _with_slots(batch.keys, tables)
         return np.searchsorted(known, keys, "right") > np.searchsorted(known, keys)
 
-    def state_dict(self) -> dict[str, Array]:
-        return self._known._asdict() if self._known else {}
-
-    def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        self._known, self._on_gpu = _Known(**state) if state else None, []
-
     def _on(self, backend: Backend) -> list[Array]:
         arrays = [self._counted().keys, self._counted().ids, self._tables]
         if backend.on_host:
@@ -79,25 +107,33 @@ class Vocabulary:
         return self._on_gpu
 
     def _counted(self) -> _Known:
-        if self._known is None:
-            parts, bag_size = [(np.empty(0, np.uint64), np.empty(0, np.int64))], 1
-            for chunk in self._chunks():
-                bags, places = _positions(chunk)
-                slots = self._tables[bags % chunk.slots]
-                bag_size = max(bag_size, places.max(initial=0) + 1)
-                parts.append(_distinct([(_with_slots(chunk.keys, slots), slots)]))
-                if sum(len(keys) for keys, _ in parts[1:]) > len(parts[0][0]):
-                    parts = [_distinct(parts)]
-            keys, slots = _distinct(parts)
-            counts, ids = np.bincount(slots, minlength=self._rows.slots), np.empty_like(slots)
-            firsts = np.repeat(np.cumsum(counts) - counts, counts)
-            ids[np.argsort(slots, kind="stable")] = np.arange(1, len(keys) + 1) - firsts
-            self._known = _Known(keys, ids, counts[self._tables] + 1, np.array(bag_size))
+        self._known = self._known or self._count(None)
         return self._known
 
-    def _chunks(self) -> Iterator[Batch]:
-        for start in range(0, len(self._rows), _CHUNK_ROWS):
-            yield self._rows.slice(start, min(start + _CHUNK_ROWS, len(self._rows)))
+    def _count(self, old: _Known | None) -> _Known:
+        rows, bag_size = self._rows, 1
+        if rows is None:
+            raise InputError("this model was trained without ids, so it has no vocabulary.")
+        parts = [(np.empty(0, np.uint64), np.empty(0, np.int64))]
+        for start in range(0, len(rows), _CHUNK_ROWS):
+            chunk = rows.slice(start, min(start + _CHUNK_ROWS, len(rows)))
+            bags, places = _positions(chunk)
+            slots = self._tables[bags % chunk.slots]
+            bag_size = max(bag_size, places.max(initial=0) + 1)
+            parts.append(_distinct([(_with_slots(chunk.keys, slots), slots)]))
+            if sum(len(keys) for keys, _ in parts[1:]) > len(parts[0][0]):
+                parts = [_distinct(parts)]
+        keys, slots = _distinct(parts)
+        # A model may be built for its bag size, so that stays.
+        old = old or _Known(keys[:0], slots[:0], np.ones(rows.slots, np.int64), np.array(bag_size))
+        places = np.searchsorted(old.keys, keys)
+        new = places == np.searchsorted(old.keys, keys, "right")
+        places, keys, slots = places[new], keys[new], slots[new]
+        counts, ids = np.bincount(slots, minlength=rows.slots), np.empty_like(slots)
+        shifts = np.repeat(old.sizes - np.cumsum(counts) + counts, counts)
+        ids[np.argsort(slots, kind="stable")] = np.arange(len(keys)) + shifts
+        keys, ids = np.insert(old.keys, places, keys), np.insert(old.ids, places, ids)
+        return _Known(keys, ids, old.sizes + counts[self._tables], old.bag_size)
 
 
 def _positions(batch: Batch, xp: Any = np) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from psbench.data.dataset import Dataset
 from psbench.data.source import DataOptions, FileOptions
 from psbench.data.unseen import UNSEEN
 from psbench.errors import InputError
+from psbench.library import encodings
 from psbench.models.task import DataShape, features
 from psbench.tables.backend import reference_backend
 from psbench_kernels import Array
@@ -33,9 +34,20 @@ class ArrayBatch(_Fields):
 
 
 class Data:
-    """A file, read and split as `--data` does. Keywords are named as its flags. It needs no MPI."""
+    """A file, read and split as `--data` does. Keywords are named as its flags. It needs no MPI.
 
-    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+    `init_from` is a checkpoint, an export or another `Data`. The file is then read by that
+    encoding, and no row is held out. New keys get new ids, unless `grow` is false.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        init_from: "str | os.PathLike[str] | Data | None" = None,
+        grow: bool = True,
+        **options: Any,
+    ) -> None:
         from psbench.data.conversion import RESPELLED
         from psbench.data.order import GIVES_AWAY
         from psbench.data.prepare import prepared  # the readers are slow to import
@@ -46,9 +58,17 @@ class Data:
             for name, value in options.items()
             if value is not None
         }
-        with prepared(DataOptions(data=os.fspath(path), **options)) as folder:
-            self._dataset = Dataset.open(folder)
-        self._vocabulary = self._dataset.new_vocabulary()
+        earlier = None
+        if isinstance(init_from, Data):
+            earlier = encodings.sources[init_from]
+        elif init_from is not None:
+            earlier = encodings.stored_at(init_from)
+        trained = earlier.encoding if earlier else None
+        with prepared(DataOptions(data=os.fspath(path), **options), trained=trained) as folder:
+            self._dataset = own = Dataset.open(folder)
+        self._vocabulary = encodings.sources[self] = (
+            earlier.over(own.train, own.encoding, grow) if earlier else own.new_vocabulary()
+        )
         for note in self._dataset.notes:
             if any(words in note for words in (UNSEEN, RESPELLED, GIVES_AWAY)):  # they spoil models
                 warnings.warn(f"{note}.", stacklevel=2)
@@ -61,6 +81,7 @@ class Data:
         rows = getattr(self._dataset, choose("part", part, ["train", "test"]))
         if size < 1:
             raise InputError(f"the batch size is {size}, but must be at least 1.")
+        encodings.give(self._vocabulary)
         for start in range(index * size, len(rows), workers * size):
             batch = rows.slice(start, min(start + size, len(rows)))
             own = ArrayBatch(batch.labels, *features(batch, self._vocabulary, reference_backend()))

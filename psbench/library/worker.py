@@ -17,12 +17,14 @@ import numpy as np
 
 from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
 from psbench.errors import DivergedError, InputError, Preempted, SaveError, ServerDone
+from psbench.library import encodings
 from psbench.library.rank import Rank, before_exit, guarded, serving_other_wrappers
 from psbench.library.rendezvous import Blueprint, Ranks
 from psbench.library.resumable import LAST_PAUSE, PAUSE, Batches, Loop, remaining
 from psbench.record import Census
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.checkpointer import Checkpointer, Position, claim, interval
+from psbench.runtime.growing import VOCABULARY, grown, vocabulary_in
 from psbench.runtime.saving import from_newest
 from psbench.runtime.state import State, batches_done, read_state
 from psbench.runtime.trees import decoded, encoded
@@ -262,7 +264,7 @@ class Worker(Rank):
             raise Preempted if preempted else ServerDone
         self._begin()
         self.index, self.workers = job.team.workers.rank, job.team.workers.size
-        self._open = True
+        self._open, encodings.models[self] = True, None
         atexit.register(self._close_at_exit)
         before_exit()  # it cannot be set up once the program is ending
 
@@ -270,6 +272,8 @@ class Worker(Rank):
         self._detach()
         self._command("close")
         self._open = False
+        if encodings.models[self] is None:
+            del encodings.models[self]
         atexit.unregister(self._close_at_exit)
         before_exit().pop(self, None)
         self._end(preempted)
@@ -291,7 +295,8 @@ class Worker(Rank):
             raise InputError(
                 f"{folder} holds one of psbench's own models: use `psbench infer` on it."
             )
-        position = batches_done(manifest, self._checked(state))
+        state = self._checked(state, manifest.training)
+        position = batches_done(manifest, state)
         if resuming and position is None:
             raise InputError(
                 "that checkpoint was not saved by resumable(), so it has no position in the "
@@ -316,16 +321,20 @@ class Worker(Rank):
         return Training(unit="batches", samples=position.done, beyond=position.beyond, ranks=ranks)
 
     def _registered_state(self) -> State:
-        return {name: stateful.state_dict() for name, stateful in self._registered.items()}
+        registered = {**self._registered, VOCABULARY: encodings.vocabulary_of(self)}
+        return {name: own.state_dict() for name, own in registered.items() if own is not None}
 
     def _load_registered(self, state: State) -> None:
         for name, stateful in self._registered.items():
             stateful.load_state_dict(state["registered"][name])
 
-    def _checked(self, state: State) -> State:
-        self._state.require_fit(state)
+    def _checked(self, state: State, training: Training | None = None) -> State:
+        saved = vocabulary_in(state, training)
+        ours = encodings.meeting(saved)
+        self._state.require_fit(state := grown(state, self._bundles, saved, ours))
         for name in self._registered.keys() - state["registered"].keys():
             raise InputError(f"the saved state has no {name!r}. Register it after loading.")
+        encodings.models[self] = ours or encodings.models[self]
         return state
 
     def _close_at_exit(self) -> None:

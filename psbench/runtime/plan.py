@@ -13,6 +13,7 @@ from psbench.cluster.devices import Devices, choose_devices
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
+from psbench.data.encoding import Encoding
 from psbench.data.generated import WORKLOADS, generate
 from psbench.data.objectives import BINARY, Objective
 from psbench.data.source import Bar, DataOptions, Progress, quiet
@@ -187,14 +188,14 @@ def _require_apart(cluster: Cluster, task: Task, reference: str | None) -> None:
         )
 
 
-def load_dataset(cluster: Cluster, settings: Settings) -> Dataset:
+def load_dataset(cluster: Cluster, settings: Settings, trained: Encoding | None = None) -> Dataset:
     """Collective. One rank of each machine prepares the data, and all of them map it."""
     if settings.generated:
         return share_dataset(
             cluster, settings.workload, lambda _: _generated(settings, cluster.size)
         )
     dataset = share_dataset(
-        cluster, settings.data or settings.workload, partial(_prepared, settings)
+        cluster, settings.data or settings.workload, partial(_prepared, settings, trained)
     )
     rows = len(dataset.train)
     set_aside = settings.rows_to_set_aside(rows, cluster.size)
@@ -252,12 +253,16 @@ def _identity(folder: Path) -> list[str]:
     return [str(folder), str(facts.st_ino), str(facts.st_mtime_ns)]
 
 
-def _prepared(settings: DataOptions, progress: Progress) -> AbstractContextManager[Path]:
+def _prepared(
+    settings: DataOptions, trained: Encoding | None, progress: Progress
+) -> AbstractContextManager[Path]:
     # Only this rank pays for importing the readers.
     from psbench.data.prepare import prepared
     from psbench.data.purchases import prepared_purchases
 
-    return (prepared_purchases if settings.workload else prepared)(settings, progress)
+    if settings.workload:
+        return prepared_purchases(settings, progress)
+    return prepared(settings, progress, trained)
 
 
 @contextmanager

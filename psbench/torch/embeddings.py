@@ -9,6 +9,8 @@ import safetensors.torch
 import torch
 
 from psbench.errors import InputError
+from psbench.library import encodings
+from psbench.runtime.growing import VOCABULARY
 from psbench.torch.graph import Bags, Embedding
 from psbench.torch.lookups import Lookups
 
@@ -123,7 +125,8 @@ def load_exported(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch
     """A copy of a freshly built model, with the weights that `export` wrote. It needs no MPI."""
     try:
         state = safetensors.torch.load_file(path)
-        bags = {}
+        saved = encodings.stored_at(path) if state.pop(VOCABULARY, None) is not None else None
+        vocabulary, bags = encodings.meeting(saved), {}
         for name, bag in model.named_modules():
             if isinstance(bag, EmbeddingBag):
                 keys, weight = (state[f"{name}.{part}".lstrip(".")] for part in ("keys", "weight"))
@@ -135,4 +138,6 @@ def load_exported(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch
             f"cannot load {path} into this model: {error}. Give the file that export() wrote, and "
             "a model that is built in the same way."
         ) from error
+    if vocabulary:
+        encodings.models[model] = vocabulary
     return model.eval()

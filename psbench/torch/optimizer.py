@@ -16,9 +16,12 @@ import torch
 
 from psbench.errors import InputError
 from psbench.files import require_writable
+from psbench.library import encodings
 from psbench.library.rendezvous import rendezvous
 from psbench.library.worker import Item, Worker, checked_samples
+from psbench.runtime.growing import VOCABULARY
 from psbench.runtime.state import State
+from psbench.runtime.trees import encoded
 from psbench.strategies.base import Strategy
 from psbench.tables.optimizers import RULES, SKIP
 from psbench.torch.blueprint import blueprint_of
@@ -230,6 +233,9 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             state = {
                 name: own.cpu().contiguous().clone() for name, own in plain.state_dict().items()
             }
+            if vocabulary := encodings.vocabulary_of(self):
+                content = bytearray(encoded(vocabulary.state_dict()))
+                state[VOCABULARY] = torch.frombuffer(content, dtype=torch.uint8)
             safetensors.torch.save_file(state, path or "")
 
         if path is not None:

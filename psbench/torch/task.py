@@ -138,7 +138,7 @@ class _Model(Model):
 
     def __init__(self, owner: Task, design: Design) -> None:
         self._task, self._checking = owner, design.checking
-        self._vocabulary = design.vocabulary or Vocabulary(design.example, ())
+        self._vocabulary = design.vocabulary or Vocabulary(design.example)
         self._backend, self._device = design.backend, torch.device("cpu")
         self._module, self._first = owner.module, owner._first
         self._description = describe(self._module, owner._optimizers, as_rows=True)

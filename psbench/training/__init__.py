@@ -18,6 +18,9 @@ class TrainingOptions(Options):
     resume: bool = option(
         False, "Go on from the checkpoint, with its settings unless given.", group=COMMON
     )
+    init_from: str | None = option(
+        None, "Train this earlier checkpoint on new --data, with its settings unless given."
+    )
     save_every: str | None = option(
         None, "Samples between checkpoints, or a time such as 10m. Default: save only at the end."
     )

@@ -1,23 +1,24 @@
 """Starting from a checkpoint: what a run takes from it, and what it may not change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from psbench.checkpoint.folder import Manifest, Training
+from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
 from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
 from psbench.config import flag
 from psbench.data.dataset import Dataset
-from psbench.data.source import KEY_VERSION
+from psbench.data.source import FITTING, KEY_VERSION
 from psbench.errors import InputError
 from psbench.models.base import Model
 from psbench.runtime import saving
 from psbench.runtime.footprint import table_bytes
+from psbench.runtime.growing import grown, vocabulary_in
 from psbench.runtime.placement import Placement, Session, required
-from psbench.runtime.plan import Plan
+from psbench.runtime.plan import Plan, load_dataset
 from psbench.runtime.settings import Settings, overlay
 from psbench.runtime.state import ModelState, State, read_state
 from psbench.strategies import STRATEGIES
@@ -25,6 +26,7 @@ from psbench.training import TrainSettings
 
 Outcome = TypeVar("Outcome")
 
+BEST = "best"  # the subfolder of a checkpoint that has the best weights of several epochs
 # The weights mean nothing under another value of one of these.
 _FIXED = (
     "workload",
@@ -39,6 +41,8 @@ _FIXED = (
 )
 # These suit one number of ranks.
 _PLACEMENT = ("servers", "server_nodes", "ranks_per_trainer")
+# These suit one set of rows.
+_OF_THE_ROWS = ("data", "test_data", "format", "max_rows", "samples", "epochs", "warmup_samples")
 _NOT_SAVED = ("checkpoint", "resume", "timeout", "validation_rows")
 
 
@@ -60,14 +64,20 @@ def saved_settings(asked: TrainSettings, resolved: TrainSettings) -> dict[str, A
     if asked.epochs:  # how many rows are generated depends on which of the two was given
         kept = replace(kept, epochs=asked.epochs, samples=None)
     settings = {name: value for name, value in kept.flat().items() if name not in _NOT_SAVED}
-    for name in ("data", "test_data", "cache_dir"):
-        settings[name] = settings[name] and str(Path(settings[name]).expanduser().absolute())
+    for name in ("data", "test_data", "cache_dir", "init_from"):
+        settings[name] = settings[name] and _absolute(settings[name])
     return settings
 
 
-def inherit(saved: Training, given: dict[str, Any], ranks: int) -> TrainSettings:
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def inherit(
+    saved: Training, given: dict[str, Any], ranks: int, but: Collection[str] = ()
+) -> TrainSettings:
     """The settings given, and the checkpoint's for the rest."""
-    known = set(TrainSettings.declared())
+    known = set(TrainSettings.declared()).difference(but)
     if ranks != saved.ranks:
         known.difference_update(_PLACEMENT)
     stored = {name: value for name, value in saved.settings.items() if name in known}
@@ -75,6 +85,36 @@ def inherit(saved: Training, given: dict[str, Any], ranks: int) -> TrainSettings
     if saved.encoding and settings.get("data") and not settings.get("key_version"):
         settings["key_version"] = saved.encoding.key_version
     return TrainSettings.of(**settings)
+
+
+def going_on(
+    folder: Path, saved: Training, given: dict[str, Any], ranks: int, anew: bool
+) -> TrainSettings:
+    """The settings for resuming this checkpoint, or for training it `anew`, on other rows."""
+    if not saved.settings:
+        raise InputError(f"the checkpoint in {folder} is of a program's own loop. Load it there.")
+    if ":" in (saved.settings.get("model") or ""):
+        require_named_model(folder, saved, given.get("model"))
+    if anew and bool(saved.encoding) != bool(given.get("data")):
+        remedy = "Give the new rows as --data" if saved.encoding else "Drop --data or --init-from"
+        origin = "a file" if saved.encoding else "no file"
+        raise InputError(f"the checkpoint in {folder} was trained on {origin}. {remedy}.")
+    begun = saved.settings.get("init_from")
+    if not (anew or _absolute(given.get("init_from") or begun or "") == _absolute(begun or "")):
+        raise InputError(
+            f"the checkpoint in {folder} did not start from {given['init_from']}. Drop --init-from "
+            "to resume it, or train into another folder."
+        )
+    return inherit(saved, given, ranks, _OF_THE_ROWS if anew else ())
+
+
+def new_rows(cluster: Cluster, folder: Path, saved: Training, settings: TrainSettings) -> Dataset:
+    """Collective. By the checkpoint's encoding. A script may repeat the flags that made that."""
+    assert saved.encoding is not None
+    before = saved.settings | {"key_version": saved.encoding.key_version}
+    same: dict[str, Any] = {n: None for n in FITTING if getattr(settings, n) == before.get(n)}
+    dataset = load_dataset(cluster, replace(settings, **same), saved.encoding)
+    return with_saved_vocabulary(cluster, folder, saved, dataset, grow=True)
 
 
 def require_same_model(folder: Path, saved: Training, settings: TrainSettings) -> None:
@@ -102,15 +142,16 @@ def require_named_model(folder: Path, saved: Training, model: str | None) -> Non
 
 
 def with_saved_vocabulary(
-    cluster: Cluster, folder: Path, saved: Training, dataset: Dataset
+    cluster: Cluster, folder: Path, saved: Training, dataset: Dataset, grow: bool
 ) -> Dataset:
     """Collective. New rows get the ids that the training rows had."""
     if ":" not in (saved.settings.get("model") or ""):
         return dataset
-    everyone, vocabulary = cluster.everyone, dataset.new_vocabulary()
+    everyone = cluster.everyone
     state = saving.from_newest(everyone, folder, partial(_state_of, everyone, folder, saved))
-    vocabulary.load_state_dict(state["registered"]["vocabulary"])
-    return replace(dataset, vocabulary=vocabulary)
+    earlier = vocabulary_in(state, saved)
+    assert earlier is not None
+    return replace(dataset, vocabulary=earlier.over(dataset.train, dataset.encoding, grow))
 
 
 def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
@@ -121,6 +162,22 @@ def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:
             f"the training rows differ from those of the checkpoint in {folder}, which came from "
             f"{saved.settings['data']}. Give the same data, or train into another folder."
         )
+
+
+def best_in(ranks: Group, folder: Path) -> Training | None:
+    """Collective."""
+    if not ranks.broadcast(ranks.on_first(lambda: has_checkpoint(folder / BEST))):
+        return None
+    return saving.read_manifest(ranks, folder / BEST).training
+
+
+def notes_on_weights(cluster: Cluster, folder: Path, saved: Training) -> list[str]:
+    """Collective. For whoever may expect others."""
+    if saved.samples < (saved.total or 0) and folder.name != BEST:
+        return [f"the training in {folder} is at {saved.samples:,} of its {saved.total:,} samples"]
+    if (best := best_in(cluster.everyone, folder)) and best.samples < saved.samples:
+        return [f"{folder} has the last weights, and {folder / BEST} has some that scored better"]
+    return []
 
 
 def notes_on_label(plan: Plan[Any]) -> list[str]:
@@ -165,7 +222,7 @@ def in_session(
         ) as session:
             try:
                 if manifest:
-                    load = partial(_load, session, model, folder, manifest.training)
+                    load = partial(_load, plan, session, model, folder, manifest.training)
                     saving.from_newest(members, folder, load)
                 return work(session)
             except InputError as error:
@@ -175,11 +232,14 @@ def in_session(
     return cluster.everyone.together(take_part)
 
 
-def _load(session: Session, model: Model, folder: Path, saved: Training, newest: Manifest) -> None:
+def _load(
+    plan: Plan[Any], session: Session, model: Model, folder: Path, saved: Training, newest: Manifest
+) -> None:
     assert session.job.team.members is not None
     state = _state_of(session.job.team.members, folder, saved, newest)
     held = ModelState(session.job, session.holding, session.first_on_node, model.bundles)
     if state:
+        state = grown(state, model.bundles, vocabulary_in(state, saved), plan.dataset.vocabulary)
         held.require_fit(state)
     held.load(folder, newest, state)
     for name, own in model.registered.items():

@@ -1,34 +1,31 @@
 """One training under one strategy, from the start or from a checkpoint, saving as it goes."""
 
 import math
+import os
 import time
 from array import array
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, repeat, tee
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from psbench import events
 from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
 from psbench.cluster.group import Group
 from psbench.cluster.preemption import heeded
 from psbench.cluster.topology import Cluster
-from psbench.data.batch import Batch
 from psbench.data.dataset import release_pages
 from psbench.data.source import Progress, require_outside
-from psbench.errors import DivergedError, InputError
-from psbench.metric import Metric
+from psbench.errors import DivergedError, InputError, SaveError
 from psbench.models.base import Model
 from psbench.runtime import loop, shrinking
 from psbench.runtime.checkpointer import Checkpointer, Pause, Position, claim, interval
 from psbench.runtime.footprint import keys_held
-from psbench.runtime.loop import gathered_logits
+from psbench.runtime.growing import VOCABULARY
 from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import Plan, make_plan
 from psbench.runtime.settings import with_known_names
@@ -36,26 +33,17 @@ from psbench.runtime.state import ModelState
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
 from psbench.training import TrainingOptions, TrainSettings, resuming
-from psbench.training.resuming import in_session, place_strategy
+from psbench.training.resuming import BEST, in_session, place_strategy
 from psbench.training.schedule import Schedule, TimeLeft, next_stop
+from psbench.training.scoring import Part, Score, Scorer
 
 _REPORTS = 10  # of progress, in a whole run
 # Further reports come by the clock: one once the kernels are compiled, one with the time left, and
 # then a few an hour.
 _REPORT_AFTER_S = (2.0, 5.0, 600.0)
 _PROBE_ROWS = 1024  # held-out rows that show, at each stop, that the model still works
-
-
-@dataclass(frozen=True, kw_only=True)
-class Score:
-    """On held-out rows."""
-
-    samples: int  # trained on
-    rows: int
-    metric: Metric
-    score: float | None
-    loss_name: str
-    loss: float
+_OF_THE_SCORE = ("test_data", "eval_rows", "group")
+_MOST_AHEAD = 2**20  # rows that are scored by the same weights, before they are trained on
 
 
 class Stopped(NamedTuple):
@@ -76,10 +64,18 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
         everyone.on_first(lambda: has_checkpoint(folder))
     ):
         manifest = resuming.read_manifest(cluster, folder)
-        if ":" in (manifest.training.settings.get("model") or ""):
-            resuming.require_named_model(folder, manifest.training, given.get("model"))
-        settings = _with_known_names(resuming.inherit(manifest.training, given, cluster.size))
-        resuming.require_same_model(folder, manifest.training, settings)
+    # The checkpoint to load, if any: this training's own, or else an earlier one's.
+    origin, loaded = folder, manifest
+    if given.get("init_from") is not None and not manifest:
+        origin = Path(given["init_from"])
+        if os.path.realpath(origin) == os.path.realpath(folder):
+            raise InputError("--init-from leaves its folder as it is. Give another --checkpoint.")
+        loaded = resuming.read_manifest(cluster, origin)
+    if loaded:
+        settings = resuming.going_on(origin, loaded.training, given, cluster.size, not manifest)
+        resuming.require_same_model(
+            origin, loaded.training, settings := _with_known_names(settings)
+        )
     else:
         settings = _with_known_names(TrainSettings.of(**given))
 
@@ -87,10 +83,16 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
         everyone.on_first(partial(require_outside, data, "--checkpoint", folder))
     with claim(everyone, folder) as token:
         everyone.on_first(lambda: _require_only(folder, manifest))
-        if settings.resume and not manifest:
+        if loaded and not manifest:
+            for note in resuming.notes_on_weights(cluster, origin, loaded.training):
+                progress(f"note: {note}", 0)
+        elif settings.resume and not manifest:
             progress(f"{folder} has no checkpoint yet: starting afresh", 0)
         progress("preparing the data", 0)
-        plan = make_plan(cluster, settings)
+        dataset = None
+        if loaded and settings.init_from and settings.data:
+            dataset = resuming.new_rows(cluster, origin, loaded.training, settings)
+        plan = make_plan(cluster, settings, dataset)
         if not plan.task._can_be_saved:
             raise InputError(f"to train {settings.model}, give its task an optimizer=.")
         if manifest:
@@ -103,9 +105,13 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             settings=resuming.saved_settings(settings, plan.settings),
             encoding=plan.dataset.encoding,
             data_crc32=plan.dataset.crc32,
+            total=plan.settings.samples,
+            scores=manifest.training.scores if manifest and not len(plan.dataset.test) else [],
         )
         placement = place_strategy(plan, settings.strategy or "")
         resuming.require_memory(plan, placement, keys_held(plan))
+        if loaded:
+            resuming.require_memory(plan, placement, loaded.sparse_rows)
         run = _Run(
             plan=plan,
             placement=placement,
@@ -115,10 +121,11 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
             token=token,
             start=start,
             progress=progress,
+            was_finished=bool(manifest and manifest.training.total == start.samples),
         )
         # Ranks without a role pass a signal on too.
         with nullcontext() if placement.team.members else heeded():
-            return in_session(plan, placement, run.model, folder, manifest, run.to_the_end)
+            return in_session(plan, placement, run.model, origin, loaded, run.to_the_end)
 
 
 @dataclass(kw_only=True)
@@ -131,6 +138,7 @@ class _Run:
     token: str
     start: Training
     progress: Progress
+    was_finished: bool  # by a run with fewer samples
     reached: int = 0  # samples
 
     @property
@@ -138,15 +146,22 @@ class _Run:
         assert self.placement.team.members is not None
         return self.placement.team.members
 
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.plan, self.model, self.members, self.start.scores)
+
     def to_the_end(self, session: Session) -> Score | Stopped:
         position, total = self.start.samples, self.schedule.samples
         if position:
             self.progress(f"resuming at {position:,} of {total:,} samples", position / total)
-        if position == total:
-            return self._score(session, self.plan.dataset.test, position)
         state = ModelState(session.job, session.holding, session.first_on_node, self.model.bundles)
+        self._state, self._best = state, self._earlier_best()
+        if position == total:
+            return self._whole_score(session, position)
+        if self.was_finished:
+            self._whole_score(session, position)
         every_s = interval("--save-every", self.plan.settings.save_every)[1]
-        checkpointer = Checkpointer(self.members, self.start, every_s, partial(self._save, state))
+        checkpointer = Checkpointer(self.members, self.start, every_s, self._save)
         try:
             with checkpointer:
                 return self._in_legs(session, checkpointer)
@@ -161,7 +176,13 @@ class _Run:
 
     def _in_legs(self, session: Session, checkpointer: Checkpointer) -> Score | Stopped:
         test, total, settings = self.plan.dataset.test, self.schedule.samples, self.plan.settings
-        probe, team = test.slice(0, min(len(test), _PROBE_ROWS)), self.placement.team
+        rows, team, size = (
+            len(self.plan.dataset.train),
+            self.placement.team,
+            self.placement.global_batch,
+        )
+        probe = test if len(test) else self.plan.dataset.train
+        probe, ahead = probe.slice(0, min(len(probe), _PROBE_ROWS)), None
         in_step = team.workers if self.placement.kind.synchronous else team.trainer
         intervals = {
             "report": math.ceil(total / _REPORTS),
@@ -171,7 +192,17 @@ class _Run:
         position, time_left = self.start.samples, TimeLeft(total)
         report_after_s = chain(_REPORT_AFTER_S, repeat(_REPORT_AFTER_S[-1]))
         while True:
-            stop, due = next_stop(position, total, self.placement.global_batch, intervals)
+            # After the first eight epochs, ever fewer are scored.
+            epochs = 1 << max((position // rows).bit_length() - 3, 0)
+            intervals["epoch"] = rows * epochs if len(test) else None
+            if not len(test) and position == self.scorer.reached < rows:
+                step = {"ahead": min(math.ceil(rows / _REPORTS), _MOST_AHEAD)}
+                ahead = self.scorer.ahead(
+                    session, next_stop(position, min(rows, total), size, step)[0]
+                )
+            stop, due = next_stop(position, total, size, intervals)
+            if position < self.scorer.reached < min(stop, rows):
+                stop, due = self.scorer.reached, set()
             pause = checkpointer.next_pause(in_step, time.monotonic() + next(report_after_s))
             reached = session.run(partial(self._advance, position, stop, pause))
             position = self.reached = self.members.broadcast(reached or 0)
@@ -180,7 +211,10 @@ class _Run:
                 due.add("shrink")
             if "shrink" in due:
                 session.shrink()
-            score = self._score(session, test if position == total else probe, position)
+            probed = self.scorer.on(session, probe)
+            score = self.scorer.combined([ahead if ahead and position < rows else probed], position)
+            if position == total or "epoch" in due:
+                score = self._whole_score(session, position)
             decision = checkpointer.decide(Position(position), position == total, "save" in due)
             line = f"{position:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
             line += ", shrunk" * ("shrink" in due)
@@ -225,27 +259,48 @@ class _Run:
         scales = (self.schedule.lr_scale(update, update + size) for update in updates)
         loop.train(strategy, self.model, batches, scales)
 
-    def _save(self, state: ModelState, at: Training) -> Future[None]:
-        registered = {**self.model.registered, "vocabulary": self.plan.dataset.vocabulary}
-        states = {name: own.state_dict() for name, own in registered.items() if own}
+    def _save(self, at: Training) -> Future[None]:
         is_last = at.samples == self.schedule.samples
-        return state.save(self.folder, at, states, self.token, compact=is_last)
+        at = replace(at, scores=self.scorer.parts())
+        return self._state.save(self.folder, at, self._registered(), self.token, compact=is_last)
 
-    def _score(self, session: Session, rows: Batch, samples: int) -> Score:
-        logits = session.run(lambda strategy: gathered_logits(strategy, self.model, rows))
-        outputs = np.empty(0) if logits is None else logits  # only the first worker has any
-        found = self.members.together(lambda: self.plan.scores(rows, outputs))
-        score, loss = self.members.broadcast(found)
-        if loss is None:
-            raise DivergedError("its predictions are not finite")
-        own_loss = self.plan.task.loss
-        return Score(
-            samples=samples,
-            rows=len(rows),
-            metric=self.plan.metric,
-            score=score,
-            loss_name="loss" if own_loss else self.plan.objective.loss_name,
-            loss=loss,
+    def _registered(self) -> dict[str, Any]:
+        registered = {**self.model.registered, VOCABULARY: self.plan.dataset.vocabulary}
+        return {name: own.state_dict() for name, own in registered.items() if own}
+
+    def _whole_score(self, session: Session, samples: int) -> Score:
+        """At the end of an epoch or of the run. The best of those weights get a copy."""
+        if not len(test := self.plan.dataset.test):
+            return self.scorer.combined(self.scorer.parts(), samples)
+        part = self.scorer.on(session, test)
+        score, best = self.scorer.combined([part], samples), self._best
+        if best and best.merit >= score.merit:
+            return replace(score, best=best if best.merit > score.merit else None)
+        if best or samples < self.schedule.samples:
+            self._save_best(score, part)
+        return score
+
+    def _save_best(self, score: Score, part: Part) -> None:
+        at, folder = replace(self.start, samples=score.samples, scores=[part]), self.folder / BEST
+        with claim(self.members, folder) as token:
+            try:
+                self._state.save(folder, at, self._registered(), token).result()
+                self._best = score
+            except SaveError as error:
+                self.progress(f"note: {error}", score.samples / self.schedule.samples)
+
+    def _earlier_best(self) -> Score | None:
+        """If it was scored on the same rows."""
+        if not (best := resuming.best_in(self.members, self.folder)):
+            return None
+        if not best.scores or best.data_crc32 != self.start.data_crc32:
+            raise InputError(
+                f"{self.folder / BEST} is where train keeps its best weights, but holds another "
+                "training's. Move it."
+            )
+        same = all(best.settings.get(n) == self.start.settings[n] for n in _OF_THE_SCORE)
+        return (
+            self.scorer.combined(best.scores, best.samples) if same and self.start.samples else None
         )
 
 

@@ -65,7 +65,7 @@ def test_a_version_1_checkpoint_trains_on_with_its_own_settings(folder, resume):
         ({"warmup_samples": 401}, "more than the run's 400 samples"),
         ({"lr_schedule": "cosin"}, "Did you mean cosine"),
         ({"strategy": "ps-sync"}, "--strategy ps-sync cannot run here"),
-        ({"checkpoint": DATA}, "cannot use .* as a folder"),
+        ({"checkpoint": __file__}, "cannot use .* as a folder"),
         ({"checkpoint": None}, "needs --checkpoint"),
     ],
 )

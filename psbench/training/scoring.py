@@ -1,0 +1,125 @@
+"""What a training scores: on held-out rows, or on each row before it is trained on."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from psbench.cluster.group import Group
+from psbench.data.batch import Batch
+from psbench.data.metrics import mean
+from psbench.data.objectives import BINARY
+from psbench.errors import DivergedError
+from psbench.metric import GROUP_AUC, Metric
+from psbench.models.base import Model
+from psbench.runtime.loop import gathered_logits
+from psbench.runtime.placement import Session
+from psbench.runtime.plan import Plan
+from psbench_kernels import Array
+
+# So many rows, and their `loss`, `score`, `AUC` and `calibration`, as far as those are defined.
+Part = tuple[int, dict[str, float]]
+
+_MOST_POOLED = 2**22  # rows whose outputs are held, to be scored together
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    samples: int  # trained on
+    rows: int
+    held_out: bool
+    metric: Metric
+    score: float | None
+    loss_name: str
+    loss: float
+    others: dict[str, float]
+    best: "Score | None" = None  # of earlier weights, if they did better
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        return self.metric.merit(self.score), -self.loss
+
+    def __str__(self) -> str:
+        why = " (one class)" if self.score is None and not self.metric.own else ""
+        figures = [self.metric.at(self.score) + why, f"{self.loss_name} {self.loss:.4f}"]
+        figures += [f"{name} {value:.4f}" for name, value in self.others.items()]
+        rows = f"held-out rows after {self.samples:,} samples"
+        rows = rows if self.held_out else "rows, each scored before it was trained on"
+        return f"{', '.join(figures)}, on {self.rows:,} {rows}"
+
+
+@dataclass
+class Scorer:
+    """All but `combined` is collective over the members."""
+
+    plan: Plan[Any]
+    model: Model
+    members: Group
+    folded: list[Part]  # of the first training rows, whose outputs are gone
+    _pooled: list[Array] = field(default_factory=list)  # the outputs of the next rows
+    _pooled_rows: int = 0
+
+    @property
+    def reached(self) -> int:
+        """So many training rows have been scored."""
+        return sum(rows for rows, _ in self.folded) + self._pooled_rows
+
+    def on(self, session: Session, rows: Batch) -> Part:
+        return self._part(rows, self._outputs(session, rows))
+
+    def ahead(self, session: Session, stop: int) -> Part:
+        """Score the training rows up to `stop`, which have not been trained on."""
+        if self._pooled_rows >= _MOST_POOLED:
+            self.folded, self._pooled, self._pooled_rows = self.parts(), [], 0
+        rows = self.plan.dataset.train.slice(self.reached, stop)
+        self._pooled.append(self._outputs(session, rows))
+        self._pooled_rows += len(rows)
+        return self._part(rows, self._pooled[-1])
+
+    def parts(self) -> list[Part]:
+        """Of all training rows that have been scored."""
+        if not self._pooled:
+            return self.folded
+        rows = self.plan.dataset.train.slice(self.reached - self._pooled_rows, self.reached)
+        return [*self.folded, self._part(rows, np.concatenate(self._pooled))]
+
+    def combined(self, parts: list[Part], samples: int) -> Score:
+        figures = {}
+        for name in dict.fromkeys(name for _, own in parts for name in own):
+            values, rows = zip(*((own[name], n) for n, own in parts if name in own), strict=True)
+            figures[name] = float(np.average(values, weights=rows))
+        return Score(
+            samples=samples,
+            rows=sum(rows for rows, _ in parts),
+            held_out=bool(len(self.plan.dataset.test)),
+            metric=self.plan.metric,
+            score=figures.pop("score", None),
+            loss_name="loss" if self.plan.task.loss else self.plan.objective.loss_name,
+            loss=figures.pop("loss"),
+            others=figures,
+        )
+
+    def _outputs(self, session: Session, rows: Batch) -> Array:
+        """Only the first worker has any."""
+        logits = session.run(lambda strategy: gathered_logits(strategy, self.model, rows))
+        return np.empty(0) if logits is None else logits
+
+    def _part(self, rows: Batch, outputs: Array) -> Part:
+        figures = self.members.broadcast(
+            self.members.together(lambda: self._figures(rows, outputs))
+        )
+        if "loss" not in figures:
+            raise DivergedError("its predictions are not finite")
+        return len(rows), figures
+
+    def _figures(self, rows: Batch, outputs: Array) -> dict[str, float]:
+        plan = self.plan
+        figures = dict(zip(("score", "loss"), plan.scores(rows, outputs), strict=True))
+        if figures["loss"] is not None and plan.objective == BINARY and not plan.task.loss:
+            labels, logits = rows.labels.ravel(), outputs.ravel()
+            if plan.metric == GROUP_AUC:
+                figures["AUC"] = BINARY.score(labels, logits, rows.weights)
+            if actual := mean(labels, rows.weights):
+                chances = BINARY.predictions(logits)["probability"]
+                figures["calibration"] = mean(chances, rows.weights) / actual
+        return {name: value for name, value in figures.items() if value is not None}
