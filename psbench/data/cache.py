@@ -27,7 +27,7 @@ from pathlib import Path
 
 from psbench import machine
 from psbench.config import BYTES, quantity
-from psbench.data.source import Source
+from psbench.data.source import Source, partition
 from psbench.errors import InputError
 from psbench.files import locked, sync
 
@@ -182,7 +182,8 @@ def _stamps(sources: list[Source]) -> list[object]:
                 status, sample = os.fstat(file.fileno()), zlib.crc32(file.read(_SAMPLE_BYTES))
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        stamps.append((path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, sample))
+        times = status.st_mtime_ns, status.st_ctime_ns
+        stamps.append((path.name, partition(path), status.st_size, times, sample))
     return stamps
 
 

@@ -88,6 +88,7 @@ class Cells:
     width: int
     data: bytes  # the values in UTF-8, cell by cell, each ended by a zero byte
     share_read: float  # of the file, with this block
+    known_ends: Array | None = None  # where the zero bytes are
     offsets: Array = field(default_factory=lambda: np.empty(0, np.int64))
     weights: Array | None = None  # of each value
     short_rows: int = 0
@@ -99,6 +100,8 @@ class Cells:
 
     @cached_property
     def ends(self) -> Array:
+        if self.known_ends is not None:
+            return self.known_ends
         return np.flatnonzero(np.frombuffer(self.data, np.uint8) == 0)
 
     def where(self, row: int) -> str:
@@ -166,7 +169,7 @@ def _select(
             for at in range(first, last):
                 start, end = all_ends[_unsigned(at - 1)] + 1 if at else 0, all_ends[_unsigned(at)]
                 if delimited:
-                    start, end = _trimmed(text, start, end)
+                    start, end = trimmed(text, start, end)
                 starts[_unsigned(count)], ends[_unsigned(count)] = start, end
                 count += start < end
             bag += 1
@@ -174,7 +177,7 @@ def _select(
 
 
 @inlined
-def _trimmed(text: Array, start: int, end: int) -> tuple[int, int]:
+def trimmed(text: Array, start: int, end: int) -> tuple[int, int]:
     while start < end:
         first, last = text[_unsigned(start)], text[_unsigned(end - 1)]
         if first in (_SPACE, _TAB):

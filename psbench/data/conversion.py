@@ -6,10 +6,11 @@ A source's content decides its format, not its name.
 import json
 import re
 import shutil
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from psbench.config import choose
@@ -37,8 +38,9 @@ from psbench.data.labels import choose_classes, find_label, label_kind, notes_on
 from psbench.data.matching import Places, open_unlabelled, places_in, require_columns
 from psbench.data.objectives import Binary, Number
 from psbench.data.order import notes_on_leaks
-from psbench.data.reader import HEAD_ROWS, Decision, DenseError, Inputs, Reader
-from psbench.data.source import Source, TestOptions, open_text
+from psbench.data.reader import Decision, DenseError, Inputs, Reader
+from psbench.data.source import Source, TestOptions
+from psbench.data.text import first_bytes, first_lines, sample_of
 from psbench.errors import InputError
 
 _TRUTHS = {"true", "false", "True", "False", "TRUE", "FALSE"}
@@ -50,10 +52,21 @@ _UNREADABLE = {
     "a zip archive or a spreadsheet": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
     "compressed with bzip2, xz or zstd": rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd",
     "a tar archive": rb"(?s:.{257})ustar[\0 ]",
+    "compressed with LZ4, Snappy or 7-Zip": rb'\x04"M\x18|\xff\x06\0\0sNaPpY|7z\xbc\xaf',
+    "an Arrow, Avro or ORC file": rb"ARROW1\0|Obj\x01|ORC[\0-\x08\n\x11]",
+    "a NumPy, HDF5 or SQLite file": rb"\x93NUMPY|\x89HDF|SQLite format 3\0",
     "JSON": rb'[\[\s]*\{\s*"',
 }
+# These would pass for tables. After a label and a tag, Vowpal Wabbit has a namespace that clings to
+# its bar, or a feature with a value, or one bar and many features.
+_UNREADABLE_LINES = {
+    "Vowpal Wabbit's text": r"(?=([-+.,:\d]+ +){0,3}[^\s|,;]* *\|)"
+    r"((.* )?\|[^\s|]+ +[^\s|]|.* [^\s|\d]\S*:-?[.\d]+\s|[^|]*\| \S+ +[^\s|][^|]*$)",
+    "fastText's text": r"__label__[^\s,;|]+ ",
+}
+_TELLING = 4096  # characters of a line
 _BARE_LABEL = re.compile(r"[-+.\d]+")
-_PAIR = re.compile(r'[^:,;|"]+(:[^:;|"]*){1,2}')
+_PAIR = re.compile(r'[^:,;|"]+(:[^:;|"]+)?:[^:;|"]*')
 
 
 @dataclass(frozen=True)
@@ -268,16 +281,15 @@ def open_reader(source: Source, trained: Encoding | None, labelled: bool = True)
     if format == "parquet":
         from psbench.data.parquet import open_parquet  # imports DuckDB
 
-        return open_parquet(source)
+        return open_parquet(source, trained.names if trained else None)
     if format and format in sparse.FORMATS:
         return sparse.open_sparse(source, lines, format, trained, labelled)
-    label = trained.names[trained.positions("label")[0]] if trained else source.options.label
-    return open_delimited(source, lines, format, label)
+    return open_delimited(source, lines, format, trained)
 
 
 def recognise(source: Source, trained: Encoding | None) -> tuple[str | None, list[str]]:
     """The format, or None for delimited text of some kind, and the first lines of any text."""
-    path, options = source.files[0], source.options
+    path, options = sample_of(source.files), source.options
     format = options.format and choose("format", options.format, FORMATS)
     if options.slots and format not in (None, "multislot"):
         raise InputError(f"--slots describes MultiSlot text, not {format}. Drop one of the two.")
@@ -285,23 +297,36 @@ def recognise(source: Source, trained: Encoding | None) -> tuple[str | None, lis
     if trained and trained.format in sparse.FORMATS:
         format = trained.format
 
-    with open_text(path) as file:
-        magic = file.buffer.read(512)
-        if magic.startswith(b"PAR1") or format == "parquet":
-            if format not in (None, "parquet"):
-                raise InputError(f"{path} is a Parquet file, but {format} is expected.")
-            return "parquet", []
-        for name, pattern in _UNREADABLE.items():
-            if re.match(pattern, magic):
-                raise InputError(
-                    f"{path} is {name}. psbench reads Parquet, and text such as CSV, plain or "
-                    "gzipped: save the rows as one of those."
-                )
-        file.seek(0)
-        lines = list(islice(file, HEAD_ROWS))
+    magic = first_bytes(path)[:512]
+    if magic.startswith(b"PAR1") or format == "parquet":
+        if format not in (None, "parquet"):
+            raise InputError(f"{path} is a Parquet file, but {format} is expected.")
+        return "parquet", []
+    for name, pattern in _UNREADABLE.items():
+        if re.match(pattern, magic.removeprefix(BOM_UTF8)):
+            raise InputError(
+                f"{path} is {name}. psbench reads Parquet, and text such as CSV, plain or "
+                "gzipped: save the rows as one of those."
+            )
+    lines = first_lines(path)
     if not any(map(str.strip, lines)):
         raise InputError(f"{path} is empty.")
-    return format or (None if trained else _format_of_pairs(path, lines)), lines
+    if format or trained:
+        return format, lines
+    starts = [_cut(line) for line in lines if line.strip()]
+    for name, form in _UNREADABLE_LINES.items():
+        fits = [bool(re.match(form, line)) for line in starts]
+        if fits[0] and 2 * sum(fits) > len(fits):  # a header would speak for a table
+            raise InputError(
+                f"{path} looks like {name}, which psbench does not read. Save the rows as CSV, "
+                "LIBSVM or slot:id pairs. If it is a table, give --format csv or --format tsv."
+            )
+    return _format_of_pairs(path, starts), lines
+
+
+def _cut(line: str) -> str:
+    """Enough whole words to tell its format by."""
+    return line if len(line) < _TELLING else line.lstrip()[:_TELLING].rsplit(None, 1)[0]
 
 
 def _format_of_pairs(path: Path, lines: list[str]) -> str | None:

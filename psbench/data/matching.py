@@ -6,11 +6,12 @@ from math import prod
 from pathlib import Path
 
 from psbench.data import delimited
-from psbench.data.delimited import MOST_TITLE_ROWS, Delimited, by_column
+from psbench.data.delimited import SEPARATORS, Delimited, by_column
 from psbench.data.encoding import FEATURES, Encoding
 from psbench.data.fields import MISSING, is_number, is_value, label_class
 from psbench.data.reader import Reader
 from psbench.data.source import Source
+from psbench.data.text import MOST_TITLE_ROWS, sample_of
 from psbench.errors import InputError
 
 Places = dict[int, int]  # for each column of the training file, where this file has it
@@ -49,16 +50,17 @@ def require_columns(reader: Reader, places: Places, trained: Encoding, *roles: s
 
 def open_unlabelled(source: Source, lines: list[str], encoding: Encoding) -> tuple[Reader, Places]:
     """Delimited text to predict, whose top cannot be told by a label."""
-    path = source.files[0]
-    separator = delimited.find_separator(lines, encoding.separator + "\t;,|")
+    path, in_folders = sample_of(source.files), source.partitions([], encoding.names)
+    separator = delimited.find_separator(lines, filter(None, [encoding.separator, *SEPARATORS]))
     rows = delimited.split_head(path, lines, separator)
-    wanted = {encoding.names[at].lower() for at in encoding.positions(*FEATURES)} - {""}
+    wanted = {encoding.names[at].lower() for at in encoding.positions(*FEATURES)}
+    wanted -= {"", *map(str.lower, in_folders)}
     shared = [len(wanted.intersection(map(str.lower, row))) for row in rows[:MOST_TITLE_ROWS]]
     has_header = has_names = 2 * max(shared) > len(wanted)
     if has_names:
         start = shared.index(max(shared))
     else:
-        fewest_fields = min(2, len(encoding.names) - 1)
+        fewest_fields = min(2, len(encoding.names) - len(in_folders) - 1)
         start = next((at for at, row in enumerate(rows) if len(row) >= fewest_fields), 0)
         has_header = not encoding.header and _starts_with_names(path, rows[start:])
     notes = [f"skipped above the table: {' '.join(row)[:50]!r}" for row in rows[:start] if any(row)]
@@ -67,13 +69,16 @@ def open_unlabelled(source: Source, lines: list[str], encoding: Encoding) -> tup
         raise InputError(f"{path} has a header but no rows.")
 
     if has_names:
-        names = delimited.header_names(path, rows[start], body, notes)
-        places = by_name(names, encoding)
+        names, remarks = delimited.header_names(source, rows[start], body, encoding)
+        more, notes = source.partitions(names, encoding.names), notes + remarks
+        places = by_name(names + more, encoding)
     else:
         index = has_header and not rows[start][0]  # as pandas writes it, without a name
-        found = _by_position(path, [row[index:] for row in body], encoding, notes)
-        places = {at: place + index for at, place in found.items()}
-        names = [""] * index + [encoding.names[at] for at in places]
+        own = len(encoding.names) - len(in_folders)
+        more = in_folders if encoding.names[own:] == in_folders else []
+        found = _by_position(path, [row[index:] for row in body], encoding, len(more), notes)
+        places = {at: place + index for place, at in enumerate(found)}
+        names = [""] * index + [encoding.names[at] for at in found[: len(found) - len(more)]]
         notes += ["the first row is a header, which training lacked: read by position"] * has_header
         # Only a number shows that the first row is data, and not a header of other names.
         if encoding.header and not any(map(is_number, body[0])):
@@ -85,7 +90,8 @@ def open_unlabelled(source: Source, lines: list[str], encoding: Encoding) -> tup
     reader = Delimited(
         source=source,
         format="tsv" if separator == "\t" else "csv",
-        names=names,
+        names=names + more,
+        partitions=more,
         top=rows[: start + has_header],
         first_rows=body,
         most_fields=max(len(names), *map(len, body)),
@@ -146,12 +152,14 @@ def by_name(names: list[str], encoding: Encoding) -> Places:
     return places
 
 
-def _by_position(path: Path, body: list[list[str]], encoding: Encoding, notes: list[str]) -> Places:
-    """The training file's columns, or all of them but the label."""
-    expected, [label] = len(encoding.names), encoding.positions("label")
+def _by_position(
+    path: Path, body: list[list[str]], encoding: Encoding, in_folders: int, notes: list[str]
+) -> list[int]:
+    """The training file's columns, or all but the label. So many of the last are `in_folders`."""
+    expected, [label] = len(encoding.names) - in_folders, encoding.positions("label")
     width = max(map(len, body))
     columns = by_column(body, width)
-    if width < expected - 1 or any(map(any, columns[expected:])):
+    if width < expected - (label < expected) or any(map(any, columns[expected:])):
         raise InputError(
             f"{path} has {width} columns, but the model was trained on {expected}. Give the same "
             "columns in the same order, with or without the label."
@@ -159,6 +167,7 @@ def _by_position(path: Path, body: list[list[str]], encoding: Encoding, notes: l
     # An empty last field may be a column, or only a separator that ends the line.
     labelled = width >= expected and (
         any(columns[expected - 1])
+        or label >= expected
         or set(map(label_class, columns[label])) <= {"", *encoding.classes}
     )
     if width >= expected and not (labelled or encoding.classes):
@@ -168,5 +177,4 @@ def _by_position(path: Path, body: list[list[str]], encoding: Encoding, notes: l
         )
     if not labelled:
         notes.append(f"read as the training file's columns without the label, column {label + 1}")
-    present = [at for at in range(expected) if labelled or at != label]
-    return {at: place for place, at in enumerate(present)}
+    return [at for at in range(len(encoding.names)) if labelled or at != label]

@@ -1,8 +1,9 @@
 """Reading Parquet, with DuckDB."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import duckdb
 import numpy as np
 
 from psbench.data.cells import CELLS_PER_BLOCK, Cells, zero_byte
-from psbench.data.reader import Reader, database
+from psbench.data.reader import Reader
 from psbench.data.source import Source
+from psbench.data.text import sample_of
 from psbench.errors import InputError
 
 _LISTS, _NESTED = ("list", "array"), ("struct", "map", "union", "variant")
@@ -19,10 +21,13 @@ _FRACTIONS, _TEXTS = ("float", "double", "decimal"), ("varchar", "blob", "uuid",
 _FILE = "read_parquet($path)"
 
 
-def open_parquet(source: Source) -> Reader:
-    with _opened(source.files[0]) as query:
+def open_parquet(source: Source, trained: Sequence[str] | None) -> Reader:
+    with _opened(sample_of(source.files)) as query:
         names, lists, kinds = _columns(query)
-    reader = _Parquet(source=source, format="parquet", names=names, lists=lists)
+    more = source.partitions(names, trained)
+    reader = _Parquet(
+        source=source, format="parquet", names=names + more, partitions=more, lists=lists
+    )
     for at, (is_list, kind) in enumerate(zip(lists, kinds, strict=True)):
         if kind in _NESTED + _LISTS:
             reader.declared[at] = "ignored", "a nested type"
@@ -41,13 +46,13 @@ def open_parquet(source: Source) -> Reader:
 
 @dataclass(kw_only=True)
 class _Parquet(Reader):
-    lists: list[bool]  # whether each column holds them
+    lists: list[bool]  # whether each column of the files holds them
 
     def read_file(self, path: Path, most_rows: int) -> Iterator[Cells]:
-        width, done = len(self.names), 0
+        width, more, done = len(self.names), self.from_folders(path), 0
         with _opened(path) as query:
             names, lists, kinds = _columns(query)
-            if (names, lists) != (self.names, self.lists):
+            if (names, lists) != (self.names[: len(self.lists)], self.lists):
                 raise InputError(
                     f"{path} has other columns than {self.path}. Give every file the same columns "
                     "in the same order, or leave this one out with a pattern."
@@ -58,8 +63,11 @@ class _Parquet(Reader):
                 rows := result.fetchmany(min(most_rows - done, CELLS_PER_BLOCK // width + 1))
             ):
                 texts, *lengths = zip(*rows, strict=True)
+                texts = tuple(text + more for text in texts) if more else texts
                 sizes = np.ones((len(rows), width), np.int64)
-                sizes[:, lists] = np.array(lengths, np.int64).reshape(-1, len(rows)).T
+                sizes[:, np.flatnonzero(lists)] = (
+                    np.array(lengths, np.int64).reshape(-1, len(rows)).T
+                )
                 lines, done = done + 1 + np.arange(len(rows)), done + len(rows)
                 if len(broken := lines[sizes.sum(axis=1) != [text.count(0) for text in texts]]):
                     raise zero_byte(f"{path}, row {broken[0]}")
@@ -99,7 +107,7 @@ def _columns(query: Any) -> tuple[list[str], list[bool], list[str]]:
 def _opened(path: Path) -> Iterator[Any]:
     """A function that runs SQL on this file."""
     try:
-        with path.open("rb") as file, database().cursor() as cursor:
+        with path.open("rb") as file, _database().cursor() as cursor:
             cursor.execute("SET enable_progress_bar = false")
             cursor.execute("SET TimeZone = 'UTC'")  # A time's key is the same on every machine.
             # DuckDB would take a name for a glob or a URL.
@@ -107,3 +115,10 @@ def _opened(path: Path) -> Iterator[Any]:
     except (duckdb.Error, OSError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"Cannot read {path} as Parquet: {cause}") from error
+
+
+@cache
+def _database() -> Any:
+    """It is offline. Our SQL names columns by position; a user's text is only a parameter."""
+    offline = dict.fromkeys(("autoinstall_known_extensions", "autoload_known_extensions"), False)
+    return duckdb.connect(config={"threads": 1, "enable_external_file_cache": False, **offline})

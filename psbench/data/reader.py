@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,14 +17,14 @@ from psbench.data.batch import Batch
 from psbench.data.cells import OTHER, Cells, Numbers, bag_of
 from psbench.data.fields import class_finder, number_of
 from psbench.data.ids import Ids
-from psbench.data.source import Source
+from psbench.data.source import Source, partition
+from psbench.data.text import HEAD_ROWS, sample_of
 from psbench.errors import InputError
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
 Decision = tuple[str, str]  # a column's role (see docs/data.md), and why
 
-HEAD_ROWS = 1000
 _UNORDERED = ("libffm", "slot:id", "id:slot")  # Their slots have names, but no order.
 
 
@@ -51,6 +51,7 @@ class Reader(ABC):
     source: Source
     format: str
     names: list[str]  # one a column; empty where the file gives none
+    partitions: Sequence[str] = ()  # the last names, whose values are in the folders' names
     header: bool = True
     separator: str = ""  # of delimited text
     decimal_mark: str = "."
@@ -62,15 +63,20 @@ class Reader(ABC):
     def read_file(self, path: Path, most_rows: int) -> Iterator[Cells]:
         """The first rows of one of the files, in blocks that are not empty."""
 
-    @property
+    @cached_property
     def path(self) -> Path:
-        return self.source.files[0]
+        return sample_of(self.source.files)
+
+    def from_folders(self, path: Path) -> bytes:
+        """The values that end each row of this file, as `Cells` holds them."""
+        values = partition(path)
+        return "".join(values.get(name, "") + "\0" for name in self.partitions).encode()
 
     @cached_property
     def head(self) -> list[list[str]]:
         """The first rows' trimmed fields, column by column."""
         rows = min(HEAD_ROWS, self.source.options.max_rows or HEAD_ROWS)
-        for path in self.source.files:
+        for path in (self.path, *self.source.files):
             for cells in self.read_file(path, rows):
                 return [cells.first_texts(column) for column in range(cells.width)]
         raise InputError(f"{self.path} has no rows.")
@@ -209,12 +215,3 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)
             yield item
-
-
-@cache
-def database() -> Any:
-    """DuckDB, offline. Our SQL names columns by position; a user's text is only a parameter."""
-    import duckdb  # A run that finds its rows in the cache does not pay for it.
-
-    offline = dict.fromkeys(("autoinstall_known_extensions", "autoload_known_extensions"), False)
-    return duckdb.connect(config={"threads": 1, "enable_external_file_cache": False, **offline})

@@ -3,19 +3,16 @@
 It imports no reader, so that --help is quick.
 """
 
-import csv
 import glob
-import gzip
 import os
 import re
 import sys
 import time
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self, TextIO
+from typing import NamedTuple, Self
+from urllib.parse import unquote
 
 from psbench.config import COMMON, Options, listed, option
 from psbench.data.objectives import LABEL_KINDS
@@ -27,6 +24,7 @@ Progress = Callable[[str, float], None]
 KEY_VERSION = 3  # Raise it with any change to how a value becomes a key, a feature or a class.
 
 _RANGE = re.compile(r"(\D*)(\d{1,5})\.\.\1(\d{1,5})(:\w+)?")
+_NULLS = "__HIVE_DEFAULT_PARTITION__", "NULL"
 _BAR_WIDTH = 20
 _INTERVAL_S = 2.0
 LONG_S = 10.0  # a shorter wait needs no estimate
@@ -133,6 +131,30 @@ class Source(NamedTuple):
     def at(cls, name: str, options: FileOptions | None = None, progress: Progress = quiet) -> Self:
         return cls(str(name), find_files(name), options or FileOptions(), progress)
 
+    def partitions(self, own: Sequence[str], trained: Sequence[str] | None) -> list[str]:
+        """The columns that folders such as `country=de` add to the files' `own`.
+
+        They are those that a model was `trained` on, or else those below what the user named.
+        """
+        found = dict.fromkeys(pair for file in self.files for pair in partition(file).items())
+        if trained is not None:
+            wanted = {name for name, _ in found}.intersection(trained)
+            names = [name for name in trained if name in wanted]
+        else:
+            named = partition(Path(os.path.expanduser(self.name), "file")).items()  # noqa: PTH111
+            names = [pair[0] for pair in found if pair not in named and self.options.version > 2]
+        taken = set(map(str.lower, own))
+        return [name for name in dict.fromkeys(names) if name.lower() not in taken]
+
+
+def partition(file: Path) -> dict[str, str]:
+    """The values that a file's folders hold, as Hive, Spark and DuckDB write them."""
+    folders = os.fsencode(os.path.abspath(file.parent)).decode(errors="replace")  # noqa: PTH100
+    return {
+        unquote(name): "" if value in _NULLS else unquote(value).replace("\0", "").strip()
+        for name, value in re.findall("/([^/=]+)=([^/]*)", folders)
+    }
+
 
 def find_files(name: str | Path) -> list[Path]:
     """A file, or those in a folder or matching a pattern, with day_2 before day_10."""
@@ -193,22 +215,3 @@ def expand_names(text: str) -> list[str]:
         else:
             names.append(name)
     return names
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open("rb") as raw:
-            opener = gzip.open if raw.read(2) == b"\x1f\x8b" else open
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it in UTF-8.") from error
-    except (OSError, EOFError, zlib.error, csv.Error) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
-
-
-def share_read(file: TextIO) -> float:
-    """Of the bytes on the disk, which for a gzipped file are the compressed ones."""
-    descriptor = file.fileno()
-    return os.lseek(descriptor, 0, os.SEEK_CUR) / max(os.fstat(descriptor).st_size, 1)

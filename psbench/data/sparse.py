@@ -41,7 +41,7 @@ _FRACTION = re.compile(r"[-+]?([0-9]*\.[0-9]+(e[-+]?[0-9]+)?|[0-9]+e-[0-9]+)", r
 def open_sparse(
     source: Source, lines: list[str], format: str, trained: Encoding | None, labelled: bool
 ) -> Reader:
-    """`lines` are the first of the first file. Rows to score or predict have training's slots."""
+    """`lines` are the first of the sample file. Rows to score or predict have training's slots."""
     has_weights = format in _WEIGHTED and _has_weights(source, lines, format, trained, labelled)
     if format == "multislot":
         schema = dict.fromkeys(trained.names, True) if trained else _schema(source.options.slots)
@@ -169,6 +169,8 @@ def _find_slots(source: Source, format: str, parse: Parser) -> dict[str, bool]:
     dense = {LABEL: False} if format in _WEIGHTED else {}
     rows_left = source.options.max_rows or sys.maxsize
     for number, path in enumerate(source.files):
+        if not rows_left:
+            break
         for tokens in ahead(blocks_of(path, rows_left, format in _WEIGHTED)):
             entries = _parsed(format, parse, path, tokens)
             for name in entries.names:

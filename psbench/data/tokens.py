@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from psbench.data.cells import CELLS_PER_BLOCK, Values, zero_byte
-from psbench.data.source import open_text, share_read
+from psbench.data.cells import CELLS_PER_BLOCK, Values
+from psbench.data.text import blocks
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import inlined, kernel
 
-_BLOCK_CHARACTERS = 1 << 20
 _OTHER_SPACES = re.compile(r"[^\S\x00-\x7f]")
 _NEWLINE, _SPACE, _HASH, _COLON, _ZERO, _NINE = b"\n #:09"
 
@@ -71,15 +70,13 @@ def tokens_of(text: str, first_line: int, comments: bool, share: float = 1.0) ->
 def blocks_of(path: Path, most_rows: int, comments: bool, width: int = 1) -> Iterator[Tokens]:
     """The first rows of a file, so few at a time that a cell for each of `width` slots fits."""
     line, step = 1, 4 * CELLS_PER_BLOCK // width + 1
-    with open_text(path) as file:
-        while most_rows and (text := file.read(_BLOCK_CHARACTERS) + file.readline()):
-            sound = text[: text.rfind("\n", 0, text.index("\0")) + 1] if "\0" in text else text
-            tokens = tokens_of(sound, line, comments, share_read(file))
-            count, line = min(len(tokens), most_rows), tokens.next_line
-            for start in range(0, count, step):
-                yield tokens.cut(start, min(start + step, count))
-            if (most_rows := most_rows - count) and len(sound) < len(text):
-                raise zero_byte(f"{path}, line {line}")
+    for text, share_read in blocks(path, lambda: line):  # noqa: B023 (it is meant to follow)
+        tokens = tokens_of(text, line, comments, share_read)
+        count, line = min(len(tokens), most_rows), tokens.next_line
+        for start in range(0, count, step):
+            yield tokens.cut(start, min(start + step, count))
+        if not (most_rows := most_rows - count):
+            return
 
 
 def are_digits(values: Values) -> Array:

@@ -162,7 +162,7 @@ def test_libffm_is_read_as_python_reads_it(tmp_path_factory, rows, form, space, 
     )
     words = [[f"{f}:{i}:{form.format(v)}" for f, i, v in row] for row in rows]
     path.write_text("\n".join(space.join([str(at % 2), *own]) for at, own in enumerate(words)))
-    with mock.patch("psbench.data.tokens._BLOCK_CHARACTERS", block):
+    with mock.patch("psbench.data.text._BLOCK_CHARACTERS", block):
         table = open_table(path, format="libffm")
     expected = [[[key(s, str(i)) for f, i, _ in row if f == s] for s in range(3)] for row in rows]
     assert [row[2] for row in contents(table)] == expected

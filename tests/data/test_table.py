@@ -46,6 +46,8 @@ def test_keys_never_change(write):
         CLEAN.replace("\n", "\r\n", 2).rstrip(),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " | "),
+        CLEAN.replace(",", "::"),
+        CLEAN.replace(",", "\x01"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("\n", "\n\n,,\n") + "  ",
@@ -147,8 +149,8 @@ REFUSALS = {
     r"line 2: .* holds '1,234'": 'x,label\n"1,234",0\n"5,000",1\n',
     r"line 1502: .* too large": LONG + "1e+300,c0,1\n",
     r"line 1502: 5 fields": LONG + "1,c0,1,,7\n",
-    r"line 1502: a field opens a quote": LONG + '1,"c0,1\n2,c1,0\n',
-    r"line 3: a field opens a quote": 'label,a\n0,x\n1,"y\n0,z\n1,"w\n0,v\n',
+    r"line 1502: a field opens a quote": LONG + '1,"c0, c1,1\n2,c1,0\n',
+    r"line 3: a field opens a quote": 'label,a\n0,x\n1,"y\nz\n1,"w\n0,v\n',
     r"line 2: .* zero byte": CLEAN.replace("Paris", "Pa\0ris"),
     r"(?s)--label.*column 1: 'f', 'm'.*column 3: '0', '1'": "m,5,0\nf,6,1\nm,9,1\n",
     "'1' in every row": "x,label\n5,1\n7,1\n",
@@ -233,7 +235,7 @@ def test_max_rows_stops_before_a_broken_row(write, city):
 def test_rows_and_lines_are_right_across_blocks(write, monkeypatch):
     text = "label,note\n" + '0,"two\nlines"\n1,plain\n\n' * 9
     expected = contents(open_table(write(text)))
-    monkeypatch.setattr("psbench.data.delimited._BLOCK_CHARACTERS", 3)
+    monkeypatch.setattr("psbench.data.text._BLOCK_CHARACTERS", 3)
     assert contents(open_table(write(text))) == expected
     with pytest.raises(InputError, match="line 38: 3 fields"):
         open_table(write(text + "0,a,b\n"))
@@ -252,7 +254,7 @@ def test_rows_and_lines_are_right_across_blocks(write, monkeypatch):
 def test_later_blocks_overrule_the_first(write, monkeypatch, top, bottom):
     path = write("label,x\n" + top * 2 + bottom)
     whole = open_table(path)
-    monkeypatch.setattr("psbench.data.delimited._BLOCK_CHARACTERS", len(top * 2) - 1)
+    monkeypatch.setattr("psbench.data.text._BLOCK_CHARACTERS", len(top * 2) - 1)
     in_blocks = open_table(path)
     assert len(list(in_blocks.batches())) > 1
     assert (contents(in_blocks), in_blocks.columns) == (contents(whole), whole.columns)
@@ -263,7 +265,7 @@ def test_later_blocks_overrule_the_first(write, monkeypatch, top, bottom):
     [(",5", "label.* is empty"), ("2,5", "is '2'"), ("0,oops", "'oops'"), ("0,1e+99", "too large")],
 )
 def test_a_bad_row_after_the_first_block_is_refused(write, monkeypatch, row, message):
-    monkeypatch.setattr("psbench.data.delimited._BLOCK_CHARACTERS", 15)
+    monkeypatch.setattr("psbench.data.text._BLOCK_CHARACTERS", 15)
     with pytest.raises(InputError, match=f"line 7: .*{message}"):
         open_table(write("label,x\n" + "0,5\n1,7\n" * 2 + f"\n{row}\n0,5\n1,7\n"))
 
