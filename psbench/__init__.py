@@ -12,6 +12,7 @@ from psbench.errors import InputError, Preempted, PsbenchError, ServerDone
 if TYPE_CHECKING:
     from psbench.library.arrays import ArrayWorker
     from psbench.library.reading import Data
+    from psbench.library.serving import Predictor, load
     from psbench.library.worker import Worker
     from psbench.models.task import DataShape
 
@@ -21,16 +22,20 @@ __all__ = [
     "Data",
     "DataShape",
     "InputError",
+    "Predictor",
     "Preempted",
     "PsbenchError",
     "ServerDone",
     "Worker",
+    "load",
 ]
 
 # Imported on first use, so that the command line starts quickly, and without MPI.
 _HOMES = {
     "ArrayWorker": "library.arrays",
     "Data": "library.reading",
+    "Predictor": "library.serving",
+    "load": "library.serving",
     "Worker": "library.worker",
     "DataShape": "models.task",
 }

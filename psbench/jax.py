@@ -23,6 +23,7 @@ from psbench.library.rendezvous import rendezvous
 from psbench.library.worker import Worker
 from psbench.models import task
 from psbench.models.base import Design, Model
+from psbench.models.saved import Saved
 from psbench.models.slots import Slots
 from psbench.runtime.bundles import Bundle, Tensor, bundled
 from psbench.runtime.placement import Placement, required
@@ -344,6 +345,20 @@ class Task(task.Task):
 
     def _model(self, design: Design) -> Model:
         return _Model(self, design.example, design.backend)
+
+    def _served(self, design: Design, saved: Saved) -> Callable[[data.Batch], Array]:
+        model, applied = _Model(self, design.example, design.backend), jax.jit(self._applied)
+        shapes = {name: leaf.shape for name, leaf in self._structure.leaves.items()}
+        saved.require_fit(shapes | {t.name: ("rows", t.width) for t in model.tables}, saved.weights)
+        leaves = named(self._structure.copied(saved.weights))
+
+        def outputs(batch: data.Batch) -> Array:
+            # Each new shape would be compiled, so a batch is padded to a power of two.
+            padded = batch.take(np.arange(1 << (len(batch) - 1).bit_length()) % len(batch))
+            arguments = model._arguments(saved.params(model.keys(padded)), padded)
+            return np.array(applied(leaves, *arguments))[: len(batch)]
+
+        return outputs
 
     def _loss(self, outputs: Any, targets: Any, weights: Any) -> Any:
         if self.loss:

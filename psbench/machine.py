@@ -23,6 +23,7 @@ from psbench_kernels import Array
 _LINUX = sys.platform == "linux"
 _LIBC = ctypes.CDLL(None)
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25  # from Linux 5.14 and 6.1; older ones refuse them
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MREMAP_TO = 3  # MAYMOVE | FIXED
 _HUGE_BYTES = 2**21
 _PR_SET_CHILD_SUBREAPER = 36
@@ -197,6 +198,22 @@ def reserve(size_bytes: int) -> mmap.mmap:
         with contextlib.suppress(OSError):  # a kernel without huge pages
             region.madvise(mmap.MADV_HUGEPAGE)
     return region
+
+
+def address_range(size_bytes: int) -> Array:
+    """Bytes for `map_over`, in whole pages. They may be more than the memory."""
+    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE * _LINUX
+    return np.frombuffer(mmap.mmap(-1, size_bytes + -size_bytes % mmap.PAGESIZE, flags), np.uint8)
+
+
+def map_over(place: Array, descriptor: int) -> None:
+    """Show a file there, for scattered reads. Python's own mmap would keep each file open."""
+    where = ctypes.c_void_p(place.ctypes.data), ctypes.c_size_t(place.nbytes)
+    flags = mmap.MAP_SHARED | _MAP_FIXED
+    call = ctypes.CFUNCTYPE(ctypes.c_void_p, use_errno=True)(("mmap", _LIBC))
+    if call(*where, mmap.PROT_READ, flags, descriptor, ctypes.c_int64(0)) != place.ctypes.data:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _LIBC.madvise(*where, mmap.MADV_RANDOM)
 
 
 def aligned_alias(shared: Array) -> Array:

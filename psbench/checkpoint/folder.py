@@ -8,11 +8,11 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -20,17 +20,20 @@ from psbench.data.encoding import Encoding
 from psbench.errors import InputError
 from psbench.files import sync
 
+Value = TypeVar("Value")
+
 NAME = "manifest.json"
 FORMAT = "psbench-checkpoint"
 VERSION = 3  # see docs/formats.md
+_MOST_READS = 8  # of a checkpoint that a training keeps replacing
 _UNFINISHED = "unfinished"
 _GENERATION = re.compile(r"generation-(\d{6,})")
-_PIECE = re.compile(r"(table\d+|waiting\d+|state)-shard\d+-piece\d+\.safetensors")
+_PIECE = re.compile(r"((table|waiting|index)\d+|state)-shard\d+-piece\d+\.(safetensors|u64)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Piece:
-    """One safetensors file of a table, or of the state."""
+    """One file of a table, or of the state."""
 
     generation: str
     file: str
@@ -64,6 +67,7 @@ class SavedTable:
     # A key's last piece counts. A dense table's are of one generation, in the weights' order.
     pieces: list[Piece]
     waiting: list[Piece] = field(default_factory=list)  # the counts of keys without a row
+    index: list[Piece] = field(default_factory=list)  # one for a generation's pieces of a shard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +100,9 @@ class Manifest:
 
     @property
     def pieces(self) -> list[Piece]:
-        return [p for t in self.tables.values() for p in t.pieces + t.waiting] + self.state
+        return [
+            p for t in self.tables.values() for p in t.pieces + t.waiting + t.index
+        ] + self.state
 
     @property
     def sparse_rows(self) -> dict[str, int]:
@@ -139,6 +145,24 @@ class Manifest:
             raise damaged(path, "it is not a whole manifest") from error
 
 
+def retried(
+    folder: Path, newest: Callable[[], Manifest], read: Callable[[Manifest], Value]
+) -> Value:
+    """A training may replace the checkpoint while `read` is at work. It then starts again."""
+    manifest = newest()
+    for _ in range(_MOST_READS):
+        try:
+            return read(manifest)
+        except InputError:
+            tried, manifest = manifest, newest()
+            if manifest.identity == tried.identity:
+                raise
+    raise InputError(
+        f"a training replaced the checkpoint in {folder} {_MOST_READS} times before it could be "
+        "loaded. Let that training save less often, or wait for its end."
+    )
+
+
 def damaged(path: Path, symptom: str) -> InputError:
     return InputError(f"the checkpoint file {path} is damaged: {symptom}. Restore it from a copy.")
 
@@ -155,8 +179,8 @@ def _upgrade_version_1(body: dict[str, Any]) -> None:
             piece |= {"generation": body["generation"], "shards": table["shards"]}
 
 
-def piece_name(owner: str, shard: int, piece: int) -> str:
-    return f"{owner}-shard{shard}-piece{piece}.safetensors"
+def piece_name(owner: str, shard: int, piece: int, suffix: str = "safetensors") -> str:
+    return f"{owner}-shard{shard}-piece{piece}.{suffix}"
 
 
 def has_checkpoint(folder: Path) -> bool:

@@ -5,17 +5,21 @@ A sparse piece holds `keys` and their `rows`, and any `usage` of those. A dense 
 that wait for a row have pieces of their own. A piece of the state is opaque bytes here.
 """
 
+import os
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import safetensors.numpy
 
 from psbench import machine
 from psbench.checkpoint.folder import Piece, SavedTable, Shape, damaged, piece_name
+from psbench.checkpoint.index import index_of
 from psbench.errors import DivergedError, InputError
 from psbench.files import sync
 from psbench.tables.admission import AdmittingTable
@@ -27,6 +31,7 @@ from psbench_kernels.hashing import mix, shard_of
 
 PIECE_BYTES = 8 << 20
 WAITING = "waiting"  # starts the name of a piece of counts
+INDEX = "index"
 _PIECES_IN_FLIGHT = 4
 
 Table = DenseTable | SparseTable
@@ -60,6 +65,7 @@ class Writer:
         self._pieces: dict[str, list[Future[Piece]]] = {}
         self._state: list[Future[Piece]] = []
         self._diverged: str | None = None
+        self._unindexed: dict[str, tuple[str, list[Array], int, int]] = {}
 
     def add(self, table: Table, number: int, shard: int, shards: int, only: Array | None) -> None:
         """All that is held here of table `number`, or `only` these rows. It may then change."""
@@ -77,7 +83,10 @@ class Writer:
                 file = piece_name(WAITING + str(number), shard, piece)
                 facts = safetensors.numpy.save({"waiting": part}), shard, shards, len(part)
                 pieces.append(self._threads.submit(self._write, file, *facts))
+        keys, file = list[Array](), piece_name(INDEX + str(number), shard, 0, "u64")
+        self._unindexed[table.spec.name] = file, keys, shard, shards
         for tensors in chunks:
+            keys += [tensors["keys"]] if table.spec.sparse else []
             values = tensors["rows" if table.spec.sparse else "planes"]
             if not np.isfinite(values).all():
                 self._diverged = table.spec.name
@@ -101,6 +110,11 @@ class Writer:
 
         It refuses values that are not finite.
         """
+        for name, (file, keys, shard, shards) in self._unindexed.items():
+            if keys:
+                entries = index_of(keys)
+                facts = entries.view(np.uint8).data, shard, shards, len(entries)
+                self._pieces[name].append(self._threads.submit(self._write, file, *facts))
         self._threads.shutdown()
         machine.return_free_memory()
         self._syncer.shutdown()
@@ -111,7 +125,9 @@ class Writer:
         tables = {name: [own.result() for own in pieces] for name, pieces in self._pieces.items()}
         return tables, [own.result() for own in self._state]
 
-    def _write(self, name: str, content: bytes, shard: int, shards: int, rows: int) -> Piece:
+    def _write(
+        self, name: str, content: bytes | memoryview, shard: int, shards: int, rows: int
+    ) -> Piece:
         path = self._generation / name
         with path.open("xb") as file:
             file.write(content)
@@ -201,16 +217,23 @@ def _read_piece(folder: Path, piece: Piece) -> Tensors:
     return safetensors.numpy.load(content_of(folder, piece))
 
 
-def content_of(folder: Path, piece: Piece) -> bytes:
+@contextmanager
+def opened(folder: Path, piece: Piece) -> Iterator[BinaryIO]:
     path = piece.path(folder)
     try:
-        if (size := path.stat().st_size) != piece.size_bytes:
-            raise damaged(path, f"it has {size:,} bytes, not {piece.size_bytes:,}")
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) != piece.size_bytes:
+                raise damaged(path, f"it has {size:,} bytes, not {piece.size_bytes:,}")
+            yield file
     except OSError as error:
         raise InputError(f"cannot read the checkpoint file {path}: {error.strerror}.") from error
+
+
+def content_of(folder: Path, piece: Piece) -> bytes:
+    with opened(folder, piece) as file:
+        content = file.read()
     if zlib.crc32(content) != piece.crc32:
-        raise damaged(path, "its checksum is wrong")
+        raise damaged(piece.path(folder), "its checksum is wrong")
     return content
 
 

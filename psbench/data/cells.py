@@ -37,6 +37,17 @@ class Values:
     starts: Array
     ends: Array
 
+    @classmethod
+    def of(cls, texts: Sequence[str], sizes: Array) -> tuple["Values", Array]:
+        """As `Cells.select`, of cells that have so many of these texts each."""
+        data = "\0".join([*texts, ""]).encode(errors="replace")
+        text, (starts, ends) = np.frombuffer(data, np.uint8), np.empty((2, len(texts)), np.int64)
+        bags = np.zeros(len(sizes) + 1, np.int64)
+        if data.count(0) > len(texts):
+            raise InputError("an id holds a zero byte. Remove it.")
+        _cut(text, sizes, starts, ends, bags)
+        return cls(text, starts[: bags[-1]], ends[: bags[-1]]), bags
+
     def __len__(self) -> int:
         return len(self.starts)
 
@@ -174,6 +185,19 @@ def _select(
                 count += start < end
             bag += 1
             bags[_unsigned(bag)] = count
+
+
+@kernel
+def _cut(text: Array, sizes: Array, starts: Array, ends: Array, bags: Array) -> None:
+    count, end = 0, -1
+    for bag, size in enumerate(sizes):
+        for _ in range(size):
+            start = end = end + 1
+            while text[_unsigned(end)]:
+                end += 1
+            starts[count], ends[count] = _trimmed(text, start, end)
+            count += starts[count] < ends[count]
+        bags[bag + 1] = count
 
 
 @inlined

@@ -78,15 +78,10 @@ class Table:
     notes: list[str]
 
 
-def ids_of(encoding: Encoding) -> Ids:
-    tables = encoding.tables or range(len(encoding.positions("categorical")))
-    return Ids(encoding.separators, list(tables), encoding.key_version)
-
-
 def inputs_of(reader: Reader, encoding: Encoding, places: Places, labelled: bool = True) -> Inputs:
     dense, times, slots = ([places[at] for at in encoding.positions(role)] for role in FEATURES)
     widths = map(encoding.width, encoding.positions("dense"))
-    inputs = Inputs(dict(zip(dense, widths, strict=True)), slots, ids_of(encoding), times)
+    inputs = Inputs(dict(zip(dense, widths, strict=True)), slots, Ids.of(encoding), times)
     if not labelled:
         return inputs
     label, weight = places[encoding.positions("label")[0]], weight_column(reader)

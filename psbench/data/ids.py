@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from psbench.data.cells import Values
+from psbench.data.encoding import Encoding
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import inlined, kernel
 
@@ -25,6 +26,11 @@ class Ids:
     separators: Sequence[str]  # by slot; empty where a cell is one id
     tables: Sequence[int]  # by slot
     key_version: int
+
+    @classmethod
+    def of(cls, encoding: Encoding) -> "Ids":
+        tables = encoding.tables or range(len(encoding.positions("categorical")))
+        return cls(encoding.separators, list(tables), encoding.key_version)
 
     def keys(self, values: Values, bags: Array, decimal_mark: str) -> tuple[Array, Array, int]:
         """The keys, their bags, and how many ids were written like 17.0."""

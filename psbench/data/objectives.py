@@ -41,6 +41,10 @@ class Objective(ABC):
         """The best score of a model that says the same for every row."""
 
     @abstractmethod
+    def expected(self, outputs: Array) -> Array:
+        """What the outputs say of the label."""
+
+    @abstractmethod
     def predictions(self, outputs: Array) -> dict[str, Array]:
         """The columns that `infer` writes."""
 
@@ -65,8 +69,11 @@ class Binary(Objective):
     def chance(self, labels: Array, weights: Array | None = None) -> float:
         return 0.5
 
+    def expected(self, outputs: Array) -> Array:
+        return np.exp(-np.logaddexp(0, -outputs))
+
     def predictions(self, outputs: Array) -> dict[str, Array]:
-        return {"probability": np.exp(-np.logaddexp(0, -outputs))}
+        return {"probability": self.expected(outputs)}
 
 
 @dataclass(frozen=True)
@@ -93,11 +100,14 @@ class Number(Objective):
         errors = labels.astype(np.float64) - metrics.mean(labels, weights)
         return metrics.mean(errors**2, weights) ** 0.5
 
+    def expected(self, outputs: Array) -> Array:
+        return self.mean + self.deviation * outputs.astype(np.float64)
+
     def predictions(self, outputs: Array) -> dict[str, Array]:
-        return {"prediction": self.mean + self.deviation * outputs.astype(np.float64)}
+        return {"prediction": self.expected(outputs)}
 
     def _errors(self, labels: Array, outputs: Array) -> Array:
-        return self.predictions(outputs)["prediction"] - labels
+        return self.expected(outputs) - labels
 
 
 @dataclass(frozen=True)
@@ -127,8 +137,11 @@ class Classes(Objective):
         counts = np.bincount(labels.astype(int), weights)
         return float(counts.max() / (counts.sum() or 1))
 
+    def expected(self, outputs: Array) -> Array:
+        return np.exp(_log_chances(outputs))
+
     def predictions(self, outputs: Array) -> dict[str, Array]:
-        columns = zip(self.names, np.exp(_log_chances(outputs)).T, strict=True)
+        columns = zip(self.names, self.expected(outputs).T, strict=True)
         likeliest = np.array(self.names, object)[outputs.argmax(axis=1)]
         return {"class": likeliest} | {f"probability_{name}": own for name, own in columns}
 

@@ -63,16 +63,22 @@ def meeting(saved: Vocabulary | None) -> Vocabulary | None:
     return saved
 
 
+def in_export(path: str | os.PathLike[str]) -> Vocabulary | None:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names = {VOCABULARY}.intersection(file.keys())
+            stored = {name: decoded(file.get_tensor(name).tobytes()) for name in names}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"cannot load {path}: {error}. Give a model's folder, or the file that export() wrote."
+        ) from error
+    return vocabulary_in({"registered": stored})
+
+
 def stored_at(path: str | os.PathLike[str]) -> Vocabulary:
     """In a checkpoint's folder, or in an export."""
     if (path := Path(path)).is_file():
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                names = {VOCABULARY}.intersection(file.keys())
-                stored = {name: decoded(file.get_tensor(name).tobytes()) for name in names}
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{path} is no export: {error}. Give a model's folder.") from error
-        found = vocabulary_in({"registered": stored})
+        found = in_export(path)
     else:
         manifest = Manifest.read(path)
         found = vocabulary_in(read_state(path, manifest), manifest.training)

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from psbench.config import COMMON, Options, option
+from psbench.data.batch import Batch
 from psbench.data.objectives import Objective
 from psbench.models.additive import Additive
 from psbench.models.base import Design, Model
 from psbench.models.deepfm import CpuDeepFm, GpuDeepFm
 from psbench.models.dlrm import Dlrm
+from psbench.models.saved import Saved
 from psbench.models.task import Task
+from psbench_kernels import Array
 from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
 
@@ -69,3 +72,9 @@ class BuiltIn(Task):
 
     def _model(self, design: Design) -> Model:
         return MODELS[design.name](design)
+
+    def _served(self, design: Design, saved: Saved) -> Callable[[Batch], Array]:
+        model = self._model(design)
+        shapes = {t.name: ("rows", t.width) if t.sparse else (t.width,) for t in model.tables}
+        saved.require_fit(shapes, saved.weights)
+        return lambda batch: model.logits(saved.params(model.keys(batch)), batch)

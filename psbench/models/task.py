@@ -23,6 +23,7 @@ from psbench.errors import InputError
 from psbench.importing import imported
 from psbench.metric import Metric
 from psbench.models.base import Design, Model
+from psbench.models.saved import Saved
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
 
@@ -199,6 +200,10 @@ class Task(ABC):
 
     @abstractmethod
     def _model(self, design: Design) -> Model: ...
+
+    @abstractmethod
+    def _served(self, design: Design, saved: Saved) -> Callable[[Batch], Array]:
+        """The outputs of a batch, on the host and without a strategy."""
 
     def _own_loss(self, outputs: Array, targets: Array, weights: Array | None) -> float:
         assert self.loss is not None

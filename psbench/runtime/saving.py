@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import asdict, replace
 from pathlib import Path
+from string import digits
 from typing import Any, TypeVar
 
 import msgspec
@@ -21,10 +22,12 @@ from psbench.checkpoint.folder import (
     commit,
     has_checkpoint,
     is_intact,
+    retried,
     tidy,
 )
 from psbench.checkpoint.lock import require_held
 from psbench.checkpoint.pieces import (
+    INDEX,
     PIECE_BYTES,
     WAITING,
     Writer,
@@ -45,7 +48,6 @@ _WHOLE = (0, 1)
 # more generations than this. Both bound the disk that it takes, and the time to load it.
 _MOST_STORED, _MOST_GENERATIONS = 2, 64
 _HELD_SHARE = 1 / 4  # of a rank's tables, and of the free memory: the most that waits as copies
-_MOST_READS = 8  # of a checkpoint that a training keeps replacing
 
 
 def save(
@@ -116,9 +118,12 @@ def save(
     def manifest(everyones: list[Any]) -> Manifest:
         written = msgspec.convert(everyones, list[tuple[dict[str, list[Piece]], list[Piece]]])
         for name, table in tables.items():
-            table.pieces.extend(old.tables[name].pieces if old and name in extended else ())
+            if old and name in extended:
+                table.pieces.extend(old.tables[name].pieces)
+                table.index.extend(old.tables[name].index)
+            kinds = {WAITING: table.waiting, INDEX: table.index}
             for piece in (piece for rank in writers[name] for piece in written[rank][0][name]):
-                (table.waiting if piece.file.startswith(WAITING) else table.pieces).append(piece)
+                kinds.get(piece.file.partition("-")[0].rstrip(digits), table.pieces).append(piece)
         return Manifest(
             generation=generation,
             identity=identity,
@@ -149,7 +154,7 @@ def _extensible(folder: Path, old: Manifest) -> dict[str, int]:
         for name, table in old.tables.items()
         if table.shape.sparse
         and len({piece.generation for piece in table.pieces}) < _MOST_GENERATIONS
-        and is_intact(folder, table.pieces)
+        and is_intact(folder, table.pieces + table.index)
     }
 
 
@@ -220,19 +225,7 @@ def read_manifest(ranks: Group, folder: Path) -> Manifest:
 
 
 def from_newest(ranks: Group, folder: Path, read: Callable[[Manifest], Value]) -> Value:
-    """A training may replace the checkpoint while `read` is at work. It then starts again."""
-    manifest = read_manifest(ranks, folder)
-    for _ in range(_MOST_READS):
-        try:
-            return read(manifest)
-        except InputError:
-            tried, manifest = manifest, read_manifest(ranks, folder)
-            if manifest.identity == tried.identity:
-                raise
-    raise InputError(
-        f"a training replaced the checkpoint in {folder} {_MOST_READS} times before it could be "
-        "loaded. Let that training save less often, or wait for its end."
-    )
+    return retried(folder, lambda: read_manifest(ranks, folder), read)
 
 
 def load(

@@ -123,10 +123,16 @@ class TrainedBag(torch.nn.Module):
 
 def load_exported(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch.nn.Module:
     """A copy of a freshly built model, with the weights that `export` wrote. It needs no MPI."""
+    vocabulary, model = encodings.meeting(encodings.in_export(path)), from_export(model, path)
+    if vocabulary:
+        encodings.models[model] = vocabulary
+    return model
+
+
+def from_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch.nn.Module:
     try:
-        state = safetensors.torch.load_file(path)
-        saved = encodings.stored_at(path) if state.pop(VOCABULARY, None) is not None else None
-        vocabulary, bags = encodings.meeting(saved), {}
+        state, bags = safetensors.torch.load_file(path), {}
+        state.pop(VOCABULARY, None)
         for name, bag in model.named_modules():
             if isinstance(bag, EmbeddingBag):
                 keys, weight = (state[f"{name}.{part}".lstrip(".")] for part in ("keys", "weight"))
@@ -138,6 +144,4 @@ def load_exported(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch
             f"cannot load {path} into this model: {error}. Give the file that export() wrote, and "
             "a model that is built in the same way."
         ) from error
-    if vocabulary:
-        encodings.models[model] = vocabulary
     return model.eval()

@@ -21,6 +21,7 @@ from psbench.errors import CannotRunError, InputError, PsbenchError, gist
 from psbench.library.reading import Data
 from psbench.models import task
 from psbench.models.base import Design, Model
+from psbench.models.saved import Saved
 from psbench.runtime.placement import Placement
 from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend, reference_backend
@@ -29,6 +30,7 @@ from psbench.torch.describing import describe
 from psbench.torch.link import Link
 from psbench.torch.lookups import Opened
 from psbench.torch.rules import as_tensor, to_numpy
+from psbench.torch.serving import restored
 from psbench.torch.states import Hyperparameters, Untrained, in_chunks
 from psbench_kernels import Array
 
@@ -87,6 +89,18 @@ class Task(task.Task):
 
     def _model(self, design: Design) -> Model:
         return _Model(self, design)
+
+    def _served(self, design: Design, saved: Saved) -> Callable[[data.Batch], Array]:
+        module, host, vocabulary = restored(self.module, saved), design.backend, design.vocabulary
+        assert vocabulary
+
+        @torch.no_grad()
+        def outputs(batch: data.Batch) -> Array:
+            given: Any = _batch(task.features(batch, vocabulary, host), host)
+            given = self.inputs(given) if self.inputs else given
+            return module(*(given if type(given) in (tuple, list) else [given])).double().numpy()
+
+        return outputs
 
     def _own_loss(self, outputs: Array, targets: Array, weights: Array | None) -> float:
         host, device = reference_backend(), self._learned.get("device", "cpu")

@@ -120,6 +120,5 @@ class Scorer:
             if plan.metric == GROUP_AUC:
                 figures["AUC"] = BINARY.score(labels, logits, rows.weights)
             if actual := mean(labels, rows.weights):
-                chances = BINARY.predictions(logits)["probability"]
-                figures["calibration"] = mean(chances, rows.weights) / actual
+                figures["calibration"] = mean(BINARY.expected(logits), rows.weights) / actual
         return {name: value for name, value in figures.items() if value is not None}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -39,6 +40,24 @@ def in_torch(shape, sparse=True):
 
 def with_a_dense_table(shape):
     return in_torch(shape, sparse=False)
+
+
+class Mixed(Shops):
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.again = torch.nn.Embedding(shape.vocabulary_sizes[0], 1, sparse=True)
+        self.bag, self.dropout = psbench.torch.EmbeddingBag(1), torch.nn.Dropout(0.1)
+        self.register_buffer("shift", torch.rand(()) / 10)
+        torch.nn.init.normal_(self.again.weight, std=0.1)
+
+    def forward(self, batch):
+        more = self.again(batch.ids).ravel() + self.bag(batch.keys, batch.offsets).ravel()
+        return super().forward(batch) + self.dropout(more) + self.shift
+
+
+def mixed(shape):
+    model = Mixed(shape)
+    return psbench.torch.Task(model, optimizer=torch.optim.Adagrad(model.parameters(), 0.2))
 
 
 def unweighted(shape):
@@ -130,6 +149,22 @@ def test_a_loop_goes_on_with_the_next_day_only_by_its_own_encoding(folder, spars
     assert min(before, auc(served, data)) > 0.8
 
 
+def test_a_loops_checkpoint_and_export_are_served_raw_rows(folder):
+    data = Data(folder / "0.csv", ignore="w")
+    with wrapped(model := Mixed(data.shape)) as optimizer:
+        fit(model, optimizer, data)
+        optimizer.save(folder / "model")
+        plain = optimizer.export(folder / "model.safetensors")
+    [(batch, _)] = psbench.torch.batches(Data(folder / "2.csv", init_from=data, grow=False), 1000)
+    expected, rows = plain(batch).sigmoid().detach().sort()[0], pd.read_csv(folder / "2.csv")
+    for path in (folder / "model", folder / "model.safetensors"):
+        np.testing.assert_allclose(np.sort(psbench.load(path, mixed).predict(rows)), expected, 1e-4)
+        with pytest.raises(InputError, match="the function that makes its task"):
+            psbench.load(path)
+        with pytest.raises(InputError, match="shift"):
+            psbench.load(path, in_torch)
+
+
 def test_ids_alone_tell_two_encodings_apart(folder):
     first, second = (Data(folder / f"{day}.csv", ignore="w,x") for day in (0, 1))
     with wrapped(model := Shops(first.shape)) as optimizer:
@@ -162,7 +197,7 @@ def test_a_model_without_an_encoding_is_not_fed_other_features(folder):
     assert data.shape.dense_features == model.in_features
 
 
-@pytest.mark.parametrize("model", ["deepfm", "in_torch", "with_a_dense_table", "in_jax"])
+@pytest.mark.parametrize("model", ["deepfm", "in_torch", "with_a_dense_table", "mixed", "in_jax"])
 def test_weighted_days_go_on_under_another_strategy(cluster, folder, model):
     named = {"model": f"{HERE}:{model}"} if model != "deepfm" else {"lr": 0.1}
     earlier = {"weight": "w", "global_batch": 48, "sparse_lr": 0.3 if "jax" in model else None}
@@ -175,6 +210,8 @@ def test_weighted_days_go_on_under_another_strategy(cluster, folder, model):
     infer(cluster, asked, quiet)
     labels, *_, weights = np.loadtxt(given["data"], delimiter=",", skiprows=1).T
     chances = probabilities(folder / "p.csv")
+    served = psbench.load(given["checkpoint"], named.get("model"), mapped=True)
+    np.testing.assert_allclose(served.predict(pd.read_csv(given["data"])), chances, atol=1e-5)
     assert chances @ weights / labels.sum() == pytest.approx(1, abs=0.35)  # unweighted, it is 1.4
 
 
