@@ -3,6 +3,7 @@
 import mmap
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,11 @@ from psbench.checkpoint.pieces import content_of, opened
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.keys import mix, shard_of
+from psbench_kernels.cpu.memory import address, prefetch
+from psbench_kernels.cpu.rowops import copy_row
 
 _WORD = 8  # bytes
+_ROUNDS, _AHEAD, _ONE = 5, 8, np.uint64(1)
 
 
 class MappedTable:
@@ -36,26 +40,27 @@ class MappedTable:
         by_run = defaultdict[tuple[str, int], list[Piece]](list)
         for piece in saved.pieces:
             by_run[piece.generation, piece.shard].append(piece)
-        generations, runs, pieces = (list[tuple[int, ...]]() for _ in range(3))
+        self._saves, pieces = list[Array](), list[tuple[int, int, int]]()
         for generation, shards in {p.generation: p.shards for p in saved.pieces[::-1]}.items():
-            generations.append((len(runs), shards))
+            self._saves.append(runs := np.empty((shards, 6), np.int64))  # the newest first
             for shard in range(shards):
                 own, first = by_run[generation, shard], len(pieces)
                 pieces += [(self._add(p), p.rows, p.size_bytes - p.rows * row_bytes) for p in own]
                 index = indexes.get((generation, shard))
                 start = self._add(index) if index else self._add_index(pieces[first:])
                 sizes = [piece.rows for piece in own]
-                runs.append((start, sum(sizes), first, len(own), *layout(sizes or [0])))
-        self._generations, self._runs, self._pieces = (
-            np.array(own, np.int64).reshape(-1, width)
-            for own, width in ((generations, 2), (runs, 6), (pieces, 3))
-        )
+                runs[shard] = start, sum(sizes), first, len(own), *layout(sizes or [0])
+        self._pieces = np.array(pieces, np.int64).reshape(-1, 3)
 
     def rows(self, keys: Array) -> Array:
         """Their weights, or zeros where they have none."""
-        out = np.empty((len(keys), self._shape.width), self._values.dtype)
-        places = self._generations, self._runs, self._pieces
-        _read(self._words, self._values, self._shape.columns, *places, keys, out)
+        words, values, columns = self._words, self._values, self._shape.columns
+        out = np.zeros((len(keys), self._shape.width), values.dtype)
+        wanted, guesses = np.arange(len(keys)), np.empty(len(keys), np.int64)
+        for runs in self._saves:
+            _guess(words, runs, keys, wanted, guesses)
+            left = _read(words, values, columns, runs, self._pieces, keys, guesses, wanted, out)
+            wanted = wanted[:left]
         return out
 
     def _add(self, piece: Piece) -> int:
@@ -67,7 +72,7 @@ class MappedTable:
             self._bytes[room] = np.frombuffer(content_of(self._folder, piece), np.uint8)
         return room.start // _WORD
 
-    def _add_index(self, pieces: list[tuple[int, ...]]) -> int:
+    def _add_index(self, pieces: list[tuple[int, int, int]]) -> int:
         """Versions 1 and 2 stored none."""
         keys = [self._words[_first_key(self._words, at, rest) :][:n] for at, n, rest in pieces]
         room = self._room(_WORD * sum(map(len, keys)))
@@ -93,35 +98,42 @@ def _first_key(words: Array, start: int, rest_bytes: int) -> int:
 _first_key_in = inlined(_first_key)
 
 
-@inlined
-def _search(words: Array, low: int, high: int, wanted: np.uint64) -> int:
-    """The first entry that is no less. Hashes are even, so guessing its place reads few pages."""
-    while low < high and words[low] < wanted:
-        if words[high - 1] < wanted:
-            return high
-        share = (wanted - words[low]) / (words[high - 1] - words[low])
-        guess = min(low + int(share * (high - 1 - low)), high - 2)
-        if words[guess] < wanted:
-            low = guess + 1
-        else:
-            low, high = low + 1, guess
-    return low
+@kernel
+def _guess(words: Array, runs: Array, keys: Array, wanted: Array, out: Array) -> None:
+    """About where each key is in its shard's index.
+
+    Hashes are even, so each round leaves the square root of the error, and few pages are read. All
+    keys make one round before the next, so that their reads overlap.
+    """
+    for round_ in range(_ROUNDS):
+        for i, which in enumerate(wanted):
+            hashed = mix(keys[which])
+            start, count = runs[shard_of(hashed, np.uint64(len(runs)))][:2]
+            at = out[i] if round_ else start
+            gap = np.int64((hashed >> _ONE) - (words[at] >> _ONE))
+            out[i] = max(
+                start, min(at + int(gap * 2.0**-63 * count * len(runs)), start + count - 1)
+            )
+            prefetch(address(words, out[i]))
 
 
 @inlined
-def _find(words: Array, run: Array, pieces: Array, key: np.uint64) -> tuple[int, int]:
-    """The word at which its piece's rows start, and its row there; or -1."""
+def _find(words: Array, run: Array, pieces: Array, key: Any, at: int, sure: bool) -> Any:
+    """The word at which its piece's keys start, their count, and its row; the row is -1 if it has
+    none. Only if it must be `sure` does it read the key there."""
     start, count, first_piece, piece_count, stride, mask = run
     wanted = mix(key) & ~np.uint64(mask)
-    for at in range(_search(words, start, start + count, wanted), start + count):
-        if words[at] & ~np.uint64(mask) != wanted:
-            break
-        piece, row = divmod(np.int64(words[at]) & mask, stride)
-        own = pieces[first_piece + min(piece, piece_count - 1)]
-        first = _first_key_in(words, own[0], own[2])
-        if row < own[1] and words[first + row] == key:
-            return first + own[1], row
-    return 0, -1
+    while at > start and words[at - 1] >= wanted:
+        at -= 1
+    while at < start + count and words[at] <= wanted | np.uint64(mask):
+        if words[at] >= wanted:
+            piece, row = divmod(np.int64(words[at]) & mask, stride)
+            own = pieces[first_piece + min(piece, piece_count - 1)]
+            first = _first_key_in(words, own[0], own[2])
+            if row < own[1] and (not sure or words[first + row] == key):
+                return first, own[1], row
+        at += 1
+    return 0, 0, -1
 
 
 @kernel
@@ -129,19 +141,29 @@ def _read(
     words: Array,
     values: Array,
     columns: int,
-    generations: Array,
     runs: Array,
     pieces: Array,
     keys: Array,
+    guesses: Array,
+    wanted: Array,
     out: Array,
-) -> None:
-    for i in range(len(keys)):
-        start, row = 0, -1
-        for first_run, shards in generations:  # the newest first
-            shard = np.int64(shard_of(mix(keys[i]), np.uint64(shards)))
-            start, row = _find(words, runs[first_run + shard], pieces, keys[i])
-            if row >= 0:
-                break
-        first = start * (_WORD // values.itemsize) + row * columns
-        for column in range(out.shape[1]):
-            out[i, column] = values[np.uint64(first + column)] if row >= 0 else 0
+) -> int:
+    """Fill those `wanted` lines of `out` that one save has. The rest stay, and are counted."""
+    left, in_a_word = 0, _WORD // values.itemsize
+    for i in range(-_AHEAD, len(wanted)):
+        for own in (i + _AHEAD, i):
+            if 0 <= own < len(wanted):
+                key = keys[wanted[own]]
+                run = runs[shard_of(mix(key), np.uint64(len(runs)))]
+                first, count, row = _find(words, run, pieces, key, guesses[own], own == i)
+                source = (first + count) * in_a_word + row * columns
+                if own > i:
+                    prefetch(address(words, first + row))
+                    prefetch(address(values, source))
+                    prefetch(address(values, source + out.shape[1] - 1))
+                elif row < 0:
+                    wanted[left] = wanted[i]
+                    left += 1
+                else:
+                    copy_row(out.shape[1], address(out, wanted[i]), address(values, source))
+    return left

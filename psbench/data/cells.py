@@ -43,9 +43,8 @@ class Values:
         data = "\0".join([*texts, ""]).encode(errors="replace")
         text, (starts, ends) = np.frombuffer(data, np.uint8), np.empty((2, len(texts)), np.int64)
         bags = np.zeros(len(sizes) + 1, np.int64)
-        if data.count(0) > len(texts):
+        if _cut(text, sizes, starts, ends, bags) < len(data):
             raise InputError("an id holds a zero byte. Remove it.")
-        _cut(text, sizes, starts, ends, bags)
         return cls(text, starts[: bags[-1]], ends[: bags[-1]]), bags
 
     def __len__(self) -> int:
@@ -188,16 +187,17 @@ def _select(
 
 
 @kernel
-def _cut(text: Array, sizes: Array, starts: Array, ends: Array, bags: Array) -> None:
+def _cut(text: Array, sizes: Array, starts: Array, ends: Array, bags: Array) -> int:
     count, end = 0, -1
     for bag, size in enumerate(sizes):
         for _ in range(size):
             start = end = end + 1
             while text[_unsigned(end)]:
                 end += 1
-            starts[count], ends[count] = _trimmed(text, start, end)
+            starts[count], ends[count] = trimmed(text, start, end)
             count += starts[count] < ends[count]
         bags[bag + 1] = count
+    return end + 1
 
 
 @inlined

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
-from operator import itemgetter
-from typing import Any, NoReturn
+from itertools import chain, cycle
+from operator import add, itemgetter
+from types import NoneType
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,13 +16,32 @@ from psbench.data.encoding import FEATURES, Encoding
 from psbench.data.fields import kind_of, number_of
 from psbench.data.ids import Ids
 from psbench.errors import InputError
+from psbench.tables.keys import slices
 from psbench_kernels import Array
 
-Row = Sequence[Any]  # a value for each column that the model reads: dense, times and then slots
-
-_MANY = list, tuple, set, np.ndarray, Mapping
+_LISTS = list, tuple, np.ndarray
+_MANY = *_LISTS, set, Mapping
+_PLAIN = str, int
 _LARGEST = float(np.finfo(np.float32).max)
 _WEIGHTED = "libsvm", "libffm"
+
+
+class Request(NamedTuple):
+    """The cells of so many rows, row after row, in each of the three roles."""
+
+    rows: int
+    cells: list[list[Any]]
+
+    def slice(self, start: int, stop: int) -> "Request":
+        if stop - start >= self.rows:
+            return self
+        widths = ((own, len(own) // self.rows) for own in self.cells)
+        return Request(
+            min(stop, self.rows) - start, [own[start * n : stop * n] for own, n in widths]
+        )
+
+    def joined(self, other: "Request") -> "Request":
+        return Request(self.rows + other.rows, list(map(add, self.cells, other.cells)))
 
 
 class Requests:
@@ -30,6 +50,7 @@ class Requests:
         dense, moments, slots = map(encoding.positions, FEATURES)
         self.names = [encoding.name(at) for at in dense + moments + slots]
         self._first_time, self._first_slot = len(dense), len(dense + moments)
+        self._roles = slices([len(dense), len(moments), len(slots)])
         self._widths = [encoding.width(at) for at in dense]
         self._takes_many = [
             bool(mark or encoding.width(at) > 1 or not encoding.separator)
@@ -37,34 +58,34 @@ class Requests:
         ]
         self._truths = encoding.truths or [""] * len(slots)
 
-    def rows_of(self, given: Any) -> list[Row]:
+    def of(self, given: Any) -> Request:
         """From a data frame, or from dicts. Names may come in any order and letter case."""
-        if hasattr(given, "columns"):  # pandas or Polars
-            columns = (given[name].to_list() for name in self._found(given.columns))
-            return list(zip(*columns, strict=True))
+        if hasattr(given, "columns"):
+            columns = [given[name].to_list() for name in self._found(given.columns)]
+            by_role = (zip(*columns[role], strict=True) for role in self._roles)
+            return Request(len(given), [list(chain.from_iterable(own)) for own in by_role])
         try:
             rows = list(given)
             names = self._found(rows[0].keys()) if rows else self.names
-            # With one name more, the result is always a tuple.
-            return [row[:-1] for row in map(itemgetter(*names, names[0]), rows)]
+            return Request(len(rows), [_picked(rows, names[role]) for role in self._roles])
         except KeyError:
-            return [[row[name] for name in self._found(row)] for row in rows]
+            respelled = ([row[name] for name in self._found(row)] for row in rows)
+            return self.of([dict(zip(self.names, own, strict=True)) for own in respelled])
         except (TypeError, AttributeError) as error:
             raise InputError(
                 "rows to predict are a dict by column name, a list of those, or a data frame."
             ) from error
 
-    def raw(self, rows: Sequence[Row]) -> Batch:
+    def raw(self, request: Request) -> Batch:
         """Its dense features are not yet scaled, and its labels are 0."""
-        first_time, first_slot = self._first_time, self._first_slot
-        dense = self._numbers([row[:first_time] for row in rows])
-        if first_time < first_slot:
-            seconds = [
-                [self._seconds(row[at], at) for at in range(first_time, first_slot)] for row in rows
-            ]
-            dense = np.hstack((dense, times.features(np.array(seconds))))
-        keys, offsets, values = self._keys([*chain.from_iterable(row[first_slot:] for row in rows)])
-        labels, slots = np.zeros(len(rows), np.float32), len(self._truths)
+        rows, (numbers, moments, ids) = request
+        dense = self._numbers(numbers, rows)
+        if moments:
+            columns = cycle(range(self._first_time, self._first_slot))
+            seconds = np.reshape(list(map(self._seconds, moments, columns)), (rows, -1))
+            dense = np.hstack((dense, times.features(seconds)))
+        keys, offsets, values = self._keys(ids)
+        labels, slots = np.zeros(rows, np.float32), len(self._truths)
         return Batch(
             labels=labels, dense=dense, keys=keys, slots=slots, offsets=offsets, values=values
         )
@@ -83,27 +104,22 @@ class Requests:
             )
         return found
 
-    def _numbers(self, rows: list[Row]) -> Array:
-        cells, widths = [*chain.from_iterable(rows)], self._widths
-        if max(widths, default=1) > 1 or not {int, float, type(None)} >= set(map(type, cells)):
-            cells = [
-                number
-                for row in rows
-                for at, own in enumerate(row)
-                for number in self._cell(own, at)
-            ]
-        numbers = np.array(cells, np.float64).reshape(len(rows), sum(widths))
+    def _numbers(self, cells: list[Any], rows: int) -> Array:
+        widths, columns = self._widths, cycle(range(self._first_time))
+        if max(widths, default=1) > 1:
+            cells = list(chain.from_iterable(map(self._vector, cells, columns)))
+        elif not {int, float, NoneType}.issuperset(map(type, cells)):
+            cells = list(map(self._number, cells, columns))
+        numbers = np.array(cells, np.float64).reshape(rows, sum(widths))
         if (too_large := np.abs(numbers) > _LARGEST).any():
             row, at = np.argwhere(too_large)[0]
             column = np.repeat(range(len(widths)), widths)[at]
             self._refuse(column, numbers[row, at].item(), "a number that fits a 32-bit float")
         return numbers.astype(np.float32)
 
-    def _cell(self, value: Any, column: int) -> Sequence[float]:
+    def _vector(self, value: Any, column: int) -> Sequence[float]:
         width = self._widths[column]
-        if isinstance(value, str) and width == 1:
-            return (self._number(value, column),)
-        values = list(value) if isinstance(value, _MANY) else [] if _is_missing(value) else [value]
+        values = list(value) if isinstance(value, _LISTS) else [] if _is_missing(value) else [value]
         if len(values) not in (0, width):
             self._refuse(column, value, f"{width} numbers" if width > 1 else "one number")
         return [self._number(own, column) for own in values] or [math.nan] * width
@@ -141,7 +157,7 @@ class Requests:
             texts = cells
         else:
             texts = [
-                str(cell) if type(cell) in (str, int) else self._text(cell, at % slots)
+                str(cell) if type(cell) in _PLAIN else self._text(cell, at % slots)
                 for at, cell in enumerate(cells)
             ]
         keys, offsets, _ = self._ids.keys(*Values.of(texts, sizes), self._encoding.decimal_mark)
@@ -180,6 +196,12 @@ class Requests:
             f"the column {self.names[column]!r} is {value!r:.80}, but the model needs {wanted}. "
             "Correct it, or give None for a missing value."
         )
+
+
+def _picked(rows: list[Any], names: list[Any]) -> list[Any]:
+    if len(names) < 2:
+        return [row[name] for row in rows for name in names]
+    return list(chain.from_iterable(map(itemgetter(*names), rows)))
 
 
 def _is_missing(value: Any) -> bool:

@@ -15,7 +15,7 @@ from psbench.checkpoint.mapped import MappedTable
 from psbench.checkpoint.pieces import saved_planes
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
-from psbench.data.requests import Requests, Row
+from psbench.data.requests import Request, Requests
 from psbench.data.unseen import notes_on_range, notes_on_unseen
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import InputError
@@ -80,11 +80,10 @@ class Predictor:
         if isinstance(rows, Mapping):
             return self.predict([rows])[0]
         loaded = self._loaded
-        own = loaded.requests.rows_of(rows)
-        parts = []
-        for start in range(0, len(own), _BATCH):
+        request, parts = loaded.requests.of(rows), []
+        for start in range(0, request.rows, _BATCH):
             with self._turn:
-                parts.append(loaded.predictions(own[start : start + _BATCH]))
+                parts.append(loaded.predictions(request.slice(start, start + _BATCH)))
         return np.concatenate(parts) if parts else np.empty((0, *loaded.objective.shape))
 
     def refresh(self, path: str | os.PathLike[str] | None = None) -> bool:
@@ -124,9 +123,11 @@ class _Loaded:
         if not vocabulary.encoding:
             raise InputError(f"{path} holds no encoding. Train with --data or psbench.Data.")
         self.encoding, self.requests = vocabulary.encoding, Requests(vocabulary.encoding)
-        self._vocabulary, self._first_rows = vocabulary, list[Row]()
+        self._vocabulary, self._first = vocabulary, self.requests.of([])
 
-        example = self._scaled(self.requests.raw([[None] * len(self.requests.names)]))
+        example = self._scaled(
+            self.requests.raw(self.requests.of([dict.fromkeys(self.requests.names)]))
+        )
         task = _task(path, function, bool(state or not manifest), example, vocabulary)
         self.objective, self._is_raw = task._predicting(self.encoding.objective), bool(task.loss)
         design = Design(
@@ -143,25 +144,25 @@ class _Loaded:
         self._outputs = task._served(design, self._saved)
         self._outputs(example)  # so that no request waits for a compiler
 
-    def predictions(self, rows: list[Row]) -> Array:
-        batch = self._scaled(self.requests.raw(rows))
-        if len(self._first_rows) < _CHECKED_ROWS:
-            self._first_rows += rows[:_CHECKED_ROWS]
-            for note in self._notes() if len(self._first_rows) >= _CHECKED_ROWS else []:
+    def predictions(self, request: Request) -> Array:
+        batch = self._scaled(self.requests.raw(request))
+        if self._first.rows < _CHECKED_ROWS:
+            self._first = self._first.joined(request.slice(0, _CHECKED_ROWS))
+            for note in self._notes() if self._first.rows >= _CHECKED_ROWS else []:
                 warnings.warn(f"{note}.", stacklevel=3)
         outputs = self._outputs(batch).astype(np.float64)
-        if outputs.shape[:1] != (len(rows),) or not np.isfinite(outputs).all():
+        if outputs.shape[:1] != (len(batch),) or not np.isfinite(outputs).all():
             raise InputError("the model gives no finite output for each of these rows.")
         if self._is_raw:
             return outputs
-        return self.objective.expected(outputs.reshape(len(rows), *self.objective.shape))
+        return self.objective.expected(outputs.reshape(len(batch), *self.objective.shape))
 
     def _scaled(self, raw: Batch) -> Batch:
         return replace(raw, dense=self.encoding.scaled(raw.dense).astype(np.float32))
 
     def _notes(self) -> list[str]:
         """A request is often written in another way than the logs were."""
-        sample, seen = self.requests.raw(self._first_rows), None
+        sample, seen = self.requests.raw(self._first), None
         if self._vocabulary.in_use:
             seen = self._vocabulary.knows(sample)
         elif len(tables := list(self._saved.rows.values())) == 1:
