@@ -69,7 +69,7 @@ def test_requests_beside_infer(cluster, tmp_path, capsys):
 
 
 def test_opening_beside_reading(cluster, backend, tmp_path, capsys):
-    given, rows = trained(cluster, tmp_path, 100_000)
+    _, rows = trained(cluster, tmp_path, 100_000)
     folder, group, rule = tmp_path / "model", cluster.everyone, Optimizer(name="adagrad", lr=1)
     expected, manifest = psbench.load(folder).predict(rows[0]), Manifest.read(folder)
     specs = [
