@@ -25,6 +25,7 @@ _LARGE_WEIGHT = 100
 _ROWS_TO_TELL_AN_ID = 1_000_000
 _READABLE = {"number", "numeric_id", "missing"}  # in a column that is known to be dense
 _MAKE_CATEGORICAL = " If it holds categories, name it in --categorical."
+EMPTY: Decision = "ignored", "holds no values"
 ROW_ID: Decision = "ignored", "an id that differs in every row"
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _AVAZU_NAMES = {"click", "hour", "c1", "site_id"}
@@ -154,7 +155,7 @@ class Profile:
         reader, kinds, name = self.reader, self._kinds(column), self.reader.names[column]
         filled = kinds.total() - kinds["missing"]
         if not filled:
-            return "ignored", "holds no values"
+            return EMPTY
         if self.is_row_id(column):
             return ROW_ID
         if column in self._counters:

@@ -18,6 +18,7 @@ from psbench.data import sparse
 from psbench.data.batch import Batch
 from psbench.data.cache import cached
 from psbench.data.columns import (
+    EMPTY,
     ROW_ID,
     Column,
     Profile,
@@ -234,6 +235,8 @@ def _decide(profile: Profile, label: int, kind: str, given: dict[int, Decision])
             if at not in given:
                 profile.check_points(at, False, notes)
     _require_a_feature(reader, roles)
+    empty = [at for at in everything if roles[at] == EMPTY and reader.names[at]]
+    notes += [f"{reader.describe(at)} is empty, so this model will never read it" for at in empty]
 
     slots = [at for at in everything if roles[at][0] == "categorical"]
     split, shared, widths = given_separators(reader), given_tables(reader), profile.widths.tolist()

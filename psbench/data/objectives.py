@@ -40,6 +40,12 @@ class Objective(ABC):
     def chance(self, labels: Array, weights: Array | None = None) -> float:
         """The best score of a model that says the same for every row."""
 
+    def constant_loss(self, labels: Array, weights: Array | None = None) -> float:
+        """The least loss of such a model."""
+        shares = np.bincount(labels.astype(int), weights)
+        shares = shares[shares > 0] / (shares.sum() or 1)
+        return float(-shares @ np.log(shares))
+
     @abstractmethod
     def expected(self, outputs: Array) -> Array:
         """What the outputs say of the label."""
@@ -99,6 +105,9 @@ class Number(Objective):
     def chance(self, labels: Array, weights: Array | None = None) -> float:
         errors = labels.astype(np.float64) - metrics.mean(labels, weights)
         return metrics.mean(errors**2, weights) ** 0.5
+
+    def constant_loss(self, labels: Array, weights: Array | None = None) -> float:
+        return (self.chance(labels, weights) / self.deviation) ** 2 / 2
 
     def expected(self, outputs: Array) -> Array:
         return self.mean + self.deviation * outputs.astype(np.float64)

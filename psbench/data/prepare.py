@@ -34,6 +34,7 @@ from psbench.data.unseen import SAMPLE_ROWS, notes_on_range, notes_on_unseen, se
 from psbench.errors import InputError
 
 _TRAINING_SHARE = 0.8
+_FEW_ROWS = 100  # so few may all have one label by chance, and do little harm
 _RUNS_PER_CHUNK = 256
 
 
@@ -85,6 +86,7 @@ def _write_split(
         test_end = min(test.count, first_test_row + (settings.eval_rows or test.count))
 
         if trained:
+            _require_two_labels(source, train, trained)
             encoding = trained.continued(train.column("dense", count))
             notes += notes_on_range(train.sample(SAMPLE_ROWS).dense, encoding)
         else:
@@ -111,6 +113,17 @@ def _with_label_unit(encoding: Encoding, source: Source, rows: StoredRows, count
     if not deviation > 0:
         raise one_valued(source.name, f"among the training rows, is {mean:g}")
     return replace(encoding, label_mean=mean, label_deviation=deviation)
+
+
+def _require_two_labels(source: Source, rows: StoredRows, encoding: Encoding) -> None:
+    """A day whose labels have not been filled in would undo all earlier ones."""
+    ends = {end(part) for part in rows.column("labels", rows.count) for end in (np.min, np.max)}
+    if len(ends) == 1 and rows.count >= _FEW_ROWS:
+        names, label = encoding.spellings or encoding.classes, float(ends.pop())
+        raise InputError(
+            f"{source.name}: the label is {names[int(label)] if names else label!r} in every row, "
+            "which would spoil the model. Correct the labels, or add other days' rows."
+        )
 
 
 def _mean_weight(source: Source, rows: StoredRows, start: int, stop: int) -> float:

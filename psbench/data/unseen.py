@@ -10,6 +10,8 @@ from psbench_kernels import Array
 
 SAMPLE_ROWS = 512
 UNSEEN = "are unknown to the model"
+UNLIKE = "unlike in the first training"
+_FAR = 2  # deviations from the mean. The median of the training rows is within 1.
 _LEAST_KEYS, _LEAST_SEEN = 20, 0.05
 _FILTER_BITS = 22
 
@@ -42,20 +44,20 @@ def notes_on_unseen(sample: Batch, seen: Array, encoding: Encoding, rows: str) -
 
 
 def notes_on_range(raw: Array, encoding: Encoding) -> list[str]:
-    """On numbers that are mostly cut off or mostly missing, as in training they were not."""
+    """On numbers that are mostly far off, or missing, as in training they were not."""
     if encoding.key_version < 3 or len(raw) < _LEAST_KEYS:
         return []
     values, owners = encoding.scaled(raw)[:, : raw.shape[1]], np.array(encoding.owners, int)
     present, notes = ~np.isnan(raw), []
-    cut = present & ((values <= encoding.low) | (values >= encoding.high))
+    cut = present & ((values <= encoding.low) | (values >= encoding.high) | (abs(values) > _FAR))
     for at in encoding.positions("dense", "time"):
         own = np.flatnonzero(owners == at)
         if not present[:, own].any() and own[0] not in encoding.flagged:
-            notes.append(f"{encoding.describe(at)} is empty in these rows, unlike in training")
+            notes.append(f"{encoding.describe(at)} is empty in these rows, {UNLIKE}")
         elif encoding.roles[at] == "dense" and 2 * cut[:, own].sum() > present[:, own].sum():
             notes.append(
-                f"most numbers of {encoding.describe(at)} lie far outside those of the first "
-                "training, and are cut off. Check their unit"
+                f"most numbers of {encoding.describe(at)} are very large or very small, {UNLIKE}. "
+                "Check their unit"
             )
     return notes
 

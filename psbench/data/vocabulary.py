@@ -8,6 +8,7 @@ import numpy as np
 
 from psbench.data.batch import Batch
 from psbench.data.encoding import Encoding
+from psbench.data.unseen import SAMPLE_ROWS, notes_on_unseen, slots_of
 from psbench.errors import InputError
 from psbench.tables.backend import Backend
 from psbench_kernels import Array
@@ -93,11 +94,14 @@ class Vocabulary:
             ids[bags, xp.minimum(places, most)] = known_ids[found] * (known[found] == keys)
         return ids[:, :most].copy().reshape(len(batch), batch.slots, *[most] * (most > 1))
 
-    def knows(self, batch: Batch) -> Array:
-        """Whether each key has an id."""
-        tables = self._tables[_positions(batch)[0] % batch.slots]
-        known, keys = self._counted().keys, _with_slots(batch.keys, tables)
-        return np.searchsorted(known, keys, "right") > np.searchsorted(known, keys)
+    def notes_on(self, rows: Batch) -> list[str]:
+        """Name the columns of which hardly any key has an id."""
+        if not (self._known and self.encoding):
+            return []
+        sample = rows.slice(0, min(len(rows), SAMPLE_ROWS))
+        known, keys = self._known.keys, _with_slots(sample.keys, self._tables[slots_of(sample)])
+        seen = np.searchsorted(known, keys, "right") > np.searchsorted(known, keys)
+        return notes_on_unseen(sample, seen, self.encoding, "these rows")
 
     def _on(self, backend: Backend) -> list[Array]:
         arrays = [self._counted().keys, self._counted().ids, self._tables]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from psbench.config import choose
 from psbench.data.dataset import Dataset
 from psbench.data.source import DataOptions, FileOptions
-from psbench.data.unseen import UNSEEN
+from psbench.data.unseen import UNLIKE, UNSEEN
 from psbench.errors import InputError
 from psbench.library import encodings
 from psbench.models.task import DataShape, features
@@ -69,8 +69,9 @@ class Data:
         self._vocabulary = encodings.sources[self] = (
             earlier.over(own.train, own.encoding, grow) if earlier else own.new_vocabulary()
         )
-        for note in self._dataset.notes:
-            if any(words in note for words in (UNSEEN, RESPELLED, GIVES_AWAY)):  # they spoil models
+        spoiling = UNSEEN, UNLIKE, RESPELLED, GIVES_AWAY
+        for note in own.notes + (earlier.notes_on(own.train) if earlier else []):
+            if any(words in note for words in spoiling):
                 warnings.warn(f"{note}.", stacklevel=2)
         self.shape = DataShape._of(self._dataset, self._vocabulary)
 

@@ -162,15 +162,12 @@ class _Loaded:
 
     def _notes(self) -> list[str]:
         """A request is often written in another way than the logs were."""
-        sample, seen = self.requests.raw(self._first), None
-        if self._vocabulary.in_use:
-            seen = self._vocabulary.knows(sample)
-        elif len(tables := list(self._saved.rows.values())) == 1:
+        sample, tables = self.requests.raw(self._first), list(self._saved.rows.values())
+        notes = notes_on_range(sample.dense, self.encoding) + self._vocabulary.notes_on(sample)
+        if len(tables) == 1 and not self._vocabulary.in_use:
             seen = np.count_nonzero(tables[0](sample.keys), axis=1) > 0
-        unseen = (
-            [] if seen is None else notes_on_unseen(sample, seen, self.encoding, "the requests")
-        )
-        return notes_on_range(sample.dense, self.encoding) + unseen
+            notes += notes_on_unseen(sample, seen, self.encoding, "these rows")
+        return notes
 
 
 def _task(

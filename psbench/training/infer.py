@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset, release_pages
 from psbench.data.prepare import prepared_unseen
 from psbench.data.source import Progress, Source, find_files
-from psbench.data.unseen import SAMPLE_ROWS, notes_on_unseen
 from psbench.errors import DivergedError, InputError, PsbenchError
 from psbench.files import as_cell, printable, replacing, require_writable
 from psbench.models.base import Model
@@ -71,7 +69,7 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
                 f"{asked.model} gives no output for each row by itself. Export it, and call the "
                 "part that you need."
             )
-        for note in _notes_on_unseen(plan, strategy, model) if dataset else []:
+        for note in resuming.notes_on_keys(plan, model, strategy) if dataset else []:
             progress(f"note: {note}", 0)
         from psbench_kernels.cpu.threads import limited_to  # Numba takes a while to import
 
@@ -119,23 +117,6 @@ def _prepared(cluster: Cluster, folder: Path, saved: Training, asked: InferSetti
     )
     dataset = replace(dataset, encoding=encoding)
     return resuming.with_saved_vocabulary(cluster, folder, saved, dataset, grow=False)
-
-
-def _notes_on_unseen(plan: Plan[TrainSettings], strategy: Strategy, model: Model) -> list[str]:
-    """Collective. A key without a row reads as zeros, and one without an id has the id 0."""
-    dataset, vocabulary = plan.dataset, plan.dataset.vocabulary
-    sample, backend = dataset.train.slice(0, min(SAMPLE_ROWS, len(dataset.train))), strategy.backend
-    if vocabulary and vocabulary.in_use:
-        seen = vocabulary.knows(sample)
-    elif not (len(sample.keys) and model.keys(sample)):
-        return []
-    else:
-        with closing(strategy.pull(model.keys(sample.on(backend)), train=False)) as pull:
-            values, inverse = next(iter(pull.wait().rows.values()))
-            seen = np.count_nonzero(backend.to_host(values)[backend.to_host(inverse)], axis=1) > 0
-        strategy.flush()
-    assert dataset.encoding is not None
-    return notes_on_unseen(sample, seen, dataset.encoding, "these rows")
 
 
 def _as_trained(plan: Plan[TrainSettings], name: str, progress: Progress) -> Placement:

@@ -1,10 +1,13 @@
 """Starting from a checkpoint: what a run takes from it, and what it may not change."""
 
 from collections.abc import Callable, Collection
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
 from psbench.cluster.group import Group
@@ -12,6 +15,7 @@ from psbench.cluster.topology import Cluster
 from psbench.config import flag
 from psbench.data.dataset import Dataset
 from psbench.data.source import FITTING, KEY_VERSION
+from psbench.data.unseen import SAMPLE_ROWS, notes_on_unseen
 from psbench.errors import InputError
 from psbench.models.base import Model
 from psbench.runtime import saving
@@ -22,6 +26,7 @@ from psbench.runtime.plan import Plan, load_dataset
 from psbench.runtime.settings import Settings, overlay
 from psbench.runtime.state import ModelState, State, read_state
 from psbench.strategies import STRATEGIES
+from psbench.strategies.base import Strategy
 from psbench.training import TrainSettings
 
 Outcome = TypeVar("Outcome")
@@ -114,6 +119,9 @@ def new_rows(cluster: Cluster, folder: Path, saved: Training, settings: TrainSet
     before = saved.settings | {"key_version": saved.encoding.key_version}
     same: dict[str, Any] = {n: None for n in FITTING if getattr(settings, n) == before.get(n)}
     dataset = load_dataset(cluster, replace(settings, **same), saved.encoding)
+    if dataset.crc32 == saved.data_crc32 and not saved.samples < (saved.total or 0):
+        note = f"{folder} was trained on these very rows, so their score flatters it"
+        dataset = replace(dataset, notes=[*dataset.notes, note])
     return with_saved_vocabulary(cluster, folder, saved, dataset, grow=True)
 
 
@@ -151,7 +159,22 @@ def with_saved_vocabulary(
     state = saving.from_newest(everyone, folder, partial(_state_of, everyone, folder, saved))
     earlier = vocabulary_in(state, saved)
     assert earlier is not None
-    return replace(dataset, vocabulary=earlier.over(dataset.train, dataset.encoding, grow))
+    vocabulary = earlier.over(dataset.train, dataset.encoding, grow)
+    notes = dataset.notes + earlier.notes_on(dataset.train)
+    return replace(dataset, vocabulary=vocabulary, notes=notes)
+
+
+def notes_on_keys(plan: Plan[Any], model: Model, strategy: Strategy) -> list[str]:
+    """Collective over the workers. A key without a row reads as zeros."""
+    rows, encoding, backend = plan.dataset.train, plan.dataset.encoding, strategy.backend
+    sample = rows.slice(0, min(SAMPLE_ROWS, len(rows)))
+    if not (encoding and len(sample.keys) and model.keys(sample)):
+        return []
+    with closing(strategy.pull(model.keys(sample.on(backend)), train=False)) as pull:
+        values, inverse = next(iter(pull.wait().rows.values()))
+        seen = np.count_nonzero(backend.to_host(values)[backend.to_host(inverse)], axis=1) > 0
+    strategy.flush()
+    return notes_on_unseen(sample, seen, encoding, "these rows")
 
 
 def require_same_data(folder: Path, saved: Training, dataset: Dataset) -> None:

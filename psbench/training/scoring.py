@@ -17,9 +17,10 @@ from psbench.runtime.placement import Session
 from psbench.runtime.plan import Plan
 from psbench_kernels import Array
 
-# So many rows, and their `loss`, `score`, `AUC` and `calibration`, as far as those are defined.
+# So many rows, and their `loss`, `score`, `AUC`, `calibration` and `constant`, where defined.
 Part = tuple[int, dict[str, float]]
 
+_WORSE = 1.1
 _MOST_POOLED = 2**22  # rows whose outputs are held, to be scored together
 
 
@@ -33,11 +34,22 @@ class Score:
     loss_name: str
     loss: float
     others: dict[str, float]
+    constant_loss: float | None = None  # of the best prediction that is the same for all rows
     best: "Score | None" = None  # of earlier weights, if they did better
 
     @property
     def merit(self) -> tuple[float, float]:
         return self.metric.merit(self.score), -self.loss
+
+    @property
+    def doubt(self) -> str | None:
+        if not self.constant_loss or self.loss < _WORSE * self.constant_loss:
+            return None
+        return (
+            f"a constant prediction would do better, with {self.loss_name} "
+            f"{self.constant_loss:.4f}. Check the labels and the order of the rows, or lower --lr "
+            "or --epochs"
+        )
 
     def __str__(self) -> str:
         why = " (one class)" if self.score is None and not self.metric.own else ""
@@ -96,6 +108,7 @@ class Scorer:
             score=figures.pop("score", None),
             loss_name="loss" if self.plan.task.loss else self.plan.objective.loss_name,
             loss=figures.pop("loss"),
+            constant_loss=figures.pop("constant", None),
             others=figures,
         )
 
@@ -121,4 +134,6 @@ class Scorer:
                 figures["AUC"] = BINARY.score(labels, logits, rows.weights)
             if actual := mean(labels, rows.weights):
                 figures["calibration"] = mean(BINARY.expected(logits), rows.weights) / actual
+        if figures["loss"] is not None and plan.dataset.encoding and not plan.task.loss:
+            figures["constant"] = plan.objective.constant_loss(rows.labels.ravel(), rows.weights)
         return {name: value for name, value in figures.items() if value is not None}

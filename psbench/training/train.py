@@ -158,6 +158,10 @@ class _Run:
         self._state, self._best = state, self._earlier_best()
         if position == total:
             return self._whole_score(session, position)
+        if self.plan.settings.init_from and not position:
+            notes = session.run(partial(resuming.notes_on_keys, self.plan, self.model))
+            for note in notes or []:
+                self.progress(f"note: {note}", 0)
         if self.was_finished:
             self._whole_score(session, position)
         every_s = interval("--save-every", self.plan.settings.save_every)[1]
@@ -219,6 +223,8 @@ class _Run:
             line = f"{position:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
             line += ", shrunk" * ("shrink" in due)
             if decision.finished:
+                if score.doubt:
+                    self.progress(f"note: {score.doubt}", 1)
                 for name, census in shrinking.census(session.job, session.holding).items():
                     self.progress(f"table {name}: {census}", 1)
             if decision.finished or decision.preempted:

@@ -47,6 +47,7 @@ def test_the_same_rows_again_are_a_second_epoch(desk, day):
     flags, (path, _) = {"optimizer": "adam", "batch_size": 20}, day(0)
     desk.train(path, "first", test_data=path, **flags)
     desk.train(path, "second", init_from=desk.folder / "first")
+    assert "trained on these very rows" in desk.said
     desk.train(path, "both", test_data=path, epochs=2, **flags)
     np.testing.assert_equal(*(saved_tables(desk.folder / name) for name in ("second", "both")))
 
@@ -90,6 +91,30 @@ def test_a_broken_day_resumes_without_yesterday(desk, day):
     )
     with pytest.raises(InputError, match="did not start from"):
         desk.train(path, **flags | {"init_from": desk.folder / "whole"})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, None),
+        ({"price": lambda prices: prices / 60}, "numbers of 'price' are very large or very small"),
+        ({"city": np.strings.upper}, "nearly all ids of 'city'"),
+        ({"label": np.logical_not}, "a constant prediction would do better"),
+        ({"label": np.zeros_like}, "the label is 'False' in every row"),
+    ],
+)
+def test_a_day_that_is_unlike_the_last_is_named(desk, rng, change, message):
+    cities, prices = rng.choice(["a", "b"], 900), rng.lognormal(5, 0.5, 900).round(1)
+    columns = {"label": (cities == "a") ^ (rng.random(900) < 0.1), "price": prices, "city": cities}
+    desk.train(desk.write("a.csv", **columns, promotion=[""] * 900), "monday", lr=0.1)
+    assert "('promotion') is empty, so this model will never read it" in desk.said
+    path = desk.write("b.csv", **{n: change.get(n, np.array)(own) for n, own in columns.items()})
+    desk.said = ""
+    try:
+        desk.train(path, init_from=desk.folder / "monday", lr=1e-3)
+    except InputError as error:
+        desk.said += str(error)
+    assert message in desk.said if message else desk.said.count("note:") == 1
 
 
 def test_an_old_checkpoint_keeps_its_encoding(desk):

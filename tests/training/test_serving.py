@@ -159,7 +159,7 @@ def test_a_bad_request_names_its_column_and_spoils_nothing(desk):
 def test_requests_that_are_unlike_the_logs_are_named(desk):
     model = psbench.load(trained(desk))
     rows = [row | {"shop_id": f"#{row['shop_id']}", "price": 1e9} for row in dicts(columns(0))]
-    with pytest.warns(UserWarning, match="unknown to the model|far outside") as caught:
+    with pytest.warns(UserWarning, match="unknown to the model|very large") as caught:
         [model.predict(row) for row in rows]
     assert [str(own.message).split("'")[1] for own in caught] == ["price", "shop_id"]
 
