@@ -2,8 +2,8 @@
 
 import re
 import time
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 
@@ -42,61 +42,76 @@ def resident_mb():
     return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1.024e-3
 
 
-def trained(cluster, chunks, **bounds):
-    """Its table's census, seconds, memory after each chunk, and AUCs on every tenth beforehand."""
-    plan = benchmark_plan(cluster, workload="ctr", **bounds)
-    placement, model = plan.place("single", STRATEGIES["single"]), plan.model()
-    every, seconds, memory, scores = plan.settings.shrink_interval or np.inf, 0.0, [], []
-    with Session(placement.kind, plan.job(placement, model, seed=0)) as session:
-        for number, rows in enumerate(chunks(plan)):
-            if number % 10 == 0:
-                scores.append(auc(rows.labels, loop.predict(session.strategy, model, rows, 1024)))
-            began = time.perf_counter()
-            loop.train(session.strategy, model, loop.in_batches(rows, CTR.batch_size))
-            if (number + 1) * CHUNK // every > number * CHUNK // every:
-                session.shrink()
-            seconds += (time.perf_counter() - began) * (number > 0)  # the first compiles
-            memory.append(resident_mb())
-        table, test = session.holding.store.sparse["rows"], plan.dataset.test
-        held_out = auc(test.labels, loop.predict(session.strategy, model, test, 1024))
-        return table.census(), seconds, memory, scores, held_out
+class Training:
+    """Trainings take turns chunk by chunk, so that a busy machine slows them alike."""
+
+    def __init__(self, stack, cluster, **bounds):
+        self.plan = plan = benchmark_plan(cluster, workload="ctr", **bounds)
+        placement, self.model = plan.place("single", STRATEGIES["single"]), plan.model()
+        job = plan.job(placement, self.model, seed=0)
+        self.session = stack.enter_context(Session(placement.kind, job))
+        self.seconds, self.grown_mb = [], []  # in each chunk
+
+    def add(self, rows):
+        every, done = self.plan.settings.shrink_interval or np.inf, len(self.seconds) * CHUNK
+        before_mb, began = resident_mb(), time.perf_counter()
+        loop.train(self.session.strategy, self.model, loop.in_batches(rows, CTR.batch_size))
+        if (done + CHUNK) // every > done // every:
+            self.session.shrink()
+        self.seconds.append((time.perf_counter() - began) * (done > 0))  # the first compiles
+        self.grown_mb.append(resident_mb() - before_mb)
+
+    def auc(self, rows):
+        return auc(rows.labels, loop.predict(self.session.strategy, self.model, rows, 1024))
+
+    def census(self):
+        return self.session.holding.store.sparse["rows"].census()
 
 
 def test_drifting_keys_with_room_for_a_tenth(cluster, capsys):
-    def chunks(plan):
-        return (drifting(start, CHUNK) for start in range(0, SAMPLES, CHUNK))
-
-    census, seconds, memory, scores, _ = trained(cluster, chunks, capacity=CAPACITY)
-    whole, whole_s, whole_memory, whole_scores, _ = trained(cluster, chunks)
-    peaks = [part.max() for part in np.array_split(np.array(memory), 5)[1:]]  # the first fills it
-    score, whole_score = (fmean(own[len(own) // 2 :]) for own in (scores, whole_scores))
+    """A training's memory is the process's, less what it grew by in the other's turns."""
+    with ExitStack() as stack:
+        bounded, whole = both = [Training(stack, cluster, capacity=c) for c in (CAPACITY, None)]
+        scores, process_mb = [], []
+        for start in range(0, SAMPLES, CHUNK):
+            rows = drifting(start, CHUNK)
+            if 2 * start > SAMPLES and start // CHUNK % 10 == 0:
+                scores.append([own.auc(rows) for own in both])
+            for own in both:
+                own.add(rows)
+            process_mb.append(resident_mb())
+        most_rows, keys = bounded.census()["most_rows"], whole.census()["rows"]
+    memory, whole_memory = (process_mb - np.cumsum(own.grown_mb) for own in (whole, bounded))
+    peaks = [part.max() for part in np.array_split(memory, 5)[1:]]  # the first fifth fills it
+    speed, (score, whole_score) = sum(whole.seconds) / sum(bounded.seconds), np.mean(scores, 0)
     with capsys.disabled():
         print(
-            f"\nat most {census['most_rows']:,} rows for {whole['rows']:,} keys; "
+            f"\nat most {most_rows:,} rows for {keys:,} keys; "
             f"{min(peaks):.0f} to {max(peaks):.0f} MB against {whole_memory[-1]:.0f}; "
-            f"{whole_s / seconds:.2f} of the unbounded speed; "
-            f"AUC {score:.4f} against {whole_score:.4f}"
+            f"{speed:.2f} of the unbounded speed; AUC {score:.4f} against {whole_score:.4f}"
         )
-    assert census["most_rows"] <= whole["rows"] / 10
+    assert most_rows <= keys / 10
     assert max(peaks) <= 1.02 * min(peaks)
-    assert whole_s / seconds >= 0.85
+    assert speed >= 0.85
     assert score >= whole_score - 0.003
 
 
 def test_admission_at_three_occurrences(cluster, capsys):
     """Over the workload's own length. In a longer run, more of its keys earn a row."""
-
-    def chunks(plan):
-        return loop.in_batches(plan.dataset.train.slice(0, CTR.samples), CHUNK)
-
-    (whole, whole_s, *_, whole_score), (census, seconds, *_, score) = (
-        trained(cluster, chunks, admit_after=goal) for goal in (1, 3)
-    )
+    with ExitStack() as stack:
+        both = [Training(stack, cluster, admit_after=goal) for goal in (3, 1)]
+        dataset = both[0].plan.dataset
+        for rows in loop.in_batches(dataset.train.slice(0, CTR.samples), CHUNK):
+            for own in both:
+                own.add(rows)
+        census, whole = (own.census() for own in both)
+        score, whole_score = (own.auc(dataset.test) for own in both)
     share = census["size_bytes"] / whole["size_bytes"]
     with capsys.disabled():
         print(
             f"\n{census['rows']:,} rows for {whole['rows']:,} keys; {share:.2f} of "
-            f"{whole['size_bytes'] / 1e6:.0f} MB; {whole_s / seconds:.2f} of the speed; "
+            f"{whole['size_bytes'] / 1e6:.0f} MB; "
+            f"{sum(both[1].seconds) / sum(both[0].seconds):.2f} of the speed; "
             f"AUC {score:.4f} against {whole_score:.4f}"
         )
     assert share <= 0.4
