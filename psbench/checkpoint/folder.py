@@ -84,6 +84,7 @@ class Training:
     encoding: Encoding | None = None  # None for generated data
     data_crc32: int | None = None
     total: int | None = None  # the samples that `train` was to reach
+    shift: float = 0.0  # to add to each logit, when predicting
     # Counts of rows, and what those scored: before they were trained on or, for the best weights of
     # a training, held out.
     scores: list[tuple[int, dict[str, float]]] = field(default_factory=list)

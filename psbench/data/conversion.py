@@ -105,7 +105,7 @@ def converted(
     They are read as a `trained` model's were, if one is given.
     """
     if trained:
-        trained = replace(trained, low=[], high=[])  # they may grow, and change nothing here
+        trained = replace(trained, low=[], high=[], closed=[])  # they change nothing here
 
     def write(folder: Path) -> None:
         def store(batches: Iterator[Batch]) -> None:

@@ -44,6 +44,7 @@ class Encoding:
     flagged: list[int] = field(default_factory=list)  # raw features whose absence is a feature
     stratified: bool = False  # whether the held-out rows were taken from each class
     truths: list[str] = field(default_factory=list)  # by slot: true or false, as it spells them
+    closed: list[int] = field(default_factory=list)  # slots that were always full, and never new
 
     @property
     def objective(self) -> Objective:

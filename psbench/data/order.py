@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from psbench.data.batch import Batch
 from psbench.data.dataset import StoredRows, map_rows, release_pages, write_rows
 from psbench.data.encoding import Encoding
 from psbench.data.objectives import Number
+from psbench.data.unseen import first_keys
 from psbench_kernels import Array
 
 GIVES_AWAY = "gives the label away"
@@ -60,7 +60,7 @@ def notes_on_leaks(rows: StoredRows, encoding: Encoding) -> list[str]:
     by_chance = 2 * labels.var() if is_number else _by_chance(labels)
     owners = [*encoding.owners, *encoding.positions("categorical")]
     leaking = set()
-    for at, values in zip(owners, [*sample.dense.T, *_first_keys(sample).T], strict=True):
+    for at, values in zip(owners, [*sample.dense.T, *first_keys(sample).T], strict=True):
         steps = np.diff(labels[np.argsort(values, kind="stable")])
         if np.mean(steps**2 if is_number else steps != 0) < _GIVEN_AWAY * by_chance:
             leaking.add(at)
@@ -85,11 +85,3 @@ def _changes(chunks: Iterable[Array], classes: int) -> tuple[int, int, Array]:
         if classes:
             counts += np.bincount(labels.astype(int), minlength=classes)
     return rises, falls, counts
-
-
-def _first_keys(rows: Batch) -> Array:
-    """`[rows, slots]`, with 0 for an empty bag."""
-    if rows.offsets is None:
-        return rows.keys.reshape(len(rows), rows.slots)
-    firsts = np.append(rows.keys, np.uint64(0))[rows.offsets[:-1]]
-    return (firsts * (np.diff(rows.offsets) > 0)).reshape(len(rows), rows.slots)

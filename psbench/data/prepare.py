@@ -30,11 +30,12 @@ from psbench.data.source import (
     quiet,
     require_outside,
 )
-from psbench.data.unseen import SAMPLE_ROWS, notes_on_range, notes_on_unseen, seen_in
+from psbench.data.unseen import SAMPLE_ROWS, closed_slots, notes_on_range, notes_on_unseen, seen_in
 from psbench.errors import InputError
 
 _TRAINING_SHARE = 0.8
 _FEW_ROWS = 100  # so few may all have one label by chance, and do little harm
+_ROWS_TO_CLOSE = 4096
 _RUNS_PER_CHUNK = 256
 
 
@@ -102,6 +103,8 @@ def _write_split(
             sample = test.read([(first_test_row, min(test_end, first_test_row + SAMPLE_ROWS))])
             seen = seen_in(train.chunks(0, count), sample)
             notes += notes_on_unseen(sample, seen, encoding, "the test rows")
+        if not trained:
+            encoding = replace(encoding, closed=closed_slots(train.sample(_ROWS_TO_CLOSE)))
         describe(folder, notes=notes, encoding=encoding, crc32=train.crc32(count))
 
 

@@ -13,6 +13,7 @@ UNSEEN = "are unknown to the model"
 UNLIKE = "unlike in the first training"
 _FAR = 2  # deviations from the mean. The median of the training rows is within 1.
 _LEAST_KEYS, _LEAST_SEEN = 20, 0.05
+_CLOSED, _STILL_CLOSED = 0.995, 0.9
 _FILTER_BITS = 22
 
 
@@ -20,6 +21,21 @@ def slots_of(rows: Batch) -> Array:
     """Each key's."""
     bags = np.arange(len(rows) * rows.slots)
     return (bags if rows.offsets is None else np.repeat(bags, np.diff(rows.offsets))) % rows.slots
+
+
+def first_keys(rows: Batch) -> Array:
+    """`[rows, slots]`, with 0 for an empty bag."""
+    if rows.offsets is None:
+        return rows.keys.reshape(len(rows), rows.slots)
+    firsts = np.append(rows.keys, np.uint64(0))[rows.offsets[:-1]]
+    return (firsts * (np.diff(rows.offsets) > 0)).reshape(len(rows), rows.slots)
+
+
+def closed_slots(sample: Batch) -> list[int]:
+    """Those in which hardly a row has no key, or one that no other row has."""
+    counted = (np.unique(own[own != 0], return_counts=True)[1] for own in first_keys(sample).T)
+    enough = _CLOSED * max(len(sample), 100)
+    return [slot for slot, counts in enumerate(counted) if counts[counts > 1].sum() >= enough]
 
 
 def seen_in(training: Iterable[Batch], sample: Batch) -> Array:
@@ -35,11 +51,17 @@ def seen_in(training: Iterable[Batch], sample: Batch) -> Array:
 
 
 def notes_on_unseen(sample: Batch, seen: Array, encoding: Encoding, rows: str) -> list[str]:
-    columns = encoding.positions("categorical")
+    columns, strange = encoding.positions("categorical"), _strange_slots(sample, seen)
+    hits = np.bincount(slots_of(sample)[seen], minlength=sample.slots) / max(len(sample), 1)
+    opened = [at for at in encoding.closed if hits[at] < _STILL_CLOSED and at not in strange]
     return [
+        f"{1 - hits[slot]:.0%} of {rows} have an empty or unknown "
+        f"{encoding.describe(columns[slot])}, {UNLIKE}. Check how it is written"
+        for slot in opened * (len(sample) >= _LEAST_KEYS)
+    ] + [
         f"nearly all ids of {encoding.describe(columns[slot])} in {rows} {UNSEEN}. Check that "
         "they are written as in training; if every row has new ones, train with --ignore"
-        for slot in _strange_slots(sample, seen)
+        for slot in strange
     ]
 
 

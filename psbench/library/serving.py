@@ -117,6 +117,7 @@ class _Loaded:
         mapped: bool | None,
     ) -> None:
         settings = manifest.training.settings if manifest else {}
+        self._shift = manifest.training.shift if manifest else 0.0
         state = read_state(path, manifest) if manifest else {}
         vocabulary = vocabulary_in(state, manifest.training) if manifest else None
         vocabulary = vocabulary or encodings.stored_at(path)
@@ -150,7 +151,7 @@ class _Loaded:
             self._first = self._first.joined(request.slice(0, _CHECKED_ROWS))
             for note in self._notes() if self._first.rows >= _CHECKED_ROWS else []:
                 warnings.warn(f"{note}.", stacklevel=3)
-        outputs = self._outputs(batch).astype(np.float64)
+        outputs = self._outputs(batch).astype(np.float64) + self._shift
         if outputs.shape[:1] != (len(batch),) or not np.isfinite(outputs).all():
             raise InputError("the model gives no finite output for each of these rows.")
         if self._is_raw:

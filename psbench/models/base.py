@@ -31,6 +31,7 @@ class Model(Protocol):
     hyperparameters: tuple[float, ...] = ()  # of a framework's optimizer; they go with each push
     bundles: Sequence[Any] = ()  # how a framework's tensors are packed into the dense tables
     registered: Mapping[str, Any] = {}  # what else a checkpoint must hold, by its `state_dict`
+    shift: float = 0.0  # that `train` has found for its logits, to be added when predicting
 
     def arrange(self, placement: Any, lr_factor: float) -> dict[str, Any]:
         """Get ready for a fresh training, which may change `tables`. Returns fields of its job."""

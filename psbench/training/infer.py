@@ -130,7 +130,7 @@ def _as_trained(plan: Plan[TrainSettings], name: str, progress: Progress) -> Pla
 def _rounds(strategy: Strategy, model: Model, rows: Batch) -> Iterator[Array]:
     """Collective. The first worker gets all logits, in order."""
     for part in in_batches(rows, strategy.workers.size * _ROWS_A_ROUND):
-        yield gathered_logits(strategy, model, part)
+        yield gathered_logits(strategy, model, part) + np.float32(model.shift)
         release_pages()
 
 

@@ -168,7 +168,7 @@ def notes_on_keys(plan: Plan[Any], model: Model, strategy: Strategy) -> list[str
     """Collective over the workers. A key without a row reads as zeros."""
     rows, encoding, backend = plan.dataset.train, plan.dataset.encoding, strategy.backend
     sample = rows.slice(0, min(SAMPLE_ROWS, len(rows)))
-    if not (encoding and len(sample.keys) and model.keys(sample)):
+    if not (encoding and model.keys(sample)):
         return []
     with closing(strategy.pull(model.keys(sample.on(backend)), train=False)) as pull:
         values, inverse = next(iter(pull.wait().rows.values()))
@@ -265,6 +265,7 @@ def _load(
         state = grown(state, model.bundles, vocabulary_in(state, saved), plan.dataset.vocabulary)
         held.require_fit(state)
     held.load(folder, newest, state)
+    model.shift = newest.training.shift
     for name, own in model.registered.items():
         own.load_state_dict(state["registered"][name])
 

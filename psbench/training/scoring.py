@@ -11,6 +11,7 @@ from psbench.data.metrics import mean
 from psbench.data.objectives import BINARY
 from psbench.errors import DivergedError
 from psbench.metric import GROUP_AUC, Metric
+from psbench.models import BuiltIn
 from psbench.models.base import Model
 from psbench.runtime.loop import gathered_logits
 from psbench.runtime.placement import Session
@@ -20,6 +21,7 @@ from psbench_kernels import Array
 # So many rows, and their `loss`, `score`, `AUC`, `calibration` and `constant`, where defined.
 Part = tuple[int, dict[str, float]]
 
+_SHIFT_ROWS, _USUAL_SHIFT, _NEWTON_STEPS = 2**15, 0.1, 5
 _WORSE = 1.1
 _MOST_POOLED = 2**22  # rows whose outputs are held, to be scored together
 
@@ -76,8 +78,31 @@ class Scorer:
         """So many training rows have been scored."""
         return sum(rows for rows, _ in self.folded) + self._pooled_rows
 
-    def on(self, session: Session, rows: Batch) -> Part:
-        return self._part(rows, self._outputs(session, rows))
+    def on(self, session: Session, rows: Batch, shift: float = 0.0) -> Part:
+        return self._part(rows, self._outputs(session, rows) + np.float32(shift))
+
+    def shift(self, session: Session) -> float:
+        """For a built-in model's logits, so that it predicts its training rows' rate.
+
+        The last few updates move all predictions by several percent. This is the most likely
+        correction, given that it is small; so few rows can say little.
+        """
+        plan, rows = self.plan, self.plan.dataset.train
+        if not (plan.settings.data and plan.objective == BINARY and isinstance(plan.task, BuiltIn)):
+            return 0.0
+        sample = rows.slice(0, min(len(rows), _SHIFT_ROWS))  # they are shuffled
+        logits, shift = self._outputs(session, sample).astype(np.float64), 0.0
+        if len(logits) and np.isfinite(logits).all():
+            weights = rows.labels if rows.weights is None else rows.weights  # their mean is 1
+            rate = weights.sum(dtype=float, where=rows.labels > 0) / len(rows)
+            prior = 1 / (_USUAL_SHIFT**2 * len(rows))
+            for _ in range(_NEWTON_STEPS):
+                chances = BINARY.expected(logits + shift)
+                slope = mean(chances * (1 - chances), sample.weights) + prior
+                shift += np.clip(
+                    (rate - mean(chances, sample.weights) - prior * shift) / slope, -1, 1
+                )
+        return self.members.broadcast(float(shift))
 
     def ahead(self, session: Session, stop: int) -> Part:
         """Score the training rows up to `stop`, which have not been trained on."""

@@ -267,7 +267,7 @@ class _Run:
 
     def _save(self, at: Training) -> Future[None]:
         is_last = at.samples == self.schedule.samples
-        at = replace(at, scores=self.scorer.parts())
+        at = replace(at, scores=self.scorer.parts(), shift=self.model.shift * is_last)
         return self._state.save(self.folder, at, self._registered(), self.token, compact=is_last)
 
     def _registered(self) -> dict[str, Any]:
@@ -276,9 +276,10 @@ class _Run:
 
     def _whole_score(self, session: Session, samples: int) -> Score:
         """At the end of an epoch or of the run. The best of those weights get a copy."""
+        self.model.shift = self.scorer.shift(session)
         if not len(test := self.plan.dataset.test):
             return self.scorer.combined(self.scorer.parts(), samples)
-        part = self.scorer.on(session, test)
+        part = self.scorer.on(session, test, self.model.shift)
         score, best = self.scorer.combined([part], samples), self._best
         if best and best.merit >= score.merit:
             return replace(score, best=best if best.merit > score.merit else None)
@@ -287,8 +288,8 @@ class _Run:
         return score
 
     def _save_best(self, score: Score, part: Part) -> None:
-        at, folder = replace(self.start, samples=score.samples, scores=[part]), self.folder / BEST
-        with claim(self.members, folder) as token:
+        at = replace(self.start, samples=score.samples, scores=[part], shift=self.model.shift)
+        with claim(self.members, folder := self.folder / BEST) as token:
             try:
                 self._state.save(folder, at, self._registered(), token).result()
                 self._best = score

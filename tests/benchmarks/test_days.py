@@ -50,7 +50,7 @@ def auc_of_one_training(cluster, folder, last, seed):
     plan = make_plan(cluster, with_known_names(settings))
     with converted(Source.at(folder), None) as (_, stored):
         rows = stored.read([(0, stored.count)])
-    day = duckdb.sql(f"SELECT dayofyear(time) AS day FROM '{folder}/*'").fetchnumpy()["day"]
+    day = duckdb.read_parquet(f"{folder}/*").df()["time"].dt.day.to_numpy()
     rows = rows.take(np.argsort(day + np.random.default_rng(seed).random(len(day))))
     rows = replace(rows, dense=plan.dataset.encoding.scaled(rows.dense).astype("f4"))
     placement, model = plan.place("single", STRATEGIES["single"]), plan.model()

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy.special import expit, logit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from helpers import VERSION_1, invoke, saved_tables
@@ -64,10 +65,21 @@ def test_weights_that_do_not_move_score_as_they_predict(desk, day):
     desk.train(day(0)[0], "monday", model="logistic")  # its new rows start as zeros
     path, labels = day(1)
     score = desk.train(path, init_from=desk.folder / "monday", lr=1e-30, save_every=70)
-    chances = desk.predict(path, "monday")
+    shift = Manifest.read(desk.folder / "monday").training.shift
+    chances = expit(logit(desk.predict(path, "monday")) - shift)
     assert score.score == pytest.approx(roc_auc_score(labels, chances))
     assert score.loss == pytest.approx(log_loss(labels, chances))
     assert score.others["calibration"] == pytest.approx(chances.mean() / labels.mean())
+
+
+def test_a_model_predicts_the_weighted_rate_of_its_rows_unless_they_are_few(desk, rng):
+    labels, x = rng.random(20_000) < 0.5, rng.normal(size=20_000)
+    path = desk.write("a.csv", label=labels, x=x, w=4 - 3 * labels)
+    desk.train(path, "monday", weight="w", samples=2048)
+    assert desk.predict(path, "monday").mean() == pytest.approx(0.2, abs=0.01)
+    few = desk.write("b.csv", label=[True] * 3, x=[1, 2, 3], w=[1] * 3)
+    desk.train(few, init_from=desk.folder / "monday")
+    assert abs(Manifest.read(desk.folder / "model").training.shift) < 0.03
 
 
 def test_a_broken_day_resumes_without_yesterday(desk, day):
@@ -99,6 +111,8 @@ def test_a_broken_day_resumes_without_yesterday(desk, day):
         ({}, None),
         ({"price": lambda prices: prices / 60}, "numbers of 'price' are very large or very small"),
         ({"city": np.strings.upper}, "nearly all ids of 'city'"),
+        ({"city": lambda own: np.where(own == "a", "á", own)}, "an empty or unknown 'city'"),
+        ({"city": np.zeros_like}, "100% of these rows have an empty or unknown 'city'"),
         ({"label": np.logical_not}, "a constant prediction would do better"),
         ({"label": np.zeros_like}, "the label is 'False' in every row"),
     ],
@@ -120,7 +134,10 @@ def test_a_day_that_is_unlike_the_last_is_named(desk, rng, change, message):
 def test_an_old_checkpoint_keeps_its_encoding(desk):
     path = desk.write("a.csv", city=["city1", "city2"] * 9, size=["", 1] * 9, label=[1, 0] * 9)
     desk.train(path, init_from=VERSION_1 / "model", lr=1e-30)
-    np.testing.assert_array_equal(desk.predict(path), desk.predict(path, VERSION_1 / "model"))
+    moved = logit(desk.predict(path)) - logit(desk.predict(path, VERSION_1 / "model"))
+    np.testing.assert_allclose(
+        moved, Manifest.read(desk.folder / "model").training.shift, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
