@@ -148,7 +148,7 @@ class _Loaded:
     def predictions(self, request: Request) -> Array:
         batch = self._scaled(self.requests.raw(request))
         if self._first.rows < _CHECKED_ROWS:
-            self._first = self._first.joined(request.slice(0, _CHECKED_ROWS))
+            self._first = self._first.joined(request)
             for note in self._notes() if self._first.rows >= _CHECKED_ROWS else []:
                 warnings.warn(f"{note}.", stacklevel=3)
         outputs = self._outputs(batch).astype(np.float64) + self._shift

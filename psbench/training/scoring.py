@@ -1,19 +1,21 @@
-"""What a training scores: on held-out rows, or on each row before it is trained on."""
+"""What a training scores: on held-out rows, or on new rows before it trains on them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from psbench.cluster.group import Group
 from psbench.data.batch import Batch
+from psbench.data.dataset import release_pages
 from psbench.data.metrics import mean
 from psbench.data.objectives import BINARY
+from psbench.data.source import Progress
 from psbench.errors import DivergedError
 from psbench.metric import GROUP_AUC, Metric
 from psbench.models import BuiltIn
 from psbench.models.base import Model
-from psbench.runtime.loop import gathered_logits
+from psbench.runtime.loop import gathered_logits, in_batches
 from psbench.runtime.placement import Session
 from psbench.runtime.plan import Plan
 from psbench_kernels import Array
@@ -58,7 +60,7 @@ class Score:
         figures = [self.metric.at(self.score) + why, f"{self.loss_name} {self.loss:.4f}"]
         figures += [f"{name} {value:.4f}" for name, value in self.others.items()]
         rows = f"held-out rows after {self.samples:,} samples"
-        rows = rows if self.held_out else "rows, each scored before it was trained on"
+        rows = rows if self.held_out else "new rows before training on them"
         return f"{', '.join(figures)}, on {self.rows:,} {rows}"
 
 
@@ -69,14 +71,6 @@ class Scorer:
     plan: Plan[Any]
     model: Model
     members: Group
-    folded: list[Part]  # of the first training rows, whose outputs are gone
-    _pooled: list[Array] = field(default_factory=list)  # the outputs of the next rows
-    _pooled_rows: int = 0
-
-    @property
-    def reached(self) -> int:
-        """So many training rows have been scored."""
-        return sum(rows for rows, _ in self.folded) + self._pooled_rows
 
     def on(self, session: Session, rows: Batch, shift: float = 0.0) -> Part:
         return self._part(rows, self._outputs(session, rows) + np.float32(shift))
@@ -104,21 +98,17 @@ class Scorer:
                 )
         return self.members.broadcast(float(shift))
 
-    def ahead(self, session: Session, stop: int) -> Part:
-        """Score the training rows up to `stop`, which have not been trained on."""
-        if self._pooled_rows >= _MOST_POOLED:
-            self.folded, self._pooled, self._pooled_rows = self.parts(), [], 0
-        rows = self.plan.dataset.train.slice(self.reached, stop)
-        self._pooled.append(self._outputs(session, rows))
-        self._pooled_rows += len(rows)
-        return self._part(rows, self._pooled[-1])
+    def ahead(self, session: Session, progress: Progress) -> list[Part]:
+        """Of the training rows, by the weights that were loaded.
 
-    def parts(self) -> list[Part]:
-        """Of all training rows that have been scored."""
-        if not self._pooled:
-            return self.folded
-        rows = self.plan.dataset.train.slice(self.reached - self._pooled_rows, self.reached)
-        return [*self.folded, self._part(rows, np.concatenate(self._pooled))]
+        Scoring between steps would flatter a day: it is shuffled, and its rows resemble each other.
+        """
+        rows, parts = self.plan.dataset.train, list[Part]()
+        for own in in_batches(rows, _MOST_POOLED):
+            progress("scoring the new rows", len(parts) * _MOST_POOLED / len(rows))
+            parts.append(self.on(session, own, self.model.shift))
+            release_pages()
+        return parts
 
     def combined(self, parts: list[Part], samples: int) -> Score:
         figures = {}

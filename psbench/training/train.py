@@ -43,7 +43,6 @@ _REPORTS = 10  # of progress, in a whole run
 _REPORT_AFTER_S = (2.0, 5.0, 600.0)
 _PROBE_ROWS = 1024  # held-out rows that show, at each stop, that the model still works
 _OF_THE_SCORE = ("test_data", "eval_rows", "group")
-_MOST_AHEAD = 2**20  # rows that are scored by the same weights, before they are trained on
 
 
 class Stopped(NamedTuple):
@@ -148,7 +147,7 @@ class _Run:
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.plan, self.model, self.members, self.start.scores)
+        return Scorer(self.plan, self.model, self.members)
 
     def to_the_end(self, session: Session) -> Score | Stopped:
         position, total = self.start.samples, self.schedule.samples
@@ -162,6 +161,8 @@ class _Run:
             notes = session.run(partial(resuming.notes_on_keys, self.plan, self.model))
             for note in notes or []:
                 self.progress(f"note: {note}", 0)
+            if not len(self.plan.dataset.test):
+                self.start = replace(self.start, scores=self.scorer.ahead(session, self.progress))
         if self.was_finished:
             self._whole_score(session, position)
         every_s = interval("--save-every", self.plan.settings.save_every)[1]
@@ -180,13 +181,8 @@ class _Run:
 
     def _in_legs(self, session: Session, checkpointer: Checkpointer) -> Score | Stopped:
         test, total, settings = self.plan.dataset.test, self.schedule.samples, self.plan.settings
-        rows, team, size = (
-            len(self.plan.dataset.train),
-            self.placement.team,
-            self.placement.global_batch,
-        )
-        probe = test if len(test) else self.plan.dataset.train
-        probe, ahead = probe.slice(0, min(len(probe), _PROBE_ROWS)), None
+        rows, team = self.plan.dataset.train, self.placement.team
+        probe = (test or rows).slice(0, min(len(test or rows), _PROBE_ROWS))
         in_step = team.workers if self.placement.kind.synchronous else team.trainer
         intervals = {
             "report": math.ceil(total / _REPORTS),
@@ -197,16 +193,9 @@ class _Run:
         report_after_s = chain(_REPORT_AFTER_S, repeat(_REPORT_AFTER_S[-1]))
         while True:
             # After the first eight epochs, ever fewer are scored.
-            epochs = 1 << max((position // rows).bit_length() - 3, 0)
-            intervals["epoch"] = rows * epochs if len(test) else None
-            if not len(test) and position == self.scorer.reached < rows:
-                step = {"ahead": min(math.ceil(rows / _REPORTS), _MOST_AHEAD)}
-                ahead = self.scorer.ahead(
-                    session, next_stop(position, min(rows, total), size, step)[0]
-                )
-            stop, due = next_stop(position, total, size, intervals)
-            if position < self.scorer.reached < min(stop, rows):
-                stop, due = self.scorer.reached, set()
+            epochs = 1 << max((position // len(rows)).bit_length() - 3, 0)
+            intervals["epoch"] = len(rows) * epochs if len(test) else None
+            stop, due = next_stop(position, total, self.placement.global_batch, intervals)
             pause = checkpointer.next_pause(in_step, time.monotonic() + next(report_after_s))
             reached = session.run(partial(self._advance, position, stop, pause))
             position = self.reached = self.members.broadcast(reached or 0)
@@ -215,12 +204,13 @@ class _Run:
                 due.add("shrink")
             if "shrink" in due:
                 session.shrink()
-            probed = self.scorer.on(session, probe)
-            score = self.scorer.combined([ahead if ahead and position < rows else probed], position)
+            score = self.scorer.combined([self.scorer.on(session, probe)], position)
+            loss = score.loss
             if position == total or "epoch" in due:
                 score = self._whole_score(session, position)
+                loss = score.loss if score.held_out else loss
             decision = checkpointer.decide(Position(position), position == total, "save" in due)
-            line = f"{position:,} of {total:,} samples, {score.loss_name} {score.loss:.4f}"
+            line = f"{position:,} of {total:,} samples, {score.loss_name} {loss:.4f}"
             line += ", shrunk" * ("shrink" in due)
             if decision.finished:
                 if score.doubt:
@@ -267,7 +257,7 @@ class _Run:
 
     def _save(self, at: Training) -> Future[None]:
         is_last = at.samples == self.schedule.samples
-        at = replace(at, scores=self.scorer.parts(), shift=self.model.shift * is_last)
+        at = replace(at, shift=self.model.shift * is_last)
         return self._state.save(self.folder, at, self._registered(), self.token, compact=is_last)
 
     def _registered(self) -> dict[str, Any]:
@@ -278,7 +268,7 @@ class _Run:
         """At the end of an epoch or of the run. The best of those weights get a copy."""
         self.model.shift = self.scorer.shift(session)
         if not len(test := self.plan.dataset.test):
-            return self.scorer.combined(self.scorer.parts(), samples)
+            return self.scorer.combined(self.start.scores, samples)
         part = self.scorer.on(session, test, self.model.shift)
         score, best = self.scorer.combined([part], samples), self._best
         if best and best.merit >= score.merit:

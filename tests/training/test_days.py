@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from scipy.special import expit, logit
+from scipy.special import logit
 from sklearn.metrics import log_loss, roc_auc_score
 
 from helpers import VERSION_1, invoke, saved_tables
@@ -14,12 +14,10 @@ from psbench.errors import InputError
 
 @pytest.fixture
 def day(desk):
-    def written(number, rows=1000, order=("label", "x", "shop_id"), noise=False):
+    def written(number, rows=1000, order=("label", "x", "shop_id")):
         rng = np.random.default_rng(number)
         shops, x = rng.integers(20 + 5 * number, size=rows), rng.normal(number, size=rows)
         labels = rng.logistic(size=rows) < np.where(shops % 2, 2, -2) + x - number
-        if noise:
-            shops, labels = np.arange(rows) * 7 % rows, rng.random(rows) < 0.5
         columns = {"label": labels, "x": x.round(3), "shop_id": shops}
         return desk.write(f"{number}.csv", **{name: columns[name] for name in order}), labels
 
@@ -37,7 +35,8 @@ def test_a_day_goes_on_from_the_last_and_leaves_it_whole(desk, day):
     score = desk.train(path, "tuesday", init_from=desk.folder / "monday")
     assert files(desk.folder / "monday") == before
     assert (score.rows, score.samples, score.held_out) == (1000, 1000, False)
-    assert stale < score.score < roc_auc_score(labels, desk.predict(path, "tuesday"))
+    assert stale == pytest.approx(score.score, abs=1e-4)
+    assert stale < roc_auc_score(labels, desk.predict(path, "tuesday"))
     old, new = (Manifest.read(desk.folder / name) for name in ("monday", "tuesday"))
     assert new.training.encoding == old.training.encoding
     assert (old.tables["rows"].step, new.tables["rows"].step) == (40, 90)
@@ -53,21 +52,12 @@ def test_the_same_rows_again_are_a_second_epoch(desk, day):
     np.testing.assert_equal(*(saved_tables(desk.folder / name) for name in ("second", "both")))
 
 
-def test_each_row_is_scored_before_it_is_learned(desk, day):
-    desk.train(day(0)[0], "monday", lr=0.3)
-    path, labels = day(1, noise=True)
-    score = desk.train(path, init_from=desk.folder / "monday", epochs=3)
-    assert score.score == pytest.approx(0.5, abs=0.06)
-    assert roc_auc_score(labels, desk.predict(path)) > 0.9
-
-
-def test_weights_that_do_not_move_score_as_they_predict(desk, day):
-    desk.train(day(0)[0], "monday", model="logistic")  # its new rows start as zeros
+def test_a_day_is_scored_as_yesterdays_model_predicts_it(desk, day):
+    desk.train(day(0)[0], "monday")
     path, labels = day(1)
-    score = desk.train(path, init_from=desk.folder / "monday", lr=1e-30, save_every=70)
-    shift = Manifest.read(desk.folder / "monday").training.shift
-    chances = expit(logit(desk.predict(path, "monday")) - shift)
-    assert score.score == pytest.approx(roc_auc_score(labels, chances))
+    score = desk.train(path, init_from=desk.folder / "monday", save_every=70)
+    chances = desk.predict(path, "monday")
+    assert score.score == pytest.approx(roc_auc_score(labels, chances), abs=1e-4)
     assert score.loss == pytest.approx(log_loss(labels, chances))
     assert score.others["calibration"] == pytest.approx(chances.mean() / labels.mean())
 
@@ -84,7 +74,7 @@ def test_a_model_predicts_the_weighted_rate_of_its_rows_unless_they_are_few(desk
 
 def test_a_broken_day_resumes_without_yesterday(desk, day):
     def fail(doing, done):
-        if done > 0.5:
+        if done > 0.5 and "samples" in doing:
             raise InputError("lost")
 
     desk.train(day(0)[0], "monday")
