@@ -45,7 +45,6 @@ def train(
         torch.optim.Adagrad(model.parameters(), lr=0.3),
         model,
         strategy=strategy,
-        clip_norm=CLIP_NORM,  # in place of accelerator.clip_grad_norm_
         backward_passes_per_step=PASSES,
         **options,
     )
@@ -62,6 +61,8 @@ def train(
                 with accelerator.accumulate(model):
                     loss = nn.functional.binary_cross_entropy_with_logits(model(ids), labels)
                     accelerator.backward(loss)
+                    if accelerator.sync_gradients:
+                        accelerator.clip_grad_norm_(model.parameters(), CLIP_NORM)
                     optimizer.step()
                     scheduler.step()
                     optimizer.zero_grad()

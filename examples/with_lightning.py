@@ -56,7 +56,6 @@ def train(
         torch.optim.Adagrad(model.parameters(), lr=0.3),
         model,
         strategy=strategy,
-        clip_norm=CLIP_NORM,  # in place of the Trainer's gradient_clip_val
         backward_passes_per_step=PASSES,
         **options,
     )
@@ -66,6 +65,7 @@ def train(
         plugins=LightningEnvironment(),  # or Lightning would take its ranks from MPI or Slurm
         max_epochs=EPOCHS,
         accumulate_grad_batches=PASSES,
+        gradient_clip_val=CLIP_NORM,
         # Every worker must save, so each has its own folder.
         callbacks=ModelCheckpoint(folder / f"worker-{optimizer.index}", "{epoch}", save_top_k=-1),
         logger=False,

@@ -59,7 +59,6 @@ def train(
         torch.optim.AdamW(model.parameters(), lr=0.03),
         model,
         strategy=strategy,
-        clip_norm=CLIP_NORM,
         backward_passes_per_step=PASSES,
         **options,
     )
@@ -67,7 +66,7 @@ def train(
     arguments = TrainingArguments(
         str(folder / f"worker-{optimizer.index}"),  # every worker must save
         save_strategy="epoch",
-        max_grad_norm=0,  # clip_norm takes its place
+        max_grad_norm=CLIP_NORM,
         per_device_train_batch_size=BATCH,
         **ARGUMENTS,
     )

@@ -439,7 +439,7 @@ class _Model(Model):
             return xp.zeros(()), {}
         # Each new shape would be compiled on the clock, so a short batch is padded.
         self._most_rows = most = max(self._most_rows, rows)
-        by_row = [*self._arguments(params, batch), (batch.labels, batch.weights)]
+        by_row = [*self._arguments(params, batch), (task.targets_of(batch), batch.weights)]
         if rows < most:
             by_row = jax.tree.map(lambda part: part[xp.arange(most) % rows], by_row)
         gradients = partial(self._task._gradients, self.bundles, rows)
@@ -451,6 +451,7 @@ class _Model(Model):
         embeddings = xp.empty((len(batch), self._slots.count, self._slots.width), np.float32)
         features = xp.empty(batch.dense.shape, np.float32)
         self._slots.forward(params, batch, embeddings, features, xp.empty(0))
-        inputs = batch.inputs if isinstance(batch, task.OwnRows) else [features]
-        inputs = [p.astype(np.float32, copy=False) if p.dtype.kind == "f" else p for p in inputs]
-        return embeddings, inputs
+        inputs = batch.arguments() if isinstance(batch, task.OwnRows) else [features]
+        return embeddings, jax.tree.map(
+            lambda own: own.astype(np.float32, copy=False) if own.dtype.kind == "f" else own, inputs
+        )

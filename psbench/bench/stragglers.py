@@ -56,14 +56,16 @@ class _Slowed(Model):
         self, model: Model, backend: Backend, straggler: Straggler, rng: np.random.Generator
     ) -> None:
         self._model, self._backend, self._straggler, self._rng = model, backend, straggler, rng
-        self.tables, self.hyperparameters = model.tables, model.hyperparameters
-        self._owed_s = 0.0
+        self.tables, self._owed_s = model.tables, 0.0
 
     def attached(self, strategy: Strategy) -> AbstractContextManager[None]:
         return self._model.attached(strategy)
 
     def pull(self, strategy: Strategy, batch: Batch) -> Pull:
         return self._model.pull(strategy, batch)
+
+    def end_step(self, strategy: Strategy, lr_scale: float) -> None:
+        self._model.end_step(strategy, lr_scale)
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         return self._model.initial_weights(seed)

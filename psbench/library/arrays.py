@@ -34,7 +34,6 @@ class ArrayWorker(Worker):
         optimizer: str = "sgd",
         lr: float,
         init_scale: float = 0.01,
-        clip_norm: float | None = None,
         comm: object = None,
         **options: Any,
     ) -> None:
@@ -46,7 +45,6 @@ class ArrayWorker(Worker):
             "widths": widths,
             "rule": {"name": choose("optimizer", optimizer, RULES), "lr": lr},
             "init_scale": init_scale,
-            "clip_norm": clip_norm,
         }
         bundles, job = arranger(ranks.placement, facts, weights)(None)
         self._tables = {table.name: table for table in job.tables if table.sparse}
@@ -117,14 +115,16 @@ def arranger(
     placement: Placement, facts: Mapping[str, Any], weights: Mapping[str, Array] | None = None
 ) -> Arrange:
     rule = Optimizer(**facts["rule"], lr_place=0)
-    tensors = [Tensor(*tensor) for tensor in facts["tensors"]]
+    # Other rules move a weight whose gradient is left out, if it shares a table with another.
+    alone = rule.name not in ("sgd", "adagrad", "rowwise-adagrad")
+    tensors = [Tensor(name, shape, kind, alone and name) for name, shape, kind in facts["tensors"]]
     bundles = bundled(tensors, len(placement.team.roles.servers))
     dtype = tensors[0].dtype if tensors else "float32"
     rows = TableSpec(name="", sparse=True, width=0, dtype=dtype, init_scale=facts["init_scale"])
     tables = [bundle.spec(rule) for bundle in bundles]
     tables += [replace(rows, name=n, width=w, optimizer=rule) for n, w in facts["widths"].items()]
     initial = {bundle.name: bundle.packed(weights) for bundle in bundles} if weights else {}
-    job = placement.job(tables, initial, hyperparameters=1, clip_norm=facts["clip_norm"])
+    job = placement.job(tables, initial, hyperparameters=1)
     return lambda description: (bundles, job)
 
 

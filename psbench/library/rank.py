@@ -21,7 +21,7 @@ from psbench.record import Census
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.placement import Session
 from psbench.runtime.shrinking import census
-from psbench.runtime.state import ModelState
+from psbench.runtime.state import ModelState, Replica
 from psbench.runtime.trees import decoded, encoded
 from psbench.strategies.base import Job, Strategy
 
@@ -33,6 +33,7 @@ class Rank:
     _ranks: Ranks
     _bundles: Sequence[Bundle]
     _job: Job
+    _replica: Replica | None = None
 
     @property
     def _members(self) -> Group:
@@ -51,7 +52,7 @@ class Rank:
         self._attach(session.strategy)
         if self._job.team.members:
             self._state = ModelState(
-                self._job, session.holding, session.first_on_node, self._bundles
+                self._job, session.holding, session.first_on_node, self._bundles, self._replica
             )
 
     def _leave(self) -> None:

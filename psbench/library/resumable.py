@@ -2,29 +2,17 @@
 
 import weakref
 from array import array
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from psbench.cluster.group import Group
 from psbench.cluster.preemption import announce_preemption
+from psbench.library.barriers import LAST_PAUSE, PAUSE
+from psbench.library.dealing import Part
 from psbench.runtime.checkpointer import Checkpointer, Position
-
-Item = TypeVar("Item")
-Batches = Iterable[Item] | Callable[[int], Iterable[Item]]
-
-# Why a worker is at a barrier, if not for a call of the user's.
-PAUSE, LAST_PAUSE = "paused to save", "left the loop over its batches"
-
-
-def remaining(batches: Batches[Item], position: Position) -> Iterator[tuple[int, Item]]:
-    """Those that have not been trained on, with their numbers."""
-    rest = batches(position.done) if callable(batches) else islice(batches, position.done, None)
-    trained = {number for bounds in position.beyond for number in range(*bounds)}
-    return (pair for pair in enumerate(rest, position.done) if pair[0] not in trained)
 
 
 @dataclass(kw_only=True)
@@ -39,8 +27,9 @@ class Loop:
     resources: ExitStack  # the folder's claim and the checkpointer
     workers: Group
     in_step: Group | None
+    order: list[Any]  # the states of the generators that the batches were first drawn with
     # What it needs of the worker.
-    pushes: Callable[[], int]
+    steps: Callable[[], int]
     barrier: Callable[[str], bool]
     refresh: Callable[[], None]
     end_preempted: Callable[[], None]
@@ -49,11 +38,11 @@ class Loop:
         self.is_open, self.is_left = True, False
         self.iterator: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._pause = self.checkpointer.next_pause(self.in_step)
-        self._steps, self._seen_pushes = 0, self.pushes()  # the steps are those since a save
+        self._steps, self._seen = 0, self.steps()  # the first are those since a save
         self._pending = list[int]()  # batches whose gradients may still be accumulating
         self._trained = array("q")  # the bounds of those that the position lacks
 
-    def over(self, batches: Iterator[tuple[int, Item]]) -> Iterator[Item]:
+    def over(self, batches: Iterator[Part]) -> Iterator[Any]:
         iterator = self._pausing_between(batches)
         self.iterator = weakref.ref(iterator)  # so that a `break` closes it
         return iterator
@@ -74,9 +63,9 @@ class Loop:
         self.is_open = False
         self.resources.__exit__(type(error) if error else None, error, None)
 
-    def _pausing_between(self, batches: Iterator[tuple[int, Item]]) -> Generator[Item, None, None]:
+    def _pausing_between(self, batches: Iterator[Part]) -> Generator[Any, None, None]:
         try:
-            for number, batch in batches:
+            for number, batch, *_ in batches:
                 self._pending.append(number)
                 steps = self._steps
                 yield batch
@@ -124,8 +113,8 @@ class Loop:
             self.end_preempted()
 
     def _count_step(self) -> None:
-        if self.is_open and (pushes := self.pushes()) != self._seen_pushes:
-            self._steps, self._seen_pushes = self._steps + 1, pushes
+        if self.is_open and (steps := self.steps()) != self._seen:
+            self._steps, self._seen = self._steps + 1, steps
             self._count_pending()
 
     def _count_pending(self) -> None:

@@ -4,11 +4,11 @@ import atexit
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
@@ -18,20 +18,25 @@ import numpy as np
 from psbench.checkpoint.folder import Manifest, Training, has_checkpoint
 from psbench.errors import DivergedError, InputError, Preempted, SaveError, ServerDone
 from psbench.library import encodings
-from psbench.library.rank import Rank, before_exit, guarded, serving_other_wrappers
+from psbench.library.barriers import LAST_PAUSE, PAUSE
+from psbench.library.order import GlobalStates
+from psbench.library.rank import before_exit, guarded, serving_other_wrappers
 from psbench.library.rendezvous import Blueprint, Ranks
-from psbench.library.resumable import LAST_PAUSE, PAUSE, Batches, Loop, remaining
+from psbench.library.resumable import Loop
+from psbench.library.sharing import Batches, Share, Sharing
 from psbench.record import Census
 from psbench.runtime.bundles import Bundle
 from psbench.runtime.checkpointer import Checkpointer, Position, claim, interval
 from psbench.runtime.growing import VOCABULARY, grown, vocabulary_in
 from psbench.runtime.saving import from_newest
-from psbench.runtime.state import State, batches_done, read_state
+from psbench.runtime.state import State, batches_done, read_state, require_registered_fit
 from psbench.runtime.trees import decoded, encoded
-from psbench.strategies.base import Job, Strategy
+from psbench.strategies.base import Job
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
+
+_RANDOM = "psbench.random"  # among what is registered: the generators of `resumable`
 
 
 class Stateful(Protocol):
@@ -46,24 +51,24 @@ def checked_samples(samples: Any) -> int:
     return int(samples)
 
 
-class Worker(Rank):
+class Worker(Sharing):
     """One worker of a distributed training. Each framework has a subclass.
 
     Every rank constructs one. On servers, and on ranks that the strategy leaves idle, the
     constructor does not return: it raises ServerDone once the workers have closed.
 
-    Every worker must call `validate`, `shrink`, `get_state`, `save`, `load` and `close`, in the
-    same order. Between them, workers may make unequally many steps.
+    Every worker must loop over `share` and call `validate`, `shrink`, `get_state`, `save`, `load`
+    and `close`, in the same order. Between them, workers may make unequally many steps.
     """
 
-    index: int  # of this worker, from 0
-    workers: int
-    _open = False
     _loop: Loop | None = None  # once `resumable` has been called
 
-    def share(self, batches: Iterable[Item]) -> Iterator[Item]:
-        """This worker's share of batches that all workers have: every `workers`-th."""
-        return islice(batches, self.index, None, self.workers)
+    def share(self, batches: Iterable[Item], *, evenly: bool = False) -> Share[Item]:
+        """This worker's share of batches that all workers have. Each loop over it is an epoch.
+
+        Under an asynchronous strategy a faster worker takes more, unless they are dealt `evenly`.
+        """
+        return Share(self, batches, evenly, None)
 
     def resumable(
         self,
@@ -71,6 +76,9 @@ class Worker(Rank):
         folder: str | os.PathLike[str],
         save_every: int | str = "10m",
         inputs: Callable[[Item], Any] | None = None,
+        *,
+        epochs: int = 1,
+        evenly: bool = False,
     ) -> Iterator[Item]:
         """As `share`, for all batches of a training that may be ended and started again.
 
@@ -83,15 +91,23 @@ class Worker(Rank):
         every_steps, every_s = interval("save_every", save_every)
         if self._loop:
             raise InputError("resumable() was called before. Give one call all epochs' batches.")
+        if epochs != 1 and (epochs < 1 or callable(batches) or isinstance(batches, Iterator)):
+            raise InputError("epochs must be from 1, and needs a list or a loader to go through.")
         self._barrier("resumable")
         folder, workers = Path(folder).absolute(), self._running.workers
         with ExitStack() as resources:
             token, position = resources.enter_context(claim(workers, folder)), Position()
+            saved: State = {}
             if workers.broadcast(workers.on_first(lambda: has_checkpoint(folder))):
-                position = from_newest(workers, folder, partial(self._load, folder, resuming=True))
+                load = partial(self._load, folder, resuming=True)
+                position, saved = from_newest(workers, folder, load)
             self._refresh()
-            own = self.share(remaining(batches, position))
-            own = self._ahead(own, inputs) if inputs else own
+            order = saved.get("order") or self._first_states(batches)
+            own = self._shared(
+                batches, order, evenly=evenly, inputs=inputs, position=position, epochs=epochs
+            )
+            if len(saved.get("workers", ())) == self.workers:
+                GlobalStates.set(saved["workers"][self.index])
             save = partial(self._start_saving, folder, token)
             checkpointer = Checkpointer(workers, self._training(position), every_s, save)
             self._loop = Loop(
@@ -103,7 +119,8 @@ class Worker(Rank):
                 resources=resources.pop_all(),
                 workers=workers,
                 in_step=workers if self._placement.kind.synchronous else None,
-                pushes=lambda: self._running.meter.tally.pushes_sent,
+                order=order,
+                steps=lambda: self._steps,
                 barrier=self._barrier,
                 refresh=self._refresh,
                 end_preempted=partial(self._release, preempted=True),
@@ -121,11 +138,15 @@ class Worker(Rank):
         self._barrier("validate")
         self._refresh(train=False)
         sums: dict[str, list[float]] = {}
-        for batch in batches:
-            metrics, samples = score(batch)
-            for name, value in metrics.items() if samples else ():
-                total, count = sums.get(name, (0.0, 0))
-                sums[name] = [total + float(value) * samples, count + int(samples)]
+        self._validating = True
+        try:
+            for batch in batches:
+                metrics, samples = score(batch)
+                for name, value in metrics.items() if samples else ():
+                    total, count = sums.get(name, (0.0, 0))
+                    sums[name] = [total + float(value) * samples, count + int(samples)]
+        finally:
+            self._validating = False
         self._barrier("validate")
         everyones = self._running.workers.allgather(sums)
         self._refresh()
@@ -229,6 +250,7 @@ class Worker(Rank):
     ) -> None:
         self._running.push(grads, None, checked_samples(samples))
         self._running.end_step(1.0, tuple(hyperparameters))
+        self._steps += 1
         self._refresh()
 
     def _keep(self) -> None:
@@ -239,11 +261,6 @@ class Worker(Rank):
 
     def _shed(self) -> None:
         """On a rank that is no worker: free the model."""
-
-    def _ahead(
-        self, batches: Iterator[tuple[int, Item]], inputs: Any
-    ) -> Iterator[tuple[int, Item]]:
-        raise InputError("only psbench.torch can ask for a batch's rows early: drop inputs=.")
 
     def _join(
         self,
@@ -257,6 +274,7 @@ class Worker(Rank):
         self._ranks, self._placement = ranks, ranks.placement
         self._bundles, self._job = bundles, job
         self._registered: dict[str, Stateful] = {}
+        self._thread = threading.get_ident()
         if not job.team.workers:
             self._shed()
             with serving_other_wrappers(ranks.program):
@@ -286,7 +304,9 @@ class Worker(Rank):
         self._command("restart")
         self._renew(description)
 
-    def _load(self, folder: Path, manifest: Manifest, resuming: bool = False) -> Position:
+    def _load(
+        self, folder: Path, manifest: Manifest, resuming: bool = False
+    ) -> tuple[Position, State]:
         """After a barrier. A checkpoint that does not fit is refused before anything is lost."""
         state = self._from_first(
             self._running.workers.on_first(lambda: read_state(folder, manifest))
@@ -306,11 +326,15 @@ class Worker(Rank):
         self._command("load", str(folder.absolute()))
         self._state.load(folder, manifest, state if self.index == 0 else {})
         self._load_registered(state)
-        return position or Position()
+        return position or Position(), state["registered"].get(_RANDOM, {})
 
     def _start_saving(self, folder: Path, token: str, training: Training) -> Future[None]:
         """After a barrier. The workers may refresh and go on while it is written."""
         registered = self._registered_state()
+        if self._loop:
+            own = np.frombuffer(encoded(GlobalStates.get()), np.uint8)
+            workers = [decoded(part.tobytes()) for part in self._running.workers.gather(own)]
+            registered[_RANDOM] = {"order": self._loop.order, "workers": workers}
         self._command("save", str(folder))
         return self._state.save(folder, training, registered, token)
 
@@ -331,9 +355,8 @@ class Worker(Rank):
     def _checked(self, state: State, training: Training | None = None) -> State:
         saved = vocabulary_in(state, training)
         ours = encodings.meeting(saved)
-        self._state.require_fit(state := grown(state, self._bundles, saved, ours))
-        for name in self._registered.keys() - state["registered"].keys():
-            raise InputError(f"the saved state has no {name!r}. Register it after loading.")
+        self._state.require_fit(state := grown(state, self._state, saved, ours))
+        require_registered_fit(self._registered, state)
         encodings.models[self] = ours or encodings.models[self]
         return state
 
@@ -341,46 +364,14 @@ class Worker(Rank):
         if not hasattr(sys, "last_value"):  # set by an uncaught exception
             guarded(self.close)
 
-    def _refresh(self, train: bool = True) -> None:
-        """Pull the dense weights, and hand them to the framework."""
-        raise NotImplementedError
-
     def _command(self, command: str, argument: object = "") -> None:
         self._running.pause()
         self._members.broadcast((command, argument))
 
-    @property
-    def _running(self) -> Strategy:
-        if not self._open:
-            raise InputError("this training is closed. Do that before close().")
-        assert self._session.strategy is not None
-        return self._session.strategy
-
     def _barrier(self, call: str) -> bool:
-        """Wait until every push is applied, and all workers are here for the same call."""
-        if call in (PAUSE, LAST_PAUSE):
-            return self._barrier_for(call)
-        if self._loop and self._loop.is_left:
+        if call not in (PAUSE, LAST_PAUSE) and self._loop and self._loop.is_left:
             self._loop.finish()
-        return self._barrier_for(f"called {call}()")
-
-    def _barrier_for(self, reason: str) -> bool:
-        """False for a pause while others do something else, which this worker has yet to reach."""
-        while True:
-            self._running.flush()
-            reasons = self._running.workers.allgather(reason)
-            if set(reasons) <= {PAUSE, LAST_PAUSE}:
-                return True
-            if PAUSE not in reasons:
-                break
-            if reason == PAUSE:
-                return False
-        if other := next((i for i, theirs in enumerate(reasons) if theirs != reasons[0]), 0):
-            raise InputError(
-                f"worker 0 {reasons[0]} where worker {other} {reasons[other]}. Every worker must "
-                "do these things, in the same order."
-            )
-        return True
+        return super()._barrier(call)
 
     def _get(self, call: str | None) -> State:
         """All but the sparse rows. Without a `call`, the workers have just passed a barrier."""
@@ -420,11 +411,6 @@ class Worker(Rank):
             self._command("put")
             self._state.put(state if self.index == 0 else {})
         self._refresh()
-
-    def _from_first(self, tree: Any) -> Any:
-        workers = self._running.workers
-        content = workers.together(lambda: encoded(tree) if self.index == 0 else b"")
-        return decoded(workers.broadcast_bytes(content))
 
 
 def _finish_at_exit(loop: Loop) -> None:

@@ -20,7 +20,7 @@ from psbench_kernels import Array
 
 
 class Model(Protocol):
-    """Computes gradients, and holds no weights. Each result lasts until the next call.
+    """Computes gradients. Each result lasts until the next call.
 
     A model derives from this class, and writes `tables` and the members that have no default.
     """
@@ -28,7 +28,7 @@ class Model(Protocol):
     tables: list[TableSpec]
     # Whether its step gives a GPU nothing but kernels. A subclass must promise that anew.
     only_launches: ClassVar[bool] = False
-    hyperparameters: tuple[float, ...] = ()  # of a framework's optimizer; they go with each push
+    replica: Any = None  # the weights and their state, if the model holds those itself
     bundles: Sequence[Any] = ()  # how a framework's tensors are packed into the dense tables
     registered: Mapping[str, Any] = {}  # what else a checkpoint must hold, by its `state_dict`
     shift: float = 0.0  # that `train` has found for its logits, to be added when predicting
@@ -44,6 +44,9 @@ class Model(Protocol):
     def pull(self, strategy: Strategy, batch: Batch) -> Pull:
         """Open the pull for a later call of `gradients`. Those come in the same order."""
         return strategy.pull(self.keys(batch))
+
+    def end_step(self, strategy: Strategy, lr_scale: float) -> None:
+        strategy.end_step(lr_scale)
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         """Of the dense tables, on the host."""

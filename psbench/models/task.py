@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from psbench.cluster.group import Group
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
 from psbench.data.metrics import group_auc
@@ -82,25 +83,60 @@ def features(batch: Batch, vocabulary: Vocabulary, backend: Backend) -> tuple[An
     return batch.dense, batch.keys.view(np.int64), offsets, batch.values, ids
 
 
+def flattened(tree: Any, leaves: list[Any]) -> Any:
+    """The form of nested dicts and sequences of arrays, which has their places among `leaves`."""
+    if isinstance(tree, Mapping):
+        return {key: flattened(part, leaves) for key, part in tree.items()}
+    if isinstance(tree, list | tuple) and any(_is_nested(part) for part in tree):
+        return _like(tree, [flattened(part, leaves) for part in tree])
+    leaves.append(tree)
+    return len(leaves) - 1
+
+
+def nested(form: Any, leaves: Sequence[Any]) -> Any:
+    if isinstance(form, dict):
+        return {key: nested(part, leaves) for key, part in form.items()}
+    if isinstance(form, int):
+        return leaves[form]
+    return _like(form, [nested(part, leaves) for part in form])
+
+
+def _is_nested(part: Any) -> bool:
+    if isinstance(part, list | tuple):
+        return any(map(_is_nested, part))
+    return isinstance(part, Mapping) or bool(getattr(part, "ndim", 0))
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    return getattr(sequence, "_make", type(sequence))(items)
+
+
 @dataclass(frozen=True, kw_only=True)
 class OwnRows(Batch):
-    """The user's batches, end to end. `labels` holds their targets."""
+    """The user's batches, end to end. `labels` holds their last array."""
 
-    inputs: tuple[Array, ...]
+    inputs: tuple[Array, ...]  # the others
+    form: Any  # of a batch
 
     @classmethod
     def of(cls, batches: Iterable[Sequence[Any]], what: str) -> "OwnRows":
         try:
-            *inputs, targets = (np.concatenate(parts) for parts in zip(*batches, strict=True))
-            if not inputs or any(len(part) != len(targets) for part in inputs):
-                raise ValueError("a batch's arrays differ in length, or there is only one")
+            flat = [(flattened(list(batch), own := list[Any]()), own) for batch in batches]
+            *inputs, labels = map(np.concatenate, zip(*(own for _, own in flat), strict=True))
+            if len(form := flat[0][0]) < 2 or any(other != form for other, _ in flat):
+                raise ValueError("a batch has only one part, or other parts than the first")
+            if any(len(part) != len(labels) for part in inputs):
+                raise ValueError("a batch's arrays differ in length")
         except (ValueError, TypeError) as error:
             raise InputError(
-                f"the task's {what} batches must be tuples (inputs..., targets) of arrays that "
-                f"differ only in their number of rows: {error}."
+                f"the task's {what} batches must be tuples (inputs..., targets) of arrays, or of "
+                f"dicts of arrays, that differ only in their number of rows: {error}."
             ) from error
-        dense, keys = np.empty((len(targets), 0), np.float32), np.empty(0, np.uint64)
-        return cls(labels=targets, dense=dense, keys=keys, slots=0, inputs=tuple(inputs))
+        dense, keys = np.empty((len(labels), 0), np.float32), np.empty(0, np.uint64)
+        return cls(labels=labels, dense=dense, keys=keys, slots=0, inputs=tuple(inputs), form=form)
+
+    def arguments(self, convert: Callable[[Array], Any] = lambda array: array) -> list[Any]:
+        return nested(self.form[:-1], [convert(own) for own in self.inputs])
 
     def slice(self, start: int, stop: int) -> "OwnRows":
         return self._rows(np.s_[start:stop])
@@ -120,6 +156,12 @@ class OwnRows(Batch):
     def _rows(self, which: Any) -> "OwnRows":
         inputs = tuple(part[which] for part in self.inputs)
         return replace(self, labels=self.labels[which], dense=self.dense[which], inputs=inputs)
+
+
+def targets_of(batch: Batch, convert: Callable[[Array], Any] = lambda array: array) -> Any:
+    if not isinstance(batch, OwnRows) or isinstance(batch.form[-1], int):
+        return convert(batch.labels)
+    return nested(batch.form[-1], [convert(own) for own in (*batch.inputs, batch.labels)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +240,18 @@ class Task(ABC):
         """Compute on this GPU, or on the host. If the framework cannot: the cause and remedy."""
         return None
 
+    def _agree(self, ranks: Group) -> None:  # noqa: B027 (optional)
+        """Collective. Take the first rank's initial weights, where more than those are used."""
+
+    def _as_returned(self, outputs: Array) -> Any:
+        """Several outputs travel side by side, as one row for each sample."""
+        if not (several := self._learned.get("outputs")):
+            return outputs
+        form, shapes = several
+        ends = np.cumsum([math.prod(shape) for shape in shapes])
+        parts = np.split(outputs.reshape(len(outputs), -1), ends[:-1], axis=1)
+        return nested(form, [p.reshape(-1, *s) for p, s in zip(parts, shapes, strict=True)])
+
     @abstractmethod
     def _model(self, design: Design) -> Model: ...
 
@@ -205,7 +259,7 @@ class Task(ABC):
     def _served(self, design: Design, saved: Saved) -> Callable[[Batch], Array]:
         """The outputs of a batch, on the host and without a strategy."""
 
-    def _own_loss(self, outputs: Array, targets: Array, weights: Array | None) -> float:
+    def _own_loss(self, outputs: Any, targets: Any, weights: Array | None) -> float:
         assert self.loss is not None
         return float(weighted(self.loss, outputs, targets, weights))
 
@@ -226,13 +280,14 @@ def scores(
     task: Task, objective: Objective, rows: Batch, outputs: Array
 ) -> tuple[float | None, float | None]:
     """The metric and the loss, or None where they are undefined."""
-    targets, weights = rows.labels, rows.weights
+    targets, weights = targets_of(rows), rows.weights
     if not (len(outputs) and np.isfinite(outputs).all()):
         return None, None
     if task._scored_by_batch:
         return _finite(outputs[:, 0].mean()), _finite(outputs[:, 1].mean())
-    if outputs.size != len(targets) * math.prod(objective.shape):
+    if outputs.size != len(rows) * math.prod(objective.shape) or targets is not rows.labels:
         require_own_scores(task)
+    outputs = task._as_returned(outputs)
 
     def usual(measure: Callable[..., float | None]) -> float | None:
         return measure(targets.ravel(), outputs.reshape(-1, *objective.shape), weights=weights)

@@ -29,7 +29,7 @@ ABSENT = -1
 # Nothing overlaps the first piece's way up, and each piece costs Python a message.
 MOST_PIECES, _LEAST_PIECE_BYTES = 16, 2**17
 _PIECE_S = 1e-4  # what a piece of rows costs a server and a worker together
-_COUNTS = 8  # whole numbers that start a header
+_COUNTS = 7  # whole numbers that start a header
 
 
 class Kind(IntEnum):
@@ -49,7 +49,6 @@ class Request(NamedTuple):
 
     kind: Kind
     wants_turn: bool  # whether the server hands out the next batch number
-    voids_early: bool  # whether the early gradients of this step do not count
     samples: int
     steps: int  # that have ended, and whose gradients follow; or ABSENT
     pull: int  # the id of the pull that it asks for
@@ -89,11 +88,11 @@ class Request(NamedTuple):
         reals = _COUNTS + 3 * tables
         sizes = reals + 1 + hyperparameters
         whole = header[:reals].astype(int).tolist()
-        kind, wants_turn, voids_early, samples, steps, pull, ahead, pieces, *counts = whole
+        kind, wants_turn, samples, steps, pull, ahead, pieces, *counts = whole
         by_table = counts[:tables], counts[tables : 2 * tables], counts[2 * tables :]
         lr_scale, *own = header[reals:sizes].tolist()
         piece_sizes = header[sizes : sizes + pieces * tables].astype(int).tolist()
-        start = Kind(kind), wants_turn, voids_early, samples, steps, pull, ahead, pieces
+        start = Kind(kind), wants_turn, samples, steps, pull, ahead, pieces
         return cls(*start, *by_table, lr_scale, own, piece_sizes)
 
 
@@ -121,6 +120,6 @@ def row_piece_count(wire_s: float, tables: int) -> int:
 
 def pieces_of(spec: TableSpec, size: int, synchronous: bool) -> list[slice]:
     """Of a shard with so many dense weights. A table of whole tensors is updated whole."""
-    if not synchronous or spec.framework_optimizer or spec.usage_flags:
+    if not synchronous or spec.framework_optimizer or (spec.usage_flags and not spec.mean):
         return [slice(0, size)]
     return even_slices(size, piece_count(size * np.dtype(spec.dtype).itemsize))

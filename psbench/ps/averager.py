@@ -1,17 +1,15 @@
 """One update from the pushes of some workers."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench.ps import in_table_order
 from psbench.ps.peer import Peer, Pushed, share
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import Merger, joined, slices
-from psbench.tables.optimizers import Step, agreed_scale, clipping
+from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
 from psbench_kernels.buffers import Padded
 
@@ -19,9 +17,8 @@ from psbench_kernels.buffers import Padded
 class Averager:
     """Applies the mean of pushes, weighted by samples."""
 
-    def __init__(self, store: Store, meter: Meter, clip_norm: float | None, servers: Group) -> None:
+    def __init__(self, store: Store, meter: Meter) -> None:
         self._meter, backend = meter, store.backend
-        self._clip_norm, self._servers = clip_norm, servers
         self._store, self._backend = store, backend
         self._mergers = {name: Merger(table.spec, backend) for name, table in store.sparse.items()}
         self._tables = in_table_order(table.spec for table in store.tables.values())
@@ -34,21 +31,17 @@ class Averager:
         requests = [push.request for push in pushes]
         # A worker that only joins a step may be behind in its schedule.
         first = next((request for request in requests if request.samples), requests[0])
-        lr_scale = agreed_scale(first.lr_scale, (request.lr_scale for request in requests))
-        terms = sum(r.samples for r in requests), lr_scale, tuple(first.hyperparameters)
-        if any(request.steps for request in requests) or math.isnan(lr_scale):
+        terms = sum(r.samples for r in requests), first.lr_scale, tuple(first.hyperparameters)
+        if any(request.steps for request in requests):
             step, self._updated = self._store.next_step(*terms), {}
         else:  # sums that a worker held back: Adam must not count their steps again
             step = Step(int(self._store.updates[0]), *terms)
-        with clipping(self._backend, step, self._clip_norm, self._total_squares) as step:
-            for name in self._tables:
-                counts = [len(push.grads[name].pieces) for push in pushes if name in push.grads]
-                counts += filter(None, (peer.pieces_owed(name) for peer in streams))
-                # An update that waits to be clipped gains nothing from pieces.
-                parts = min(counts, default=0) if step.held is None else 1
-                pushers = [push for push in pushes if push.request.samples and name in push.grads]
-                for part in range(parts):
-                    self._take_part(name, part, parts, pushers, streams, step)
+        for name in self._tables:
+            counts = [len(push.grads[name].pieces) for push in pushes if name in push.grads]
+            counts += filter(None, (peer.pieces_owed(name) for peer in streams))
+            pushers = [push for push in pushes if push.request.samples and name in push.grads]
+            for part in range(parts := min(counts, default=0)):
+                self._take_part(name, part, parts, pushers, streams, step)
 
     def _take_part(
         self,
@@ -68,14 +61,11 @@ class Averager:
             self._apply_sparse(name, places, pushers, step)
         elif pushers:
             self._apply_dense(name, places[0], pushers, step)
-        if streams and step.held is None:
+        if streams:
             self._meter.enter("pull")
             for peer in streams:
                 peer.return_part(name, parts - part)
             self._meter.enter("update")
-
-    def _total_squares(self, dense: float, sparse: float) -> float:
-        return sum(self._servers.allgather(dense + sparse))
 
     def _apply_dense(self, name: str, piece: slice, pushers: list[Pushed], step: Step) -> None:
         # Summing into the first push spares a pass over the weights.
@@ -105,7 +95,7 @@ class Averager:
         for part, place in zip(rows, slices(list(map(len, rows))), strict=True):
             numbers[place] = part
         merger, keys = self._mergers[name], numbers.view(np.uint64)
-        if self._backend.on_host or step.held is not None:  # a norm must not include padding
+        if self._backend.on_host:
             distinct, sums = merger.merge(keys, grads, weights)
             table.update(distinct.view(np.int64), sums, 1.0, step, continues)
             return

@@ -225,7 +225,7 @@ class Client:
             for cut in (message.grads, message.answers)
         )
         header = Request(
-            *(message.kind, message.wants_turn, push.replaces_early, push.samples, push.steps),
+            *(message.kind, message.wants_turn, push.samples, push.steps),
             *(message.pull, message.ahead, message.pieces),
             [sum(map(len, grads[name])) if name in grads else ABSENT for name in self._tables],
             [push.pulls.get(name, 0) for name in self._tables],

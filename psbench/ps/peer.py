@@ -96,7 +96,7 @@ class Peer:
         """Start receiving the arrays that the header announces."""
         ended = self.request.ends_step  # otherwise some may have come ahead of their step
         self.request = request = Request.read(self.header, len(self._tables), self._hyperparameters)
-        if ended or request.voids_early:
+        if ended:
             self.grads = {}
         self._pushed_pulls = dict(zip(self._tables, request.pushed_pulls, strict=True))
         pushed, pulled = (

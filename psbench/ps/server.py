@@ -39,7 +39,6 @@ class Server:
         synchronous: bool,
         bound: float,
         hyperparameters: int,
-        clip_norm: float | None,
         pushes_per_update: int,
     ) -> None:
         shard, shards, workers = servers.rank, servers.size, members.size - servers.size
@@ -56,7 +55,7 @@ class Server:
         self.backend = backend
         self._synchronous, self._bound = synchronous, bound
         self.pushes_per_update = pushes_per_update
-        self._averager = Averager(self.store, self.meter, clip_norm, servers)
+        self._averager = Averager(self.store, self.meter)
         self.peers = [
             Peer(rank, self.store, self._transport, codecs, hyperparameters, synchronous)
             for rank in range(workers)

@@ -64,6 +64,9 @@ class Bundle:
             name=self.name, sparse=False, width=self.width, dtype=self.tensors[0].dtype
         )
 
+    def mean_spec(self) -> TableSpec:
+        return replace(self.plain_spec(), mean=True, usage_flags=self.flags)
+
     def spec(self, rule: "Optimizer | Callable[[Bundle, Array], FrameworkOptimizer]") -> TableSpec:
         spec = replace(self.plain_spec(), server=self.server, usage_flags=self.flags)
         if isinstance(rule, Optimizer):

@@ -1,14 +1,12 @@
 """The vocabulary that is stored with a user's model, and tables that grow with it."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
 
 from psbench.checkpoint.folder import Training
 from psbench.data.vocabulary import Vocabulary
-from psbench.runtime.bundles import Bundle
-from psbench.runtime.state import State
+from psbench.runtime.state import ModelState, State
 
 VOCABULARY = "psbench.vocabulary"  # its name among what is registered, and in an export
 
@@ -24,7 +22,7 @@ def vocabulary_in(state: State, training: Training | None = None) -> Vocabulary 
 
 
 def grown(
-    state: State, bundles: Sequence[Bundle], saved: Vocabulary | None, ours: Vocabulary | None
+    state: State, model: ModelState, saved: Vocabulary | None, ours: Vocabulary | None
 ) -> State:
     """With a row of zeros for each new id, in every tensor that has one row for each id.
 
@@ -35,12 +33,16 @@ def grown(
         return state
     growths = {*zip(saved.sizes, ours.sizes, strict=True), (max(saved.sizes), max(ours.sizes))}
     weights, optimizer = dict(state["weights"]), dict(state["optimizer"])
-    for tensor in (tensor for bundle in bundles for tensor in bundle.tensors):
-        before = np.shape(weights.get(tensor.name, 0))
-        if before[:1] + tensor.shape[:1] in growths and before[0] < tensor.shape[0]:
-            more = [(0, tensor.shape[0] - before[0])] + [(0, 0)] * (len(before) - 1)
-            weights[tensor.name] = np.pad(weights[tensor.name], more)
-            for name, part in optimizer.items():
-                if name.rpartition("/")[0] == tensor.name and part.shape == before:
-                    optimizer[name] = np.pad(part, more)
-    return state | {"weights": weights, "optimizer": optimizer}
+    for name, shape in model.shapes.items():
+        before = np.shape(weights.get(name, 0))
+        if before[:1] + shape[:1] in growths and before[0] < shape[0]:
+            more = [(0, shape[0] - before[0])] + [(0, 0)] * (len(before) - 1)
+            weights[name] = np.pad(weights[name], more)
+            for key, part in optimizer.items():
+                if key.rpartition("/")[0] == name and np.shape(part) == before:
+                    optimizer[key] = np.pad(part, more)
+    sizes = {
+        name: model.sizes[name] if (rows, model.sizes.get(name)) in growths else rows
+        for name, rows in state.get("sizes", {}).items()
+    }
+    return state | {"weights": weights, "optimizer": optimizer, "sizes": sizes, "sums": ()}

@@ -37,7 +37,7 @@ def train(
                 _, grads = model.gradients(params, batch)
                 meter.enter("push")
                 strategy.push(grads, pull, samples=len(batch))
-                strategy.end_step(next(scales), model.hyperparameters)
+                model.end_step(strategy, next(scales))
                 pull.close()
             meter.enter("pull")
     strategy.flush()

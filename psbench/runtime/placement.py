@@ -20,7 +20,7 @@ from psbench.runtime.state import put_rows
 from psbench.strategies import FLAGS, STRATEGIES, declared, require_strategy
 from psbench.strategies.base import Job, Strategy, TableNames
 from psbench.strategies.trainers import TrainerGroup, leaders_job
-from psbench.strategies.wrappers import Clipping, TopK, started
+from psbench.strategies.wrappers import TopK, started
 from psbench.tables.backend import Backend, cpu_backend
 from psbench.tables.bounds import Bounds
 from psbench.tables.spec import Contents, TableSpec
@@ -83,19 +83,11 @@ class Placement:
                 raise InputError(
                     f"the model has no table {unknown[0]!r}. Its tables: {', '.join(names)}."
                 )
-        if job.clip_norm is not None and not job.clip_norm > 0:
-            raise InputError(f"clip_norm is {job.clip_norm}, but must be above 0.")
-        clips_own = bool(job.clip_norm) and not self.kind.clips_mean(tables)
-        if clips_own and self.kind.synchronous and len(self.team.roles.workers) > 1:
-            raise InputError(
-                f"{self.name} cannot apply clip_norm to this model's mean gradient. Use allreduce, "
-                "sharded or ps-sync."
-            )
         if self.compress and any(table.dtype != "float32" for table in tables):
             raise InputError("compress needs float32 parameters: convert them, or drop it.")
-        # These two change a gradient once all of it is known, so none can leave before.
-        changed_late = clips_own or compression(self.compress)[0] == "topk"
-        overlap = job.overlap and not changed_late and not self.devices.gpu_of
+        # Top-k needs all of a gradient, so none can leave before.
+        overlap = job.overlap and self.kind.synchronous and not self.devices.gpu_of
+        overlap = overlap and compression(self.compress)[0] != "topk"
         return replace(job, overlap=overlap and self.cluster.everyone.allows_threads)
 
 
@@ -270,6 +262,4 @@ def _worker(kind: type[Strategy], job: Job) -> Strategy:
     strategy = TrainerGroup(job, kind) if job.team.trainer else started(kind, job)
     if (share := compression(job.compress)[1]) and kind.sends_gradients:
         strategy = TopK(job, strategy, share)
-    if job.clip_norm and not kind.clips_mean(job.tables):
-        strategy = Clipping(job, strategy, job.clip_norm)
     return strategy

@@ -92,7 +92,7 @@ class Plan(Generic[AnySettings]):
         ctr = settings.ctr_rule(sparse_lr)
         tables = [
             table
-            if table.optimizer.lr_place is not None
+            if table.optimizer.lr_place is not None or table.mean
             else replace(table, optimizer=sparse if table.sparse else dense, ctr=table.ctr and ctr)
             for table in model.tables
         ]
@@ -109,6 +109,7 @@ def make_plan(
     if settings.model and ":" in settings.model:
         devices, dataset, task = _own_model_where_it_runs(cluster, settings, devices, dataset)
         cluster.everyone.separate_generators()
+        task._agree(cluster.everyone)
         if cluster.simulated:
             _require_apart(cluster, task, settings.model)
         if (note := cluster.everyone.together(lambda: task._note)) and note not in dataset.notes:

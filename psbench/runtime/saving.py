@@ -257,7 +257,8 @@ def survey(
     if holding:
         step = int(holding.store.updates[0])
         for name, table in holding.store.tables.items():
-            own[name] = asdict(shape_of(table)), step, *holding.shards.get(name, _WHOLE)
+            if not table.spec.mean:
+                own[name] = asdict(shape_of(table)), step, *holding.shards.get(name, _WHOLE)
     everyones = members.allgather(own)
     tables, writers = {}, {}
     for name in sorted(set().union(*everyones)):

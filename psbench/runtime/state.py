@@ -2,7 +2,7 @@
 
 State names tensors and not tables, so it fits any strategy and number of ranks. It has `weights`
 by name, `optimizer` by "name/slot", `rows` by name with their `keys` and `values`, the number of
-`updates`, and each sparse table's own number in `steps`.
+`updates`, each sparse table's own number in `steps`, and the rows of embeddings in `sizes`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -78,15 +78,31 @@ def put_rows(holding: Holding, name: str, ids: Array, values: Array, first_colum
             holding.store.rewrites += 1
 
 
+class Replica(Protocol):
+    """Weights and their state that every worker keeps for itself, outside the tables."""
+
+    def get(self) -> State: ...
+
+    def put(self, state: Mapping[str, Any]) -> None: ...
+
+
 class ModelState:
     """Every method is collective over the members. The first one's arguments count."""
 
     def __init__(
-        self, job: Job, holding: Holding | None, first_on_node: bool, bundles: Sequence[Bundle]
+        self,
+        job: Job,
+        holding: Holding | None,
+        first_on_node: bool,
+        bundles: Sequence[Bundle],
+        replica: Replica | None = None,
     ) -> None:
         assert job.team.members is not None
-        self._members, self._bundles = job.team.members, bundles
+        means = {table.name for table in job.tables if table.mean}
+        self._members, self._bundles = job.team.members, [b for b in bundles if b.name not in means]
         self._is_worker = job.team.workers is not None
+        self._replica = replica if self._is_worker else None
+        self.shapes = {t.name: t.shape for bundle in bundles for t in bundle.tensors}
         self._holding = holding or Holding(Store([], cpu_backend()))
         self._store, self._may_write = (
             self._holding.store,
@@ -97,7 +113,7 @@ class ModelState:
         self._slots = {table.name: _slots(table) for table in job.tables if not table.sparse}
         self._saving: Future[None] | None = None
         self.sparse = {name: t for t in job.tables if t.sparse for name in members_of(t)}
-        self._sizes = {name: rows for table in job.tables for name, rows in table.members}
+        self.sizes = {name: rows for table in job.tables for name, rows in table.members}
 
     def get(self) -> State:
         """On the first member: all but the sparse rows."""
@@ -125,6 +141,8 @@ class ModelState:
         """Replace whatever `state` has."""
         state = decoded(self._members.broadcast_bytes(encoded(state)))
         weights, optimizer = state.get("weights", {}), state.get("optimizer")
+        if self._replica:
+            self._replica.put(state)
         if self._may_write:
             self._store.updates[0] = state.get("updates", self._store.updates[0])
             for bundle in filter(self._table, self._bundles):
@@ -206,12 +224,22 @@ class ModelState:
             )
         theirs = {name: tensor.shape for name, tensor in state["weights"].items()}
         theirs |= {name: ("rows", rows["values"].shape[1]) for name, rows in state["rows"].items()}
-        ours: dict[str, object] = {t.name: t.shape for b in self._bundles for t in b.tensors}
+        ours: dict[str, object] = dict(self.shapes)
         for name, table in self.sparse.items():
-            was_dense = name in state["weights"] and name in self._sizes
-            ours[name] = (
-                (self._sizes[name], table.width) if was_dense else ("rows", table.row_width)
-            )
+            was_dense = name in state["weights"] and name in self.sizes
+            ours[name] = (self.sizes[name], table.width) if was_dense else ("rows", table.row_width)
+        sizes = state.get("sizes") or {n: len(own["keys"]) for n, own in state["rows"].items()}
+        # An old checkpoint tells only the rows of all embeddings that shared a table.
+        for names, rows in (
+            *(([name], own) for name, own in sizes.items()),
+            *state.get("sums", ()),
+        ):
+            here = sum(self.sizes.get(name, 0) for name in names)
+            if rows and self.sizes.keys() >= set(names) and rows != here:
+                raise InputError(
+                    f"{' with '.join(names)} has {rows:,} rows in the saved state, but {here:,} "
+                    "here. Use the model that saved it."
+                )
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise InputError(
@@ -253,13 +281,15 @@ class ModelState:
             own["steps"] = {name: count for steps in everyones for name, count in steps.items()}
             own["members"] = {table.name: members_of(table) for table in self.sparse.values()}
             own["tensors"] = {bundle.name: bundle.places for bundle in self._bundles}
-            own["slots"] = self._slots
+            own["slots"], own["sizes"] = self._slots, self.sizes
+            own |= self._replica.get() if self._replica else {}
         return own, bundles
 
     def _state_piece(self, registered: State) -> bytes:
         (own, bundles), store = self._beside_tables(), self._store
         views = (b.views(store.backend.to_host(store.dense[b.name].weights)) for b in bundles)
-        bad = [name for own in views for name, view in own.items() if not np.isfinite(view).all()]
+        named = (pair for part in (own["weights"], *views) for pair in part.items())
+        bad = [name for name, weights in named if not np.isfinite(weights).all()]
         if bad := self._members.first_true(bad):
             raise DivergedError(f"{bad[0]} is not finite, so nothing was saved. Lower the rate.")
         if self._members.rank == 0:
@@ -277,7 +307,7 @@ class ModelState:
             part, size = even_slices(bundle.width, shards)[shard], bundle.width
 
             def cut(named: Mapping[str, Array]) -> dict[str, Array]:
-                return {n: a.ravel()[part] if a.size == size else a for n, a in named.items()}
+                return {n: a.ravel()[part] if np.size(a) == size else a for n, a in named.items()}
 
             weights, optimizer = cut(weights), optimizer and cut(optimizer)
         for name, view in bundle.views(planes[0]).items():
@@ -307,12 +337,23 @@ def read_state(folder: Path, manifest: Manifest) -> State:
         return {}
     sparse = {name: saved for name, saved in tables.items() if saved.shape.sparse}
     state["members"] = {name: state.get("members", {}).get(name, [name]) for name in sparse}
+    if "sizes" not in state:
+        state["sums"] = [(state["members"][n], own.rows) for n, own in sparse.items() if own.rows]
     state["rows"] = {
         member: {"keys": np.empty(0, np.uint64), "values": np.empty((0, saved.shape.columns))}
         for name, saved in sparse.items()
         for member in state["members"][name]
     }
     return state
+
+
+def require_registered_fit(registered: Mapping[str, Any], state: State) -> None:
+    """Before anything is loaded."""
+    for name, own in registered.items():
+        if name not in state["registered"]:
+            raise InputError(f"the saved state has no {name!r}. Register it after loading.")
+        if hasattr(type(own), "require_fit"):
+            own.require_fit(state["registered"][name])
 
 
 def batches_done(manifest: Manifest, state: State) -> Position | None:
@@ -347,12 +388,13 @@ def _joined(parts: list[State]) -> State:
     """From each rank's part. A tensor that is cut over servers starts its table, without flags."""
     first = parts[0]
     state: State = {"version": VERSION, "updates": first["updates"], "steps": first["steps"]}
+    state |= {"sizes": first["sizes"]} if "sizes" in first else {}
     places = (place for own in first["tensors"].values() for place in own.items())
     cut = {name: shape for name, (start, shape) in places if start == 0}
     for section in ("weights", "optimizer"):
         state[section] = {name: own for part in parts for name, own in part[section].items()}
         for name, own in state[section].items():
-            if (shape := cut.get(name) or cut.get(name.rpartition("/")[0])) and own.ndim:
+            if (shape := cut.get(name) or cut.get(name.rpartition("/")[0])) and np.ndim(own):
                 pieces = [part[section][name] for part in parts if name in part[section]]
                 state[section][name] = np.concatenate(pieces).reshape(shape)
     return state

@@ -35,7 +35,6 @@ class Job:
     meter: Meter = field(default_factory=Meter)
     compress: str | None = None
     hyperparameters: int = 0  # how many of a framework's travel with each push
-    clip_norm: float | None = None  # the limit on the norm of an update's gradient
     overlap: bool = False  # whether dense gradients may leave before their step has ended
     partial_steps: bool = False  # whether a step needs afresh only the dense tables that it pushed
     uses_blas_threads: bool = True  # a built-in model's products run on the kernels' threads
@@ -187,6 +186,7 @@ class Strategy(ABC):
     synchronous: ClassVar[bool]
     racy: ClassVar[bool] = False  # whether updates of one weight may overwrite each other
     delays_dense: ClassVar[bool] = False  # whether dense weights travel only now and then
+    turns_rise: ClassVar[bool] = True  # whether a worker's next turn is always later than its last
     crosses_nodes: ClassVar[bool] = True
     sends_gradients: ClassVar[bool] = True
     runs_on_gpus: ClassVar[bool] = True
@@ -238,11 +238,6 @@ class Strategy(ABC):
         """Within how many steps a worker exchanges a row with the servers, if it keeps any."""
         return None
 
-    @classmethod
-    def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
-        """Whether it applies a job's `clip_norm` to the mean of all workers' gradients."""
-        return False
-
     @staticmethod
     def amounts(sizes: Sizes, at: Layout) -> Amounts:
         """For `predict`, which leaves out a strategy without it: what one step of all takes."""
@@ -261,7 +256,6 @@ class Strategy(ABC):
         self._step_grads: dict[str, Array] = {}
         self._step_pulls: dict[str, Pull] = {}
         self._samples = self._turns = 0
-        self._withdrawn = False
 
     def pull(self, keys: Mapping[str, Array], train: bool = True) -> Pull:
         """Ask for the dense weights and these rows. Unless `train`, a missing row reads as 0."""
@@ -290,22 +284,16 @@ class Strategy(ABC):
             if name in self._sparse_tables:
                 if not (pull and pull.train and name in pull.wait().rows):
                     raise ValueError(f"the gradient of {name} needs a training pull of its rows")
-            elif self.overlap and samples and not self._withdrawn:
+            elif self.overlap and samples:
                 self.start_push(name, grad, samples)
             self._step_grads[name] = grad
             if pull:
                 self._step_pulls[name] = pull
         self._samples = samples
 
-    def withdraw(self) -> None:
-        """Take back this step's pushes. What takes their place travels only when the step ends."""
-        self._step_grads, self._step_pulls, self._samples, self._withdrawn = {}, {}, 0, True
-        self.cancel_pushes()
-
     def end_step(self, lr_scale: float = 1.0, hyperparameters: tuple[float, ...] = ()) -> None:
-        """With an `lr_scale` of SKIP, the update that this step is part of changes nothing."""
         grads, pulls, samples = self._step_grads, self._step_pulls, self._samples
-        self._step_grads, self._step_pulls, self._samples, self._withdrawn = {}, {}, 0, False
+        self._step_grads, self._step_pulls, self._samples = {}, {}, 0
         self.meter.tally.pushes_sent += 1
         self.meter.tally.samples += samples
         ids = {name: pull.id for name, pull in pulls.items()}
@@ -340,8 +328,8 @@ class Strategy(ABC):
     def start_push(self, name: str, grads: Array, samples: int) -> None:  # noqa: B027 (optional)
         """A dense gradient of the next commit is ready, and may start to travel."""
 
-    def cancel_pushes(self) -> None:  # noqa: B027 (optional)
-        """What `start_push` sent must not be applied."""
+    def stand_by(self) -> None:  # noqa: B027 (optional)
+        """Collective. Do what the other workers need of this one, before it awaits them."""
 
     @abstractmethod
     def commit(self, push: Push) -> None:

@@ -5,7 +5,6 @@ sums travel with their keys, so the servers know nothing of the cache. A flush p
 empties it. This follows HET (Miao et al., VLDB 2022).
 """
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -64,7 +63,7 @@ class Cached(Downpour):
 
     def commit(self, push: Push) -> None:
         self.send_unsent()  # it may hold the caches' last gradients
-        if math.isnan(push.lr_scale) or not push.samples:  # the servers will skip this step
+        if not push.samples:
             rest = {name: grad for name, grad in push.grads.items() if name not in self._caches}
             super().commit(push._replace(grads=rest))
             return

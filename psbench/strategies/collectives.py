@@ -17,7 +17,6 @@ from psbench.cluster.transport import Lane, Parts, Transport
 from psbench.strategies.base import Job, Pull
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.keys import Merger, slices
-from psbench.tables.optimizers import agreed_scale
 from psbench.tables.spec import Push, Rows, TableSpec
 from psbench.tables.store import Dealt
 from psbench_kernels import Array
@@ -38,14 +37,6 @@ class Operation(IntEnum):
     PASS = 5
 
 
-class Early(IntEnum):
-    """What a worker has of dense sums that began before this round."""
-
-    NONE = 0
-    VALID = 1
-    VOID = 2
-
-
 class Traffic(NamedTuple):
     """Of one table in one round."""
 
@@ -61,7 +52,7 @@ class Round(NamedTuple):
     lr_scale: float
     hyperparameters: tuple[float, ...]
     own: Push  # this worker's gradients, if this is the step that it asked for
-    early: Early  # the worst of all workers'
+    early: bool  # whether any worker has begun its dense sums
 
     @property
     def weights(self) -> list[float]:
@@ -70,14 +61,8 @@ class Round(NamedTuple):
 
 
 class Rounds:
-    def __init__(
-        self,
-        job: Job,
-        transport: Transport,
-        carry_out: Callable[[Round], None],
-        early: Callable[[Operation], Early] = lambda operation: Early.NONE,
-    ) -> None:
-        self._transport, self._carry_out, self._early = transport, carry_out, early
+    def __init__(self, job: Job, transport: Transport, carry_out: Callable[[Round], None]) -> None:
+        self._transport, self._carry_out = transport, carry_out
         # After five columns about the step, each table has one for rows and one for the pull's id.
         self._columns = {table.name: 5 + 2 * place for place, table in enumerate(job.tables)}
         self._whole_numbers = 5 + 2 * len(job.tables)
@@ -89,10 +74,11 @@ class Rounds:
         parts: Mapping[str, Sequence[slice]] = {},
         pulls: Mapping[str, int] = {},
         push: Push = NO_PUSH,
+        early: bool = False,
     ) -> None:
         """Take part in rounds until this operation is done. `parts` has a slice a worker."""
         said = np.full(self._shape, float(_ABSENT))
-        said[:, :4] = operation, push.samples, push.steps, push.lr_scale
+        said[:, :5] = operation, push.samples, push.steps, push.lr_scale, early
         if push.hyperparameters:
             said[:, self._whole_numbers :] = push.hyperparameters
         for name, own in parts.items():
@@ -100,9 +86,8 @@ class Rounds:
             said[:, self._columns[name] + 1] = pulls.get(name, 0)
         while True:
             self._transport.meter.switch("wait")
-            said[:, 4] = self._early(operation)
             round_ = self._agreed(self._transport.swap_counts(said), operation, push)
-            if round_.operation != Operation.FLUSH or round_.early:
+            if round_.operation != Operation.FLUSH:
                 self._carry_out(round_)
             if round_.operation == operation:
                 return
@@ -110,10 +95,7 @@ class Rounds:
     def _agreed(self, heard: Array, wanted: Operation, push: Push) -> Round:
         first = heard[heard[:, 0].argmax()].tolist()
         urgent, heard = Operation(int(first[0])), heard[:, : self._whole_numbers]
-        lr_scale, early = (
-            agreed_scale(first[3], heard[:, 3].tolist()),
-            Early(int(heard[:, 4].max())),
-        )
+        lr_scale, early = first[3], bool(heard[:, 4].any())
         heard[:, 3] = 0
         heard[heard[:, 0] != urgent, 1:] = _ABSENT
         signed, columns = (part.astype(int).T.tolist() for part in (heard, np.maximum(heard, 0)))

@@ -79,7 +79,7 @@ class ChangesServer(Server):
 class Geo(ParameterServer):
     synchronous = False
     server_class = ChangesServer
-    sends_gradients, delays_dense = False, True
+    sends_gradients, turns_rise, delays_dense = False, False, True
     defaults: ClassVar = {
         "geo_steps": Interval(help="geo: local steps between exchanges.", usual=100)
     }

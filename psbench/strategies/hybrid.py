@@ -4,7 +4,6 @@ Each kind of parameter takes the path that suits it. Every step waits for the sl
 This is Parallax (Kim et al., EuroSys 2019).
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from psbench.ps.server import Server
@@ -13,12 +12,12 @@ from psbench.strategies.collectives import Round
 from psbench.strategies.lockstep import Lockstep
 from psbench.strategies.ps_sync import SynchronousServer
 from psbench.tables.optimizers import Step
-from psbench.tables.spec import Params, Push, TableSpec
+from psbench.tables.spec import Params, Push
 from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, dense_sum
 
 
 def _sparse_part(job: Job) -> Job:
-    return replace(job, tables=[table for table in job.tables if table.sparse], clip_norm=None)
+    return replace(job, tables=[table for table in job.tables if table.sparse])
 
 
 class Hybrid(Lockstep):
@@ -28,10 +27,6 @@ class Hybrid(Lockstep):
     @classmethod
     def server(cls, job: Job) -> Server:
         return SynchronousServer.server(_sparse_part(job))
-
-    @classmethod
-    def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
-        return not any(table.sparse for table in tables)  # nobody would see the whole gradient
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -67,6 +62,9 @@ class Hybrid(Lockstep):
         super().carry_out(round_)
         if not round_.own.steps:  # this worker only joins, and will not pull
             self._servers.send_unsent()
+
+    def stand_by(self) -> None:
+        self._servers.stand_by()
 
     def flush(self) -> None:
         self._servers.send_unsent()

@@ -1,20 +1,19 @@
 """What the strategies that allreduce dense gradients have in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
-
-import numpy as np
+from functools import partial
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transport
 from psbench.strategies.base import Job, Pull, Strategy
-from psbench.strategies.collectives import NOTHING, Early, Operation, Round, Rounds, Router
+from psbench.strategies.collectives import NOTHING, Operation, Round, Rounds, Router
 from psbench.tables.backend import Buffer
 from psbench.tables.dense import DenseTable
-from psbench.tables.optimizers import Step, clipping
+from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
-from psbench.tables.spec import Push, TableSpec
+from psbench.tables.spec import Push
 from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
 
@@ -26,10 +25,6 @@ class Lockstep(Strategy):
     """
 
     synchronous = uses_collectives = True
-
-    @classmethod
-    def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
-        return True
 
     def __init__(
         self,
@@ -67,14 +62,11 @@ class Lockstep(Strategy):
         for table in dense:
             self.transport.broadcast(table.weights)
         self._zeros = {table.spec.name: Buffer(job.backend, table.spec.dtype) for table in dense}
-        self.rounds = Rounds(job, self.transport, self._take_part, self._early_state)
-        self._clip_norm, self._early = job.clip_norm, None
-        # The workers whose sparse tables together hold each row once.
-        self._one_copy = owners
+        self.rounds, self._early = Rounds(job, self.transport, self.carry_out), None
         if job.overlap:
             aside = self.workers.subgroup(range(self.workers.size), self.workers.waiter)
             transport = job.transport(aside, collective=True)
-            self._early = EarlySums(transport, self.workers.helper(), self.codecs, dense)
+            self._early = EarlySums(transport, self.workers.helper(), self.codecs, self._zeros)
 
     @abstractmethod
     def step_sparse(self, round_: Round, step: Step) -> None:
@@ -88,10 +80,6 @@ class Lockstep(Strategy):
         assert self._early is not None
         self._early.begin(name, grads, samples)
 
-    def cancel_pushes(self) -> None:
-        if self._early:
-            self._early.cancelled = True
-
     def commit(self, push: Push) -> None:
         whole = [NOTHING] * self.workers.size
         parts = {
@@ -99,7 +87,8 @@ class Lockstep(Strategy):
             for name, router in self.routers.items()
             if name in push.grads
         }
-        self.rounds.hold(Operation.STEP, dict.fromkeys(push.grads, whole) | parts, push.pulls, push)
+        parts, early = dict.fromkeys(push.grads, whole) | parts, self._early and self._early.begun
+        self.rounds.hold(Operation.STEP, parts, push.pulls, push, bool(early))
 
     def flush(self) -> None:
         super().flush()
@@ -111,60 +100,35 @@ class Lockstep(Strategy):
 
     def carry_out(self, round_: Round) -> None:
         step = self.store.next_step(sum(round_.samples), round_.lr_scale, round_.hyperparameters)
-        with clipping(self.store.backend, step, self._clip_norm, self._total_squares) as step:
-            self.meter.switch("push")
-            dense_steps = [
-                self._start_dense(name, round_, step)
-                for name in self.store.dense
-                if name in round_.traffic or round_.early == Early.VALID
-            ]
-            self.step_sparse(round_, step)
-            for finish in dense_steps:
-                finish()
+        self.meter.switch("push")
+        dense_steps = [
+            self._start_dense(name, round_, step)
+            for name in self.store.dense
+            if name in round_.traffic or round_.early
+        ]
+        self.step_sparse(round_, step)
+        for finish in dense_steps:
+            finish()
         self.meter.applied(round_.steps)
 
-    def _early_state(self, wanted: Operation) -> Early:
-        if not (self._early and self._early.begun):
-            return Early.NONE
-        return Early.VALID if wanted == Operation.STEP and not self._early.cancelled else Early.VOID
-
-    def _take_part(self, round_: Round) -> None:
-        if self._early and round_.early == Early.VOID and round_.operation <= Operation.STEP:
-            for name in self.store.dense:  # those that began must end, on every worker
-                self._early.finish(name, None, 0)
-        if round_.operation != Operation.FLUSH:
-            self.carry_out(round_)
-        if self._early and round_.operation == Operation.STEP:
-            self._early.cancelled = False
-
-    def _total_squares(self, dense: float, sparse: float) -> float:
-        if not self._one_copy:
-            return dense + sparse
-        shares = self.workers.allgather(sparse)
-        # Every copy's sum is the same but for rounding, which must not set replicas apart.
-        return self.workers.broadcast(dense + sum(shares[rank] for rank in self._one_copy))
-
     def _start_dense(self, name: str, round_: Round, step: Step) -> Callable[[], object]:
-        table, grads = self.store.dense[name], round_.own.grads.get(name)
-        own, unit = round_.samples[self.workers.rank], max(round_.samples)
-        if round_.early != Early.VALID:
-            if grads is None:
-                grads = self._zeros[name].zeros(len(table.weights))
-            elif own != unit:  # equal batches need no pass of their own
+        table, own = self.store.dense[name], round_.samples[self.workers.rank]
+        if (grads := round_.own.grads.get(name)) is None:
+            grads = self._zeros[name].zeros(len(table.weights))
+        summing: Callable[[], object]
+        if self._early and round_.early:
+            unit, summing = 1, partial(self._early.finish, name, grads, own)
+        else:
+            if own != (unit := max(round_.samples)):  # equal batches need no pass of their own
                 grads *= own / unit
             summing = self.transport.start_allreduce(grads, self.codecs.get(name))
 
         def finish() -> None:
             self.meter.switch("push")
-            if self._early and round_.early == Early.VALID:
-                total, scale = self._early.finish(name, grads, own), 1 / step.samples
-            else:
-                assert grads is not None
-                summing()
-                total, scale = grads, unit / step.samples
+            summing()
             self.meter.switch("update")
             if name in round_.traffic:
-                table.update(total, scale, step)
+                table.update(grads, unit / step.samples, step)
 
         return finish
 
@@ -181,32 +145,28 @@ class EarlySums:
         transport: Transport,
         thread: Executor,
         codecs: Mapping[str, Codec],
-        tables: Sequence[DenseTable],
+        tables: Iterable[str],
     ) -> None:
         self._transport, self._thread, self._codecs = transport, thread, codecs
-        self._sums = {table.spec.name: np.zeros_like(table.weights) for table in tables}
+        self._order = list(tables)
         self.begun: dict[str, Future[None]] = {}
-        self.cancelled = False
 
     def begin(self, name: str, grads: Array, samples: int) -> None:
-        if list(self._sums).index(name) == len(self.begun):
+        if self._order.index(name) == len(self.begun):
             self.begun[name] = self._thread.submit(self._sum, name, grads, samples)
 
-    def finish(self, name: str, grads: Array | None, samples: int) -> Array:
-        """The sum of all workers' gradients, each times its samples."""
+    def finish(self, name: str, grads: Array, samples: int) -> None:
+        """`grads` then holds the sum of all workers' gradients, each times its samples."""
         if name in self.begun:
             self.begun.pop(name).result()
         else:
             self._sum(name, grads, samples)
-        return self._sums[name]
 
     def close(self) -> None:
         self._thread.shutdown()
         self._transport.free()
 
-    def _sum(self, name: str, grads: Array | None, samples: int) -> None:
-        if grads is None:
-            self._sums[name].fill(0)
-        else:
-            np.multiply(grads, samples, out=self._sums[name])
-        self._transport.start_allreduce(self._sums[name], self._codecs.get(name))()
+    def _sum(self, name: str, grads: Array, samples: int) -> None:
+        if samples != 1:
+            grads *= samples
+        self._transport.start_allreduce(grads, self._codecs.get(name))()

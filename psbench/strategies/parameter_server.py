@@ -6,14 +6,14 @@ the weights come back.
 
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import ClassVar
 
 from psbench.ps import Kind
 from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
 from psbench.strategies.base import Job, Pull, Stage, Strategy
-from psbench.tables.spec import NO_PULL, Params, Push, TableSpec
+from psbench.tables.spec import NO_PULL, Params, Push
 from psbench_kernels import Array
 
 
@@ -36,13 +36,8 @@ class ParameterServer(Strategy):
             synchronous=cls.synchronous,
             bound=math.inf if bound is None else bound,
             hyperparameters=job.hyperparameters,
-            clip_norm=job.clip_norm if cls.synchronous else None,
             pushes_per_update=cls.pushes_per_update(job.options),
         )
-
-    @classmethod
-    def clips_mean(cls, tables: Sequence[TableSpec]) -> bool:
-        return cls.synchronous
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -63,7 +58,7 @@ class ParameterServer(Strategy):
         self.in_flight: deque[Reply] = deque()
         self._dense_pull = 0  # the id of the pull that brought the dense weights
         self._partial_steps = job.partial_steps
-        self._pushed_early, self._cancelled = set[str](), False
+        self._pushed_early = set[str]()
 
     def route(self, pull: Pull) -> None:
         self.meter.switch("pull")
@@ -90,22 +85,20 @@ class ParameterServer(Strategy):
         return Params(dict(self.dense), rows, keys)
 
     def start_push(self, name: str, grads: Array, samples: int) -> None:
-        if not self.delays_dense:
-            self.send_unsent()
-            self.client.push_early(name, grads)
-            self._pushed_early.add(name)
+        self.send_unsent()
+        self.client.push_early(name, grads)
+        self._pushed_early.add(name)
 
-    def cancel_pushes(self) -> None:
-        self._pushed_early.clear()
-        self._cancelled = True
+    def stand_by(self) -> None:
+        self.send_unsent()
 
     def commit(self, push: Push) -> None:
         dense = self._dense_specs
-        self.stale |= dense.keys() & (push.grads if self._partial_steps else dense)
+        self.stale |= dense.keys() & (push.grads if self._partial_steps and push.samples else dense)
         rest = {name: grad for name, grad in push.grads.items() if name not in self._pushed_early}
         pulls = push.pulls or dict.fromkeys(dense, self._dense_pull)  # for their staleness
-        self.send_later(push._replace(grads=rest, pulls=pulls, replaces_early=self._cancelled))
-        self._pushed_early, self._cancelled = set(), False
+        self.send_later(push._replace(grads=rest, pulls=pulls))
+        self._pushed_early = set()
 
     def flush(self) -> None:
         self.finish(Kind.FLUSH)

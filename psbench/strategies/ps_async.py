@@ -49,7 +49,8 @@ class AsynchronousServer(ParameterServer):
 
     def next_turn(self) -> Turn:
         # Each pull fetches a later turn, which therefore costs no message.
-        assert self._coming_turns, "each turn needs a pull"
+        if not self._coming_turns:
+            self._coming_turns.append(self.client.request(Kind.PEEK, None, Reply(), 0, True))
         turn = self._coming_turns.popleft()
         if isinstance(turn, Reply):
             turn = self.client.wait(turn).turn + self._steps_ahead * self.workers.size

@@ -58,6 +58,10 @@ class Sharded(Lockstep):
         rows, keys = pull_from_owners(self.rounds, self.routers, pull) if pull.keys else ({}, {})
         return Params(self.store.dense_weights(), rows, keys)
 
+    def stand_by(self) -> None:
+        if self.routers:
+            self.rounds.hold(Operation.FLUSH)
+
     def carry_out(self, round_: Round) -> None:
         if round_.operation == Operation.STEP:
             super().carry_out(round_)

@@ -70,6 +70,11 @@ class TrainerGroup(Strategy):
         parts = {name: self._to_leader(len(grad)) for name, grad in push.grads.items()}
         self._rounds.hold(Operation.STEP, parts, push.pulls, push)
 
+    def stand_by(self) -> None:
+        if self._leader:
+            self._leader.stand_by()
+        self._rounds.hold(Operation.FLUSH)
+
     def flush(self) -> None:
         super().flush()
         self._rounds.hold(Operation.FLUSH)

@@ -6,7 +6,6 @@ import numpy as np
 
 from psbench.strategies.base import Job, Pull, Stage, Strategy, Turn
 from psbench.tables.backend import Buffer
-from psbench.tables.optimizers import clip_factor, squares
 from psbench.tables.spec import Contents, Params, Push, Rows
 from psbench.tables.store import Store
 from psbench_kernels import Array
@@ -39,8 +38,8 @@ class Wrapper(Strategy):
     def start_push(self, name: str, grads: Array, samples: int) -> None:
         self.inner.start_push(name, grads, samples)
 
-    def cancel_pushes(self) -> None:
-        self.inner.cancel_pushes()
+    def stand_by(self) -> None:
+        self.inner.stand_by()
 
     def commit(self, push: Push) -> None:
         self.inner.commit(push)
@@ -88,22 +87,6 @@ class Fetching(Wrapper):
                 grads[name] = self.backend.xp.zeros(values.shape, grad.dtype)
                 grads[name][inverse] = grad[pull.wait().rows[name].inverse]
         self.inner.commit(push._replace(grads=grads, pulls={}))
-
-
-class Clipping(Wrapper):
-    """Clips each push by itself, for a strategy that never has the workers' mean."""
-
-    def __init__(self, job: Job, inner: Strategy, limit: float) -> None:
-        super().__init__(job, inner)
-        self._limit, self._flags = limit, {table.name: table.usage_flags for table in job.tables}
-
-    def commit(self, push: Push) -> None:
-        parts = [grad[self._flags[name] :] for name, grad in push.grads.items()]
-        total = squares(self.backend, ((part, 1.0) for part in parts))
-        if (factor := clip_factor(total, self._limit)) < 1:
-            for part in parts:
-                part *= factor
-        self.inner.commit(push)
 
 
 class TopK(Wrapper):

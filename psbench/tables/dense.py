@@ -1,12 +1,11 @@
 """A flat buffer of dense weights, or one shard of it."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 from psbench.tables.backend import Backend, Buffer, table_zeros
-from psbench.tables.optimizers import Held, Step
+from psbench.tables.optimizers import Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 
@@ -37,11 +36,9 @@ class DenseTable:
 
     def update(self, grads: Array, scale: float, step: Step, start: int = 0) -> None:
         """Fewer gradients than weights are those of a piece, from this shard's weight `start`."""
-        if not step.number:
-            return
-        if step.held is not None:
-            update = partial(self.update, grads, start=start)
-            step.held.append(Held(update, grads[self.spec.usage_flags :], scale))
+        if self.spec.mean:
+            with self._backend.outside_graph():
+                np.multiply(grads, scale, out=self.weights[start : start + len(grads)])
         elif self.framework_optimizer:
             with self._backend.outside_graph():
                 self.framework_optimizer.update(grads, scale, step)

@@ -1,11 +1,10 @@
-"""Optimizers: which kernel runs, with what state and arguments; and clipping a step's gradient.
+"""Optimizers: which kernel runs, with what state and arguments.
 
 The kernels' reference has the equations.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -17,33 +16,14 @@ from psbench.tables.backend import Backend
 from psbench_kernels import Array
 from psbench_kernels.buffers import Padded
 
-_EPSILON = 1e-6  # as in PyTorch's clip_grad_norm_
-
-
-SKIP = math.nan  # as a factor on the learning rate
-
-
-class Held(NamedTuple):
-    """An update of one table that waits to be clipped."""
-
-    apply: Callable[[float, "Step"], None]  # takes the final scale
-    grads: Array
-    scale: float
-
 
 class Step(NamedTuple):
     """One update of a model's tables."""
 
-    number: int  # from 1; 0 if it is skipped
+    number: int  # from 1
     samples: int = 1  # that its gradients are the mean of
     lr_scale: float = 1.0  # a schedule's factor on the learning rate
     hyperparameters: tuple[float, ...] = ()  # a framework's, as of this step
-    held: list[Held] | None = None  # if given, tables add their updates to it, and wait
-
-
-def agreed_scale(usual: float, asked: Iterable[float]) -> float:
-    """An update is skipped if any of its workers asks for that."""
-    return SKIP if any(map(math.isnan, asked)) else usual
 
 
 class FrameworkOptimizer(Protocol):
@@ -167,37 +147,3 @@ class OptimizerOptions(Options):
             raise InputError(
                 "--l1 and --l2 are FTRL's penalties: add --optimizer ftrl, or drop them."
             )
-
-
-def squares(backend: Backend, scaled: Iterable[tuple[Array, float]]) -> float:
-    """Of gradients times their scales. They are summed where they lie, so a GPU is awaited once."""
-    flats = ((grads.ravel(), scale) for grads, scale in scaled)
-    terms = [flat.dot(flat).astype(np.float64) * scale**2 for flat, scale in flats]
-    return float(backend.to_host(sum(terms[1:], terms[0]))) if terms else 0.0
-
-
-def clip_factor(sum_of_squares: float, limit: float) -> float:
-    return min(1.0, limit / (math.sqrt(sum_of_squares) + _EPSILON))
-
-
-@contextmanager
-def clipping(
-    backend: Backend, step: Step, limit: float | None, total: Callable[[float, float], float]
-) -> Iterator[Step]:
-    """A step whose updates wait for the end of the block, when their norm is known.
-
-    `total` gets the sums of squares of this rank's dense and sparse gradients, and returns that of
-    the whole model.
-    """
-    if limit is None:
-        yield step
-        return
-    held: list[Held] = []
-    yield step._replace(held=held)
-    dense, sparse = (
-        squares(backend, ((u.grads, u.scale) for u in held if u.grads.ndim == axes))
-        for axes in (1, 2)
-    )
-    factor = clip_factor(total(dense, sparse), limit)
-    for update in held:
-        update.apply(update.scale * factor, step)

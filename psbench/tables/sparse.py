@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 from psbench.tables.backend import STEP_BYTES, Backend, refusal, require_room, table_zeros
 from psbench.tables.bounds import AGE, ONE_USE, USAGE_WIDTH, USES, worth_of
-from psbench.tables.optimizers import Held, Step
+from psbench.tables.optimizers import Step
 from psbench.tables.spec import Contents, TableSpec
 from psbench_kernels import Array
 from psbench_kernels.buffers import Padded, unpacked
@@ -84,11 +83,6 @@ class SparseTable:
         continues: bool = False,
     ) -> None:
         """It `continues` if the same step has updated other rows already."""
-        if not step.number:
-            return
-        if step.held is not None:
-            step.held.append(Held(partial(self.update, numbers, grads), grads, scale))
-            return
         self.updates += not continues
         if self.spec.optimizer.counts_own_steps:
             step = step._replace(number=self.updates)

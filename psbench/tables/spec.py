@@ -39,6 +39,8 @@ class TableSpec:
     server: int | None = None
     framework_optimizer: Callable[[Array], FrameworkOptimizer] | None = None
     usage_flags: int = 0
+    # Whether it holds the last step's mean gradient, for workers that keep the weights themselves.
+    mean: bool = False
     # For a sparse table that holds embeddings of fixed sizes: each one's name and number of rows.
     members: tuple[tuple[str, int], ...] = ()
 
@@ -116,7 +118,6 @@ class Push(NamedTuple):
     steps: int = 1  # how many workers' steps it stands for
     hyperparameters: tuple[float, ...] = ()
     pulls: Mapping[str, int] = {}  # by table, the id of the pull that it belongs to, if not 0
-    replaces_early: bool = False  # whether gradients that were sent before it are void
 
 
 class ByPull(dict[tuple[str, int], Kept]):

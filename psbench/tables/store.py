@@ -1,6 +1,5 @@
 """The tables that one process holds, read and updated in place."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -11,7 +10,7 @@ from psbench.tables.admission import sparse_table
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.dense import DenseTable
 from psbench.tables.keys import Deduplicator, Merger, joined
-from psbench.tables.optimizers import Step, agreed_scale
+from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import NO_PULL, ByPull, Contents, PaddedRows, Params, Push, Rows, TableSpec
 from psbench_kernels import Array
@@ -143,8 +142,6 @@ class Store:
     def next_step(
         self, samples: int, lr_scale: float, hyperparameters: tuple[float, ...] = ()
     ) -> Step:
-        if math.isnan(lr_scale):
-            return Step(0, samples, lr_scale, hyperparameters)
         self.updates[0] += 1
         return Step(int(self.updates[0]), samples, lr_scale, hyperparameters)
 
@@ -158,8 +155,8 @@ class Store:
     def apply_mean(self, pushes: Sequence[tuple[Push, Mapping[str, Array]]]) -> None:
         """One update from pushes, weighted by samples. Each comes with its rows' keys."""
         first, _ = max(pushes, key=lambda pair: pair[0].samples > 0)
-        lr_scale = agreed_scale(first.lr_scale, (push.lr_scale for push, _ in pushes))
-        step = self.next_step(sum(p.samples for p, _ in pushes), lr_scale, first.hyperparameters)
+        samples = sum(push.samples for push, _ in pushes)
+        step = self.next_step(samples, first.lr_scale, first.hyperparameters)
         for name, table in self.tables.items():
             parts = [(push, keys) for push, keys in pushes if name in push.grads]
             grads = [push.grads[name].astype(table.spec.dtype, copy=False) for push, _ in parts]

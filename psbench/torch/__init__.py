@@ -1,6 +1,7 @@
 """PyTorch: wrap the optimizer, name the strategy."""
 
-from psbench.torch.embeddings import EmbeddingBag, load_exported
+from psbench.torch.embeddings import EmbeddingBag
+from psbench.torch.exporting import load_exported
 from psbench.torch.optimizer import DistributedOptimizer
 from psbench.torch.task import Batch, Task, batches
 

@@ -21,14 +21,13 @@ def blueprint_of(
 ) -> Blueprint:
     usual = {*vars(_blank(torch.optim.SGD, {})), "step", "_opt_called"}
     kinds = []
-    for own in optimizers:
+    for own in optimizers if description["groups"] else ():
         kind = type(own)
-        hooked = own._optimizer_step_pre_hooks or own._optimizer_step_post_hooks
-        if hooked or "." in kind.__qualname__:
+        if "." in kind.__qualname__:
             raise InputError(
-                f"a server of an earlier wrapper cannot rebuild {kind.__name__}, which has step "
-                "hooks or is not defined at the top of a module. Change that, or close each "
-                "wrapper before the next and catch psbench.ServerDone around each."
+                f"a server of an earlier wrapper cannot rebuild {kind.__name__}, which is not "
+                "defined at the top of a module. Change that, or close each wrapper before the "
+                "next and catch psbench.ServerDone around each."
             )
         more = {name: value for name, value in vars(own).items() if name not in usual}
         kinds.append((f"{kind.__module__}:{kind.__name__}", own.defaults, more))
@@ -44,9 +43,7 @@ def arranger(placement: Placement, facts: Mapping[str, Any]) -> Arrange:
 
     def arrange(description: Description | None) -> Any:
         link = Link(torch.nn.Module(), optimizers, description or facts["description"], placement)
-        count = len(link.groups.hyperparameters())
-        job = placement.job(link.tables, {}, hyperparameters=count, **facts["options"])
-        return link.bundles, job
+        return link.bundles, placement.job(link.tables, {}, **link.job_options, **facts["options"])
 
     return arrange
 

@@ -1,7 +1,6 @@
-"""Dense parameters, which share a table's memory, and their gradients on the way out."""
+"""Dense parameters: their gradients on the way out and back, or their weights in a table."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,22 +22,6 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(first.view(kind), second.view(kind))
 
 
-def is_rescaled(before: torch.Tensor, after: torch.Tensor) -> bool:
-    """Whether a gradient was only multiplied by 0 or a power of two, as a GradScaler does.
-
-    That gives the same on each worker's gradient as on their mean. Clipping does not.
-    """
-    before, after = before.to_dense().ravel(), after.to_dense().ravel()
-    if not (before.any() and before.isfinite().all()):
-        return not after.any() or not before.isfinite().all()
-    largest = before.abs().argmax()
-    factor = float(after[largest] / before[largest])
-    tiny = torch.finfo(before.dtype).tiny
-    return abs(math.frexp(factor)[0]) in (0, 0.5) and torch.allclose(
-        before * factor, after, 0, tiny
-    )
-
-
 class Bound:
     """The parameters of one bundle, and the buffer in which their gradients travel."""
 
@@ -48,17 +31,61 @@ class Bound:
         self.name, self._bundle, self._backend = bundle.name, bundle, backend
         self.names = [tensor.name for tensor in bundle.tensors]
         self.parameters = [parameters[name] for name in self.names]
-        self._weights: Array | None = None
-        self._views: list[torch.Tensor] = []
+        self._table: Array | None = None
+        self._views: list[torch.Tensor] = []  # of the table
         self._pulled: list[torch.Tensor] = []  # a copy of the weights, to notice edits by
-        self.grads = backend.xp.zeros(bundle.width, bundle.tensors[0].dtype)
-        self._flat_grads, self._grad_views = as_tensor(backend, self.grads), self._of(self.grads)
-        self.passes = [0] * len(self.names)  # backward passes since the last step, by parameter
+        self._grads = backend.xp.zeros(bundle.width, bundle.tensors[0].dtype)
+        self._flat_grads, self._grad_views = as_tensor(backend, self._grads), self._of(self._grads)
+        self.arrived = set[int]()  # the places that have got a gradient in this backward pass
+
+    def used(self) -> list[bool]:
+        return [parameter.grad is not None for parameter in self.parameters]
+
+    def packed(self, flagged: bool) -> Array:
+        """The gradients, with zeros for those that there are not."""
+        views, grads = [], []
+        for view, parameter in zip(self._grad_views, self.parameters, strict=True):
+            if (grad := parameter.grad) is None:
+                view.zero_()
+            else:
+                views.append(view)
+                grads.append(grad.data.to_dense())
+        if views:
+            torch._foreach_copy_(views, grads)
+        flags = self._flat_grads[: min(self._bundle.flags, len(self.names))]
+        if not flagged or len(views) == len(self.names):  # a copy from the host would await a GPU
+            flags.fill_(flagged)
+        elif len(flags):
+            flags[:] = torch.tensor(self.used())
+        return self._grads
+
+    def take_mean(self, table: Array, counted: bool, sparse: Collection[str]) -> None:
+        """Into `.grad`. `counted` says whether this worker's own gradients are part of it."""
+        if table is not self._table:
+            self._table, self._views = table, self._of(table)
+        used = self.used()
+        if not (counted and all(used)):
+            used = self._backend.to_host(table[: len(used)]).tolist()
+        grads, means = [], []
+        for name, own, mean, is_used in zip(
+            self.names, self.parameters, self._views, used, strict=True
+        ):
+            if not is_used:
+                own.grad = None
+            elif name in sparse:
+                own.grad = mean.to_sparse(1)
+            elif (grad := own.grad) is None or grad.is_sparse:
+                own.grad = torch.empty_like(own).copy_(mean)
+            else:
+                grads.append(grad.data)
+                means.append(mean)
+        if grads:
+            torch._foreach_copy_(grads, means)
 
     def point_at(self, weights: Array, watch: bool) -> None:
         """If the table is only a copy of the real one, it must `watch` for edits."""
-        if weights is not self._weights:
-            self._weights, self._views = weights, self._of(weights)
+        if weights is not self._table:
+            self._table, self._views = weights, self._of(weights)
             for parameter, view in zip(self.parameters, self._views, strict=True):
                 parameter.data = view
         self.remember(watch)
@@ -70,10 +97,14 @@ class Bound:
             torch._foreach_copy_(self._pulled, self._views)
 
     def detach(self) -> None:
-        if self._weights is not None:
-            for parameter in self.parameters:
-                parameter.data = parameter.data.clone()
-        self._weights, self._views, self._pulled = None, [], []
+        for parameter, view in zip(self.parameters, self._views, strict=False):
+            if parameter.data_ptr() == view.data_ptr():
+                parameter.data = view.clone()
+        self._table, self._views, self._pulled = None, [], []
+
+    def require_unconverted(self) -> None:
+        for name, own, view in zip(self.names, self.parameters, self._grad_views, strict=True):
+            require_alike(name, own, view)
 
     def edits(self) -> dict[str, torch.Tensor]:
         """The weights that were set by hand in a mere copy of the table, which is restored."""
@@ -88,39 +119,6 @@ class Bound:
                     edited[name] = view.clone()
                     view.copy_(pulled)
         return edited
-
-    def take(self, place: int) -> None:
-        """Copy a gradient that a backward pass has just finished."""
-        grad = self.parameters[place].grad
-        assert grad is not None
-        self._grad_views[place].copy_(grad.detach().to_dense())
-        self.passes[place] += 1
-
-    def flagged(self, used: Sequence[bool]) -> Array:
-        if self._bundle.flags and all(used):  # a copy from the host would wait for a GPU
-            self._flat_grads[: len(used)].fill_(1)
-        elif self._bundle.flags:
-            self._flat_grads[: len(used)] = torch.tensor(used)
-        return self.grads
-
-    def catch_up(self, on_change: Callable[[str], None]) -> tuple[list[bool], bool]:
-        """Copy what is new since `take`. Returns which have a gradient, and whether any was new."""
-        grads = [None if p.grad is None else p.grad.detach().to_dense() for p in self.parameters]
-        taken = {i: grad for i, grad in enumerate(grads) if grad is not None and self.passes[i]}
-        kept = self._all_same([self._grad_views[place] for place in taken], list(taken.values()))
-        changed = False
-        for place, (view, grad) in enumerate(zip(self._grad_views, grads, strict=True)):
-            if grad is None:
-                view.zero_()
-            elif place in taken and (kept or same_bits(view, grad)):
-                continue
-            else:
-                if place in taken and not is_rescaled(view, grad):
-                    on_change(self.names[place])
-                view.copy_(grad)
-            changed = True
-        self.passes = [0] * len(self.names)
-        return [grad is not None for grad in grads], changed
 
     def _all_same(self, firsts: Sequence[torch.Tensor], seconds: Sequence[torch.Tensor]) -> bool:
         """Each answer makes the host wait for a GPU, so there all are compared at once."""

@@ -1,16 +1,11 @@
 """An embedding with a row for any key: in training, and as plain PyTorch afterwards."""
 
-import copy
-import os
 import warnings
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from psbench.errors import InputError
-from psbench.library import encodings
-from psbench.runtime.growing import VOCABULARY
 from psbench.torch.graph import Bags, Embedding
 from psbench.torch.lookups import Lookups
 
@@ -119,29 +114,3 @@ class TrainedBag(torch.nn.Module):
         )
         sizes = torch.diff(offsets, append=offsets.new_tensor([len(flat)]))
         return pooled if self.mode == "sum" else pooled / sizes.clamp(min=1).unsqueeze(1)
-
-
-def load_exported(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch.nn.Module:
-    """A copy of a freshly built model, with the weights that `export` wrote. It needs no MPI."""
-    vocabulary, model = encodings.meeting(encodings.in_export(path)), from_export(model, path)
-    if vocabulary:
-        encodings.models[model] = vocabulary
-    return model
-
-
-def from_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch.nn.Module:
-    try:
-        state, bags = safetensors.torch.load_file(path), {}
-        state.pop(VOCABULARY, None)
-        for name, bag in model.named_modules():
-            if isinstance(bag, EmbeddingBag):
-                keys, weight = (state[f"{name}.{part}".lstrip(".")] for part in ("keys", "weight"))
-                bags[id(bag)] = TrainedBag(keys, weight, bag.mode)
-        model = copy.deepcopy(model, bags)
-        model.load_state_dict(state)
-    except (OSError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"cannot load {path} into this model: {error}. Give the file that export() wrote, and "
-            "a model that is built in the same way."
-        ) from error
-    return model.eval()

@@ -41,6 +41,7 @@ class Gradient(NamedTuple):
     pull: Pull | None = None  # that the rows came from, and their place among its keys
     part: slice = slice(0)
     of_all: torch.Tensor | None = None  # that of all the pull's keys, which `grads` is part of
+    weight: float | None = None  # of this worker in the mean, once that is known
 
 
 class Pool(torch.autograd.Function):
@@ -55,7 +56,8 @@ class Pool(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: torch.Tensor) -> tuple[None, None]:
-        _, embedding, bags, pull, part, _ = context.found
+        lookups, embedding, bags, pull, part, _ = context.found
+        lookups.on_backward()
         # A copy, since autograd may reuse the tensor.
         own = grads[0].detach().clone(memory_format=torch.contiguous_format)
         embedding.pending.append(Gradient(bags, own.view(-1, 1, embedding.width), pull, part))
@@ -67,9 +69,9 @@ class AllRows(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, found: tuple[Any, ...], *parameters: torch.Tensor) -> Any:
-        backend, pull, own = context.found = found
+        lookups, pull, own = context.found = found
         context.set_materialize_grads(False)
-        first = own[0][0]
+        first, backend = own[0][0], lookups.strategy.backend
         values, inverse = pull.wait().rows[first.table]
         rows = parameters[0].new_empty((len(inverse), 1, first.width))
         backend.kernels.pool(values, inverse, None, None, backend.borrow(rows))
@@ -81,7 +83,8 @@ class AllRows(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
-        _, pull, own = context.found
+        lookups, pull, own = context.found
+        lookups.on_backward()
         used = [(one, grad) for one, grad in zip(own, grads, strict=True) if grad is not None]
         if used:
             joined = torch.cat([grad.detach() for _, grad in used])[:, None]

@@ -10,21 +10,49 @@ from typing import Any
 
 import torch
 
+from psbench.errors import InputError
 from psbench.runtime.bundles import Bundle, Tensor, bundled
 from psbench.runtime.placement import Placement
 from psbench.strategies.base import Strategy
+from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import TableSpec
 from psbench.torch.dense import Bound
 from psbench.torch.describing import Description
 from psbench.torch.embeddings import EmbeddingBag
 from psbench.torch.graph import Embedding
 from psbench.torch.lookups import Lookups
-from psbench.torch.rules import ELEMENTWISE, Groups, OwnOptimizer, to_numpy
+from psbench.torch.meetings import Meetings
+from psbench.torch.row_gradients import RowGradient, gather
+from psbench.torch.rules import Groups, OwnOptimizer, to_numpy
+from psbench.torch.states import Hyperparameters
 from psbench.torch.watching import Watcher
+from psbench.torch.whole_batch import (
+    WholeBatchForward,
+    batch_norms,
+    mean_for_hooks,
+    on_accumulated,
+    sum_for,
+)
 from psbench_kernels import Array
 
 BUNDLE_VALUES = 2**20  # enough to hide a message's cost, and few enough to leave early
-_STEPS_WITHOUT_OVERLAP = 100  # after gradients were sent too early
+
+
+class Listener:
+    """What a link tells of the gradients. This one is for a worker that keeps them to itself."""
+
+    may_send = True  # whether the backward pass that is running is the last before they travel
+    passes = 0
+
+    def in_backward(self) -> None:
+        self.passes += 1
+
+    def before_reading(self) -> None:
+        """An embedding's `.grad` is read."""
+
+    def gather(self, gradients: Sequence[RowGradient]) -> None:
+        if any(own.embedding.pending for own in gradients):
+            gather(gradients)
 
 
 class Link:
@@ -36,23 +64,19 @@ class Link:
         optimizers: Sequence[torch.optim.Optimizer],
         description: Description,
         placement: Placement,
-        *,
         keys: Callable[..., Any] | None = None,
-        passes: int = 1,
-        on_change: Callable[[str], None] = lambda name: None,
     ) -> None:
-        """`on_change` hears of a gradient that was changed as the workers' mean cannot be."""
         self.model, self.description, self.samples = model, description, 1
-        self._passes, self._on_change = passes, on_change
-        self._backend = placement.backend
+        self.local, self._backend = description["local"], placement.backend
         self._facts = facts = description["parameters"]
-        live = [group for optimizer in optimizers for group in optimizer.param_groups]
-        described = description["groups"]
+        self._live = Hyperparameters(optimizers).groups
+        self.group_count, described = len(self._live()), description["groups"]
         self.groups = Groups(
             [optimizers[number] for number, _ in described],
-            live if len(live) == len(described) else [group for _, group in described],
+            self._live() or [group for _, group in described],
+            description["places"],
         )
-        self._racy = placement.kind.racy
+        self._racy, self._flagged = placement.kind.racy, self.local or bool(described)
         self.bundles, dense = self._dense_tables(placement)
         self.tables = dense + self._sparse_tables()
         named = dict(model.named_parameters())
@@ -70,81 +94,105 @@ class Link:
             for place, (name, rows) in enumerate(t.members or [(t.name, None)])
             if name in named
         ]
-        self.lookups = Lookups(embeddings, keys)
+        self.lookups, self.listener = Lookups(embeddings, keys), Listener()
+        self.lookups.on_backward = lambda: self.listener.in_backward()
+        self._sparse_grads = {name for name, own in facts.items() if own.get("sparse")}
         self.bounds: list[Bound] = []
         self.watchers: list[Watcher] = []
+        self.rows: list[RowGradient] = []
+        self.shows_rows = True
         self._hooks: list[Any] = []
-        self._sent: list[Bound] = []  # pushed before the step, for so many samples
-        self._sent_samples = self._steps_to_overlap = 0
-        self._overlap = False
+        self._sent = 0  # how many bundles have left early
+        # That needs a backward pass to have shown that each gradient arrives only once.
+        self._overlap = self._arrive_once = False
+
+    @property
+    def job_options(self) -> dict[str, Any]:
+        return {"hyperparameters": len(self.description["places"]), "partial_steps": self.local}
+
+    def hyperparameters(self, lr_factor: float = 1.0) -> tuple[float, ...]:
+        self.groups.groups = self._live()  # loading a state dict replaces them
+        return self.groups.hyperparameters(lr_factor)
 
     def initial_weights(self) -> dict[str, Array]:
+        if self.local:
+            return {bundle.name: bundle.zeros() for bundle in self.bundles}
         dense = (tensor.name for bundle in self.bundles for tensor in bundle.tensors)
         weights = {name: to_numpy(self.trained[name]) for name in dense}
         return {bundle.name: bundle.packed(weights) for bundle in self.bundles}
 
-    def attach(self, strategy: Strategy) -> None:
-        self._overlap = strategy.overlap
+    def attach(self, strategy: Strategy, together: bool) -> Meetings | None:
+        """Workers that are `together` make one batch of theirs, and get meetings for that."""
+        self._overlap = strategy.overlap and (strategy.workers.size > 1 or not self.local)
         self.lookups.attach(strategy)
         self.bounds = self.bounds or [Bound(b, self.trained, self._backend) for b in self.bundles]
         for bound in self.bounds:
             for place, parameter in enumerate(bound.parameters):
-                if parameter.requires_grad:
-                    hook = partial(self._arrived, bound, place)
-                    self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+                self._hooks.append(on_accumulated(parameter, self._arrived, bound, place))
+        meetings = self._meetings(strategy) if together else None
         by_name = {embedding.name: embedding for embedding in self.lookups.embeddings}
         for name, embedding in by_name.items():
             embedding.whole, sparse = False, self._facts[name].get("sparse", True)
-            self.watchers.append(Watcher(embedding, self.lookups, sparse))
+            self.rows.append(
+                RowGradient(embedding, sparse, lambda: self.listener.gather(self.rows))
+            )
+            self.watchers.append(Watcher(self.rows[-1], self.lookups, self._is_shown))
         for name, module in self.model.named_modules():
             if isinstance(module, EmbeddingBag):
                 module._table = self.lookups, by_name[f"{name}.rows".lstrip(".")]
         if by_name:
             before = BeforeCall(self.lookups)
             self._hooks.append(self.model.register_forward_pre_hook(before, with_kwargs=True))
+        return meetings
 
     def detach(self) -> None:
         """The model is an ordinary one again, but its embeddings' rows are out of date."""
         self.lookups.attach(None)
-        while self._hooks:
-            self._hooks.pop().remove()
         while self.watchers:
             self.watchers.pop().remove()
+        while self._hooks:
+            self._hooks.pop().remove()
         for bound in self.bounds:
             bound.detach()
         for module in self.model.modules():
             if isinstance(module, EmbeddingBag):
                 module._table = None
-        self._sent = []
+        self.rows, self.listener = [], Listener()
+
+    def listen_to(self, parameter: torch.Tensor) -> None:
+        """One that is in no table."""
+        self._hooks.append(on_accumulated(parameter, lambda _: self.listener.in_backward()))
 
     def point_at(self, dense: Mapping[str, Array], watch: bool) -> None:
-        for bound in self.bounds:
+        for bound in () if self.local else self.bounds:
             bound.point_at(dense[bound.name], watch)
 
-    def push(self, scale: float = 1.0) -> None:
-        """Hand the strategy all of the model's gradient, times `scale`."""
-        strategy, caught_up = self.lookups.strategy, {}
+    def push_dense(self, samples: int) -> None:
+        """Hand the strategy the gradients that have not left early."""
+        rest = self.bounds[self._sent :] if samples else []
+        grads = {
+            bound.name: bound.packed(self._flagged)
+            for bound in rest
+            if self.local or self._racy or any(bound.used())
+        }
+        self.lookups.strategy.push(grads, None, samples)
+        self._sent = 0
         for bound in self.bounds:
-            caught_up[bound], changed = bound.catch_up(self._on_change)
-            if bound in self._sent and (
-                changed or scale != 1 or self.samples != self._sent_samples
-            ):
-                self.withdraw()
-        grads = {}
-        for bound, used in caught_up.items():
-            if bound not in self._sent and (any(used) or self._racy):
-                grads[bound.name] = bound.flagged(used if self.groups.groups else [])
-                if scale != 1:
-                    grads[bound.name] *= scale
-        strategy.push(grads, None, self.samples)
-        gradients = {w.embedding: w.for_step(self._on_change) for w in self.watchers}
-        self.lookups.push({e: own for e, own in gradients.items() if own}, self.samples, scale)
-        self._sent, self._steps_to_overlap = [], self._steps_to_overlap - 1
+            self._arrive_once |= bool(bound.arrived)
+            bound.arrived.clear()
 
-    def withdraw(self) -> None:
-        if self._sent:
-            self.lookups.strategy.withdraw()
-            self._sent, self._steps_to_overlap = [], _STEPS_WITHOUT_OVERLAP
+    def take_mean(self, dense: Mapping[str, Array], counted: bool) -> None:
+        for bound in self.bounds:
+            bound.take_mean(dense[bound.name], counted, self._sparse_grads)
+
+    def push_rows(self, samples: int, scale: float = 1.0, share: slice = slice(None)) -> None:
+        """`share` is this worker's of the rows that all have. An EmbeddingBag's gradient goes."""
+        parts = {own.embedding: own.parts(share) for own in self.rows} if samples else {}
+        self.lookups.strategy.push({}, None, samples)
+        self.lookups.push({e: own for e, own in parts.items() if own}, samples, scale)
+        for own in self.rows:
+            if own.embedding.rows is None:
+                own.clear()
 
     def outdate(self, release: bool = True) -> None:
         """The tables have changed, or are about to. A pull must stay open until its step ends."""
@@ -153,55 +201,69 @@ class Link:
         for embedding in self.lookups.embeddings:
             embedding.whole = False
 
-    def zero_grad(self) -> None:
-        self.withdraw()
-        for parameter in self.trained.values():
-            parameter.grad = None
-        for bound in self.bounds:
-            bound.passes = [0] * len(bound.passes)
+    def _is_shown(self) -> bool:
+        self.listener.before_reading()
+        return self.shows_rows
+
+    def _meetings(self, strategy: Strategy) -> Meetings:
+        norms, trained = batch_norms(self.model), self.trained
+        subjects = ["the closure", *norms, *(f"the gradient hook of {name}" for name in trained)]
+        meetings = Meetings(strategy, subjects, 2 + len(self.lookups.embeddings))
+        sums = (sum_for(meetings, n, lambda: self.samples) for n in range(1, len(subjects)))
+        self._hooks += [WholeBatchForward(module, next(sums)) for module in norms.values()]
+        self._hooks += [mean_for_hooks(parameter, next(sums)) for parameter in trained.values()]
+        return meetings
 
     def _arrived(self, bound: Bound, place: int, _: torch.Tensor) -> None:
-        """A bundle leaves as soon as it seems whole. The step finds out whether it was."""
-        if bound in self._sent:
-            self.withdraw()
-        bound.take(place)
-        if not (self._overlap and self.samples) or self._steps_to_overlap > 0:
+        """A bundle leaves as soon as it is whole, in order, as on every other worker."""
+        self.listener.in_backward()
+        if not (self._overlap and self.samples and self.listener.may_send):
             return
-        for ready in self.bounds[len(self._sent) :]:  # in order, as on every other worker
-            if min(ready.passes) < self._passes:
+        if place in bound.arrived:  # as when a backward pass runs within another
+            if bound in self.bounds[: self._sent]:
+                raise InputError(
+                    f"{bound.names[place]} got a second gradient in one backward pass, after the "
+                    "first had left. Pass overlap=False, or checkpoint with use_reentrant=False."
+                )
+            self._overlap = False
+        bound.arrived.add(place)
+        for ready in self.bounds[self._sent :] if self._overlap and self._arrive_once else ():
+            # Nothing is left to overlap with the last.
+            if len(ready.arrived) < len(ready.names) or ready is self.bounds[-1]:
                 return
-            flags = [True] * len(ready.passes) if self.groups.groups else []
             with self.lookups.strategy.meter.during("push"):  # the backward pass goes on after it
-                self.lookups.strategy.push({ready.name: ready.flagged(flags)}, None, self.samples)
-            self._sent.append(ready)
-            self._sent_samples = self.samples
+                grads = {ready.name: ready.packed(self._flagged)}
+                self.lookups.strategy.push(grads, None, self.samples)
+            self._sent += 1
 
     def _dense_tables(self, placement: Placement) -> tuple[list[Bundle], list[TableSpec]]:
-        groups, servers = self.groups, len(placement.team.roles.servers)
-        facts = self._facts
+        facts, described = self._facts, self.description["groups"]
         group_of = {name: own["group"] for name, own in facts.items() if own["as"] == "dense"}
         tensors = [
             Tensor(name, facts[name]["shape"], facts[name]["dtype"], self._racy and group)
             for name, group in reversed(group_of.items())  # as the backward pass goes
         ]
-        if not groups.groups:
+        if not described:
             bundles = bundled(tensors, 1, BUNDLE_VALUES)
-            return bundles, [bundle.plain_spec() for bundle in bundles]
-        kinds = [type(optimizer) for optimizer in groups.optimizers]
-        if not all(kind.__module__.startswith("torch.optim") for kind in kinds):
-            bundles = bundled(tensors, 1)  # another package's may look at all parameters at once
-        elif servers > 1 and not placement.kind.uses_collectives:
-            large = (tensor.name for tensor in tensors if tensor.size >= BUNDLE_VALUES)
-            cut = {name for name in large if kinds[group_of[name]] in ELEMENTWISE}
-            bundles = bundled(tensors, servers, BUNDLE_VALUES, cut)
+            return bundles, [b.mean_spec() if self.local else b.plain_spec() for b in bundles]
+        splits = [self.description["splits"][number] for number, _ in described]
+        large = (tensor.name for tensor in tensors if tensor.size >= BUNDLE_VALUES)
+        servers = len(placement.team.roles.servers)
+        cut = {name for name in large if servers > 1 and splits[group_of[name]] == "values"}
+        if "all" in splits:
+            bundles = bundled(tensors, 1)
         else:
-            bundles = bundled(tensors, 1, BUNDLE_VALUES)
-        if not self._racy:
-            own = partial(OwnOptimizer, groups, group_of, self._backend)
-            return bundles, [bundle.spec(own) for bundle in bundles]
-        firsts = (bundle.tensors[0].name for bundle in bundles)  # their state must be shared memory
-        rules = (groups.built_in(group_of[name], name) for name in firsts)
-        return bundles, [bundle.spec(rule) for bundle, rule in zip(bundles, rules, strict=True)]
+            bundles = bundled(tensors, servers, BUNDLE_VALUES, cut)
+        if self._racy:  # their state must be shared memory
+            return bundles, [b.spec(self._rule(b.tensors[0].name)) for b in bundles]
+        own = partial(OwnOptimizer, self.groups, group_of, self._backend)
+        return bundles, [bundle.spec(own) for bundle in bundles]
+
+    def _rule(self, name: str) -> Optimizer:
+        if "rule" not in (own := self._facts[name]):
+            return TableSpec.optimizer
+        place = self.description["places"].index((own["group"], "lr", None))
+        return replace(Optimizer(**own["rule"]), lr_place=place)
 
     def _sparse_tables(self) -> list[TableSpec]:
         """Embeddings of one width and group share a table, unless each counts its own steps."""
@@ -209,10 +271,8 @@ class Link:
         for name, own in self._facts.items():
             if own["as"] == "dense":
                 continue
-            (rows, width), rule = own["shape"], TableSpec.optimizer
-            if self.groups.groups:
-                rule = self.groups.built_in(own["group"], name)
-                rule = replace(rule, counts_own_steps=rule.name == "adam" and not self._racy)
+            (rows, width), rule = own["shape"], self._rule(name)
+            rule = replace(rule, counts_own_steps=rule.name == "adam" and not self._racy)
             alone = rows is None or rule.counts_own_steps
             key = name if alone else (width, own["dtype"], own["group"])
             if key not in tables:

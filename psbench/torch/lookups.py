@@ -41,6 +41,7 @@ class Lookups:
         """`keys` takes the model's arguments, and names each embedding module's ids."""
         self.embeddings, self._declared = embeddings, keys
         self._strategy: Strategy | None = None
+        self.on_backward: Callable[[], None] = lambda: None
         self._current: list[Opened] = []
         self._prepared = False  # whether the next call's pull was opened ahead
         self._inputs: list[torch.Tensor] = []
@@ -119,7 +120,7 @@ class Lookups:
             own = [(e, ids, part) for e in parts if e.table == table for ids, part in parts[e]]
             own = sorted((one for one in own if one[1].numel()), key=lambda one: one[2].start)
             parameters = (embedding.parameter for embedding, *_ in own)
-            outs = AllRows.apply((self.strategy.backend, pull, own), *parameters)  # type: ignore[no-untyped-call]
+            outs = AllRows.apply((self, pull, own), *parameters)  # type: ignore[no-untyped-call]
             self._ready[table] = {
                 part.start: out for (*_, part), out in zip(own, outs, strict=True)
             }
@@ -168,10 +169,10 @@ class Lookups:
             sums = self._sums[table].zeros(*values.shape)
             each = [gradient for _, gradient in parts]
             if (of_all := each[0].of_all) is not None and all(g.of_all is of_all for g in each):
-                each = [Gradient(Bags(each[0].bags.ids), of_all, pull, slice(None))]
-            for bags, grads, _, part, _ in each:
+                each = [each[0]._replace(grads=of_all, part=slice(None))]
+            for bags, grads, _, part, _, weight in each:
                 rows = backend.borrow(grads), inverse[part]
-                backend.kernels.merge(*rows, *self._borrowed(bags), scale, sums)
+                backend.kernels.merge(*rows, *self._borrowed(bags), scale * (weight or 1), sums)
             self.strategy.push({table: sums}, pull, samples)
 
     def _find(

@@ -3,53 +3,50 @@
 import copy
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from psbench.errors import InputError
 from psbench.files import require_writable
 from psbench.library import encodings
+from psbench.library.dealing import Part
 from psbench.library.rendezvous import rendezvous
+from psbench.library.sharing import Share
 from psbench.library.worker import Item, Worker, checked_samples
-from psbench.runtime.growing import VOCABULARY
 from psbench.runtime.state import State
-from psbench.runtime.trees import encoded
 from psbench.strategies.base import Strategy
-from psbench.tables.optimizers import RULES, SKIP
+from psbench.torch import exporting
 from psbench.torch.blueprint import blueprint_of
-from psbench.torch.describing import Description, describe
+from psbench.torch.describing import Description, describe, outdated
+from psbench.torch.elsewhere import Elsewhere, JointState, refuse, rows_to_put
 from psbench.torch.embeddings import TrainedBag
-from psbench.torch.link import BeforeCall, Link
+from psbench.torch.in_step import InStep
+from psbench.torch.link import Link
 from psbench.torch.lookups import ahead
-from psbench.torch.rules import to_numpy
-from psbench.torch.states import (
-    Elsewhere,
-    Hyperparameters,
-    States,
-    Untrained,
-    rows_to_put,
-    states_of,
-    to_put,
-)
-from psbench.torch.watching import checksum
+from psbench.torch.rules import start_sums, step_hooks, to_numpy
+from psbench.torch.states import Hyperparameters, Replica, Untrained, checksum
+
+_ROUNDING = 1e-4  # of a weight's norm: workers on other processors may differ by so much
 
 
 class DistributedOptimizer(Worker, torch.optim.Optimizer):
     """Trains `model` under a strategy, with one torch.optim optimizer or several.
 
-    After `step`, the model has the updated weights. `state`, `state_dict` and `load_state_dict`
-    reach the servers, so every worker must use them alike. So must it set weights by hand.
+    Under a synchronous strategy, `.grad` is the workers' mean after `backward()`, and the wrapped
+    optimizers make the step. Any attribute that the wrapper lacks is that of the first.
     """
 
-    _step_supports_amp_scaling = True  # a GradScaler leaves unscaling and skipping to `step`
+    _step_supports_amp_scaling = False  # whatever the wrapped optimizer says
+    _replica: Replica | None
+    _in_step: InStep | None = None
+    _weight = 1  # that `share` gives the present batch
 
     def __init__(
         self,
@@ -68,38 +65,43 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         ranks = rendezvous(strategy, comm, options, _gpu_of(model, options))
         self._placement = placement = ranks.placement
         self._originals = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
-        self._hyperparameters, self.defaults = (
-            Hyperparameters(self._originals),
-            self._originals[0].defaults,
-        )
-        self._describe = partial(describe, model, self._originals, as_rows)
-        self._make_link = partial(
-            Link,
+        if clip_norm is not None and not clip_norm > 0:
+            raise InputError(f"clip_norm is {clip_norm}, but must be above 0.")
+        self._model, self._keys, self._hyperparameters = (
             model,
-            self._originals,
-            keys=keys,
-            passes=backward_passes_per_step,
-            on_change=self._changed,
+            keys,
+            Hyperparameters(self._originals),
         )
-        self._job_options = {"clip_norm": clip_norm, "overlap": overlap}
+        self._describe = partial(describe, model, self._originals, placement.kind, as_rows)
+        self._clip_norm, self._passes = clip_norm, backward_passes_per_step
+        self._job_options = {"overlap": overlap}
+        self._samples: int | None = None  # if the user has said
         everyone = ranks.present
         description = everyone.together(self._describe)
-        everyone.require_same(_facts(model, self._originals, description) | self._job_options)
+        asked = {"clip_norm": clip_norm, "backward_passes_per_step": backward_passes_per_step}
+        everyone.require_same(
+            _facts(model, self._originals, description) | asked | self._job_options
+        )
         if description["note"] and placement.is_first_worker and placement.cluster.size > 1:
             warnings.warn(f"{description['note']}.", stacklevel=2)
+        self._untrained = Untrained(model, lambda: self._link.trained)
         self._rearrange(description)
         blueprint = partial(blueprint_of, self._originals, description, self._job_options)
         self._threads_before = torch.get_num_threads()
         torch.set_num_threads(placement.team.threads)
-        self._lent: dict[torch.Tensor, Any] | None = None  # the state, while the user has it
-        self._guard, self._warned = Elsewhere(), False
         first = self._first_state()
         self._join(ranks, self._bundles, self._job, blueprint)
-        self._untrained = Untrained(model, lambda: self._link.trained)
         self.register("torch.untrained", self._untrained)
         self.register("torch.groups", self._hyperparameters)
         self._put(first)
-        self._share_untrained()
+        self._untrained.load_state_dict(self._from_first(self._untrained.state_dict()))
+        if self._replica and self.workers > 1:
+            self._replica.put(self._from_first(self._replica.get()))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_originals" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._originals[0], name)
 
     @property
     def samples(self) -> int:
@@ -108,7 +110,10 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
 
     @samples.setter
     def samples(self, samples: int) -> None:
-        self._link.samples = checked_samples(samples)
+        self._samples, before = checked_samples(samples), self._link.samples
+        self._link.samples = self._samples if self._weight else 0
+        if self._in_step and self._link.samples != before:
+            self._in_step.reweigh()
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -117,42 +122,53 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        """As PyTorch's. It is fetched when read, and goes back before the next step."""
-        if not self._open:
-            return defaultdict(
-                dict, (pair for own in self._originals for pair in own.state.items())
-            )
-        if self._lent is None:
-            states = self._states("state").items()
-            self._lent = defaultdict(dict, {self._link.trained[name]: own for name, own in states})
-        return self._lent
+        """As PyTorch's. What lies in tables is fetched when read, and goes back before a step."""
+        if self._open and self._elsewhere.owners and not self._elsewhere.is_lent:
+            self._barrier("state")
+            self._fetch(with_weights=False)
+        return JointState(self._originals) if self._originals[1:] else self._originals[0].state
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        first, *others = self._originals
+        is_plain = self._link.local and not (others or self._link.rows)
+        # Some optimizers call it again, at other weights.
+        calls_closure = closure and is_plain and not _calls_closure_once(first)
         with torch.enable_grad():
-            loss = closure() if closure else None
+            loss = closure() if closure and not calls_closure else None
+        if self._in_step:
+            self._in_step.require_mean()
         self._settle()
-        link, strategy = self._link, self._running
-        if float(getattr(self, "found_inf", 0)):
-            link.withdraw()
-            if self._placement.kind.synchronous:
-                strategy.end_step(SKIP, link.groups.hyperparameters())
+        link, update = self._link, self._update
+        if closure and calls_closure:
+            update = partial(first.step, partial(self._evaluated, closure))
         else:
-            scale = getattr(self, "grad_scale", None)
-            link.push(1.0 if scale is None else 1 / float(scale))
-            strategy.end_step(1.0, link.groups.hyperparameters())
-        link.outdate()
-        self._refresh()
+            self._clip()
+            self._run_hooks(0)
+        if self._in_step:
+            outcome = self._in_step.step(update)
+        else:
+            self._push()
+            outcome = update() if link.local else None
+        if not calls_closure:
+            self._run_hooks(1)
+        self._steps += 1
+        if self._replica:
+            self._replica.updates += 1
         for original in self._originals:  # or their schedulers would warn
             vars(original)["_opt_called"] = True
-        return loss
+        return outcome if calls_closure else loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if set_to_none:
-            self._link.zero_grad()
-        groups = len(self.param_groups)
-        if not set_to_none or self._frozen or groups != len(self._link.groups.groups):
-            for original in self._originals:
-                original.zero_grad(set_to_none)
+        if self._in_step:
+            self._in_step.forget()
+        for original in self._originals:
+            if set_to_none and type(original).zero_grad is torch.optim.Optimizer.zero_grad:
+                for parameter in (
+                    own for group in original.param_groups for own in group["params"]
+                ):
+                    parameter.grad = None
+            else:
+                original.zero_grad(*[False] * (not set_to_none))
 
     def ahead(self, batches: Iterable[Item], inputs: Callable[[Item], Any]) -> Iterator[Item]:
         """The same batches, with their rows asked for as early as the strategy can use.
@@ -162,6 +178,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         # It would count batches that were only asked for.
         if self._loop and batches is self._loop.iterator():
             raise InputError("ahead() cannot go around resumable(). Give that inputs= instead.")
+        if isinstance(batches, Share):
+            return iter(batches.with_inputs(inputs))
         return ahead(batches, inputs, lambda: self._link.lookups)
 
     def validate(
@@ -169,9 +187,9 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
     ) -> dict[str, float]:
         """As Worker's, in eval mode, without gradients, and with the first worker's buffers."""
         self._barrier("validate")
-        self._share_untrained()
-        modes = {module: module.training for module in self._link.model.modules()}
-        self._link.model.eval()
+        self._share_buffers()
+        modes = {module: module.training for module in self._model.modules()}
+        self._model.eval()
         try:
             with torch.no_grad():
                 return super().validate(batches, score)
@@ -180,26 +198,39 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
                 module.training = training
 
     def state_dict(self) -> dict[str, Any]:
-        """As PyTorch's, with the servers' state. Several optimizers' groups follow each other."""
-        states = self._states("state_dict") if self._open else self._states_of_originals()
-        numbers = {p: n for n, p in enumerate(p for g in self.param_groups for p in g["params"])}
-        return {
-            "state": {numbers[self._link.trained[name]]: own for name, own in states.items()},
-            "param_groups": [
-                group | {"params": [numbers[parameter] for parameter in group["params"]]}
-                for group in self.param_groups
-            ],
-        }
+        """As PyTorch's, with the tables' state. Several optimizers' groups follow each other."""
+        if fetches := self._open and self._elsewhere.owners:
+            self._barrier("state_dict")
+            self._fetch(with_weights=False)
+        # A copy, which later steps leave alone. What has just been fetched is one already.
+        fetched = self._elsewhere.lent() if fetches else []
+        memo = {id(own): own for state in fetched for own in state.values()}
+        whole, *others = copy.deepcopy([own.state_dict() for own in self._originals], memo)
+        if fetches:
+            self._elsewhere.guard()
+        for own in others:
+            first = sum(len(group["params"]) for group in whole["param_groups"])
+            whole["state"] |= {first + number: state for number, state in own["state"].items()}
+            for group in own["param_groups"]:
+                whole["param_groups"].append(
+                    group | {"params": [first + n for n in group["params"]]}
+                )
+        return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved, groups = state_dict["param_groups"], self.param_groups
+        saved, groups = list(state_dict["param_groups"]), self.param_groups
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in groups]:
             raise InputError("the state dict has other parameter groups than this optimizer.")
-        self._hyperparameters.load_state_dict(saved)
-        self._barrier("load_state_dict")
-        ours, theirs = ([p for g in own for p in g["params"]] for own in (groups, saved))
-        numbers, states = dict(zip(ours, theirs, strict=True)), state_dict["state"]
-        self._put_states({n: states.get(numbers[p], {}) for n, p in self._link.trained.items()})
+        for original in self._originals:
+            own = [saved.pop(0) for _ in original.param_groups]
+            others = {n for group in state_dict["param_groups"] for n in group["params"]}
+            others -= {number for group in own for number in group["params"]}
+            state = {key: part for key, part in state_dict["state"].items() if key not in others}
+            original.load_state_dict(
+                state_dict | {"state": copy.deepcopy(state), "param_groups": own}
+            )
+        if self._open:
+            self._settle()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """To the last of the wrapped optimizers. Every worker must do it before the same step."""
@@ -211,248 +242,275 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         The first worker also writes it to `path`, as safetensors, for `load_exported`.
         """
         self._barrier("export")
-        self._share_untrained()
-        model, bags = self._link.model, {}
-        for name, (keys, values) in self._whole_rows(self._unbounded()).items():
-            bag: Any = model.get_submodule(name.rpartition(".")[0])
+        self._share_buffers()
+        bags = {}
+        for name, (keys, values) in self._whole_rows(self._elsewhere.unbounded).items():
+            bag: Any = self._model.get_submodule(name.rpartition(".")[0])
             order = torch.from_numpy(keys.view(np.int64)).sort()
             weight = torch.from_numpy(values)[order.indices, : bag.width]
             bags[id(bag)] = TrainedBag(order.values, weight, bag.mode).to(bag.rows.device)
-        plain = copy.deepcopy(model, bags).eval()
-        for module in plain.modules():
-            for number, hook in list(module._forward_pre_hooks.items()):
-                if isinstance(hook, BeforeCall):
-                    del (
-                        module._forward_pre_hooks[number],
-                        module._forward_pre_hooks_with_kwargs[number],
-                    )
+        plain = exporting.plain_copy(self._model, bags)
         self._barrier("export")
+        self._refresh()
 
-        def write() -> None:
-            require_writable("export's path", Path(path or ""), ".safetensors")
-            state = {
-                name: own.cpu().contiguous().clone() for name, own in plain.state_dict().items()
-            }
-            if vocabulary := encodings.vocabulary_of(self):
-                content = bytearray(encoded(vocabulary.state_dict()))
-                state[VOCABULARY] = torch.frombuffer(content, dtype=torch.uint8)
-            safetensors.torch.save_file(state, path or "")
+        def write(path: Path) -> None:
+            require_writable("export's path", path, ".safetensors")
+            exporting.write(plain, path, self._untrained.changed(), encodings.vocabulary_of(self))
 
         if path is not None:
-            self._running.workers.on_first(write)
+            self._running.workers.on_first(partial(write, Path(path)))
         return plain
 
-    def _ahead(
-        self, batches: Iterator[tuple[int, Item]], inputs: Any
-    ) -> Iterator[tuple[int, Item]]:
-        return self.ahead(batches, lambda numbered: inputs(numbered[1]))
+    def _evaluated(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        if self._in_step:
+            self._in_step.require_mean()
+            loss = self._in_step.mean_loss(loss) if torch.is_tensor(loss) else loss
+        self._clip()
+        return loss
+
+    def _clip(self) -> None:
+        grads = (own.grad for own in self._link.trained.values()) if self._clip_norm else ()
+        if self._clip_norm and (found := [grad for grad in grads if grad is not None]):
+            values = [
+                g.coalesce().values() if type(g) is torch.Tensor and g.is_sparse else g
+                for g in found
+            ]
+            norm = torch.stack([torch.linalg.vector_norm(own).double() for own in values]).norm()
+            factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)
+            for grad in found:
+                grad.detach().mul_(factor)
+
+    def _run_hooks(self, after: int) -> None:
+        """They must see the rows' gradients, and then the updated rows."""
+        ran = False
+        for original in self._originals:
+            for hook in list(step_hooks(original)[after].values()):
+                if hook is not refuse:
+                    ran = True
+                    hook(original, (original,), {})
+        link = self._link
+        if ran and not (link.local or self._placement.kind.racy) and (edited := self._edits()):
+            raise InputError(
+                f"a step hook changed {next(iter(edited))}, which lies on the servers. Choose a "
+                "synchronous strategy."
+            )
+
+    def _update(self) -> None:
+        with self._alone():
+            for original in self._originals:
+                start_sums(original)
+                original.step()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """The optimizers see no gradient of rows, and run no hooks."""
+        hooks = [(own, own.copy()) for o in self._originals for own in step_hooks(o) if own]
+        self._link.shows_rows = False
+        for own, _ in hooks:
+            own.clear()
+        try:
+            yield
+        finally:
+            self._link.shows_rows = True
+            for own, kept in hooks:
+                own.update(kept)
+
+    def _push(self) -> None:
+        link = self._link
+        if not link.local:
+            link.push_dense(link.samples)
+        if link.rows or not link.local:
+            link.push_rows(link.samples)
+            self._running.end_step(1.0, link.hyperparameters())
+            link.outdate()
+            self._refresh()
+
+    def _progress(self) -> int:
+        return self._steps + self._link.listener.passes
+
+    def _weigh(self, weight: int, changed: bool = False) -> bool:
+        if not (in_step := self._in_step):
+            return bool(weight)
+        if changed:
+            in_step.before_reading()
+        if not weight and in_step.waiting:  # its earlier passes must keep their weight
+            return False
+        self._weight = weight
+        self._link.samples = weight and (weight if self._samples is None else self._samples)
+        return True
+
+    def _ahead(self, parts: Iterator[Part], inputs: Any) -> Iterator[Part]:
+        return self.ahead(parts, lambda part: inputs(part.batch))
 
     def _settle(self) -> None:
         """Carry out whatever was done to the model or the optimizers behind our back."""
         link = self._link
-        if any(original.state is not self._guard for original in self._originals):
-            raise InputError(
-                "the wrapped optimizer's state was replaced, which would have no effect. Call "
-                "load_state_dict() on the DistributedOptimizer."
-            )
-        edited = {name: own for bound in link.bounds for name, own in bound.edits().items()}
-        edited |= {
-            w.embedding.name: rows for w in link.watchers if (rows := w.edited()) is not None
-        }
-        if edited:
+        if edited := self._edits():
             self._put_edits(edited)
-        if self._lent is not None:
+        if self._elsewhere.is_lent:
             self._barrier_for("used the optimizer's state")
-            lent, self._lent = self._lent, None
-            self._put_states({name: lent.get(own, {}) for name, own in link.trained.items()})
-        groups, outdated = self.param_groups, link.groups.outdated()
-        if outdated or len(groups) != len(link.groups.groups) or self._thawed():
+            self._put(self._elsewhere.given_up())
+        odd = outdated(link.description, self._originals)
+        thawed = any(parameter.requires_grad for parameter in self._frozen)
+        if odd or thawed or len(self.param_groups) != link.group_count:
             self._barrier_for("changed which parameters are trained, or how")
             description = self._describe()
-            if description["parameters"] == link.description["parameters"] and outdated:
-                raise InputError(f"for {outdated}, a schedule may change only the learning rate.")
+            if odd and "rule" in description["parameters"].get(odd, {}):
+                raise InputError(f"for {odd}, a schedule may change only the learning rate.")
             self._start_anew(description)
 
-    def _thawed(self) -> bool:
-        return any(parameter.requires_grad for parameter in self._frozen)
+    def _edits(self) -> dict[str, torch.Tensor]:
+        link, edited = self._link, dict[str, torch.Tensor]()
+        for bound in link.bounds:
+            if link.local:
+                bound.require_unconverted()
+            else:
+                edited |= bound.edits()
+        return edited | {
+            w.embedding.name: rows for w in link.watchers if (rows := w.edited()) is not None
+        }
 
     def _put_edits(self, edited: dict[str, torch.Tensor]) -> None:
         self._barrier_for(f"changed {next(iter(edited))} by hand")
         in_step = self._placement.kind.synchronous
-        self._require_alike({name: in_step and checksum(own) for name, own in edited.items()})
+        if name := self._unlike({n: in_step and checksum(own) for n, own in edited.items()}):
+            raise _changed_unlike(name)
         sparse = self._state.sparse
         dense = {name: to_numpy(own) for name, own in edited.items() if name not in sparse}
         rows = (rows_to_put(name, own) for name, own in edited.items() if name in sparse)
         self._put(chain([{"weights": dense}], *rows))
 
-    def _require_alike(self, checksums: Mapping[str, int]) -> None:
+    def _unlike(self, checksums: Mapping[str, int]) -> str | None:
         first, *others = self._running.workers.allgather(checksums)
-        for theirs in others:
-            for name in first | theirs:
-                if first.get(name) != theirs.get(name):
-                    raise InputError(
-                        f"{name} was changed outside the optimizer, and not alike on every worker. "
-                        "Make the same change on all."
-                    )
+        unlike = (n for theirs in others for n in first | theirs if first.get(n) != theirs.get(n))
+        return next(unlike, None)
 
-    def _changed(self, name: str) -> None:
-        if self.workers == 1 or not self._placement.kind.synchronous or self._warned:
+    def _require_alike(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        if not self._unlike({name: checksum(own) for name, own in parameters.items()}):
             return
-        problem = (
-            f"the gradient of {name} was changed before step(). That changes this worker's own, "
-            "where one process would change the mean of all. To clip, use clip_norm."
-        )
-        if self._job_options["overlap"]:
-            raise InputError(
-                f"{problem} If each worker's own is what you mean, pass overlap=False."
-            )
-        self._warned = True
-        warnings.warn(problem, stacklevel=2)
+        unlike = []
+        for name, first in self._from_first(parameters).items():
+            own = parameters[name].data
+            if (own - (first := first.to(own.device))).norm() > _ROUNDING * first.norm():
+                unlike.append(name)
+            own.copy_(first)
+        if unlike := self._running.workers.first_true(unlike):
+            raise _changed_unlike(unlike[0])
+
+    def _flush(self) -> None:
+        if self._in_step:
+            self._in_step.stop()
+        super()._flush()
 
     def _barrier(self, call: str) -> bool:
         self._settle()
         met = super()._barrier(call)
-        link = self._link
-        if self._placement.kind.synchronous and not self._watch and self.workers > 1:
-            named = (pair for b in link.bounds for pair in zip(b.names, b.parameters, strict=True))
-            self._require_alike({name: checksum(own) for name, own in named})
-        link.outdate()
+        if met and self._in_step and self._replica:
+            self._require_alike(self._replica.parameters)
+        self._link.outdate()
         return met
 
     def _barrier_for(self, reason: str) -> bool:
         met = super()._barrier_for(reason)
-        for bound in self._link.bounds:  # a flush may have changed the weights
-            bound.remember(self._watch)
+        for bound in () if self._link.local else self._link.bounds:
+            bound.remember(self._watch)  # a flush may have changed the weights
         return met
 
     def _start_anew(self, description: Description) -> None:
         """With other tables, and all weights, state and gradients as they are."""
-        link = self._link
-        link.withdraw()
-        rows = {
-            n: {"keys": k, "values": v} for n, (k, v) in self._whole_rows(self._unbounded()).items()
-        }
-        pending = {
-            w.embedding.name: w.for_step(self._changed)
-            for w in link.watchers
-            if w.embedding.name in rows
-        }
-        steps = self._take_home()
-        first = self._first_state()
+        link, updates = self._link, self._replica.updates if self._replica else 0
+        link.listener.gather(link.rows)
+        grads = {own.embedding.name: own for own in link.rows if own.embedding.rows is None}
+        whole = self._whole_rows(grads)
+        rows = {name: {"keys": keys, "values": values} for name, (keys, values) in whole.items()}
+        steps = self._fetch(with_weights=True)
         self._restart(description if self.index == 0 else None)
-        self._put(chain(first, [{"rows": rows, "steps": {name: steps[name] for name in rows}}]))
+        self._put(
+            chain(
+                self._first_state(), [{"rows": rows, "steps": {name: steps[name] for name in rows}}]
+            )
+        )
+        for own in self._link.rows:
+            if earlier := grads.get(own.embedding.name):
+                own.take_over(earlier)
         self._link.samples = link.samples
-        for embedding in self._link.lookups.embeddings:
-            embedding.pending += pending.get(embedding.name, [])
+        if self._replica:
+            self._replica.updates = updates
 
     def _rearrange(self, description: Description) -> None:
-        placement = self._placement
-        self._link = link = self._make_link(description, placement)
-        trained = set(link.trained.values())
-        self._frozen = [
-            p for group in self.param_groups for p in group["params"] if p not in trained
-        ]
-        self._bundles, self._job = (
-            link.bundles,
-            placement.job(
-                link.tables,
-                link.initial_weights() if placement.is_first_worker else {},
-                hyperparameters=len(link.groups.hyperparameters()),
-                **self._job_options,
-            ),
-        )
+        placement, originals = self._placement, self._originals
+        self._link = link = Link(self._model, originals, description, placement, self._keys)
+        self._elsewhere, trained = Elsewhere(link, originals), set(link.trained.values())
+        self._frozen = [p for own in self.param_groups for p in own["params"] if p not in trained]
+        own = {name: p for name, p in link.trained.items() if name not in self._elsewhere.owners}
+        self._replica = Replica(own, originals, self._untrained) if link.local else None
+        initial = link.initial_weights() if placement.is_first_worker else {}
+        job = placement.job(link.tables, initial, **link.job_options, **self._job_options)
+        self._bundles, self._job = link.bundles, job
 
     def _first_state(self) -> Iterator[State]:
-        """The embeddings' weights, and any state that the optimizers have. They give that up."""
-        weights = {name: own.data for name, own in self._link.model.named_parameters()}
-        states = self._states_of_originals()
-        for original in self._originals:
-            original.state = self._guard  # type: ignore[assignment]
-
-        def parts() -> Iterator[State]:
-            for name in self._sizes():
-                yield from rows_to_put(name, weights[name])
-            yield from to_put(states, self._sizes(), self._state.sparse)
-
-        return parts() if self._placement.team.workers else iter(())
-
-    def _sizes(self) -> dict[str, int]:
-        return {name: rows for table in self._link.tables for name, rows in table.members}
-
-    def _unbounded(self) -> list[str]:
-        return [table.name for table in self._link.tables if table.sparse and not table.members]
-
-    def _put_states(self, states: States) -> None:
-        self._put(to_put(states, self._sizes(), self._state.sparse))
-
-    def _states_of_originals(self) -> States:
-        state = {p: own for original in self._originals for p, own in original.state.items()}
-        return {name: state[p] for name, p in self._link.model.named_parameters() if p in state}
-
-    def _states(self, call: str) -> States:
-        self._barrier(call)
-        return self._fetch({})[0]
-
-    def _fetch(self, weights: Mapping[str, torch.Tensor]) -> tuple[States, dict[str, int]]:
-        """All optimizer state, and each table's steps. It fills these embeddings' weights too."""
-        state, trained = self._get(None), self._link.trained
-        states, columns = states_of(state), {}
-        for name, size in self._sizes().items():
-            table, device = self._state.sparse[name], trained[name].device
-            slots = RULES[table.optimizer.name].state_names
-            blank = partial(
-                torch.empty, size, table.width, dtype=trained[name].dtype, device=device
-            )
-            columns[name] = [weights.get(name), *(blank() for _ in slots)]
-            if slots:
-                states[name] = dict(zip(slots, columns[name][1:], strict=True))
-                states[name]["step"] = torch.tensor(float(state["steps"][name]))
-        for name, ids, values in self._rows(
-            [n for n, own in columns.items() if weights or own[1:]]
-        ):
-            places, rows = torch.from_numpy(ids.view(np.int64)), torch.from_numpy(values)
-            for out, part in zip(columns[name], rows.chunk(len(columns[name]), dim=1), strict=True):
-                if out is not None:
-                    out.index_copy_(0, places.to(out.device), part.to(out.device))
-        for name, own in states.items():
-            own |= {slot: part.to(trained[name].device) for slot, part in own.items() if part.ndim}
-        return states, state["steps"]
-
-    def _take_home(self) -> dict[str, int]:
-        """Give the model all weights and the optimizers their state. Returns each table's steps."""
+        """The embeddings' weights, and the state that the optimizers must give up."""
+        if not self._placement.team.workers:
+            return iter(())
         with torch._C.DisableTorchFunctionSubclass():
-            weights = {name: self._link.trained[name].data for name in self._sizes()}
-        states, steps = self._fetch(weights)
-        for original in self._originals:
-            own = {parameter for group in original.param_groups for parameter in group["params"]}
-            by_parameter = ((self._link.trained[name], state) for name, state in states.items())
-            original.state = defaultdict(dict, {p: state for p, state in by_parameter if p in own})
-        return steps
+            weights = [rows_to_put(n, self._link.trained[n].data) for n in self._elsewhere.sizes]
+        return chain(*weights, self._elsewhere.given_up())
 
-    def _share_untrained(self) -> None:
-        self._untrained.load_state_dict(self._from_first(self._untrained.state_dict()))
+    def _fetch(self, with_weights: bool) -> dict[str, int]:
+        """After a barrier: lend the optimizers their state. Returns each table's steps."""
+        elsewhere = self._elsewhere
+        state = self._get(None) if elsewhere.owners else {"optimizer": {}, "steps": {}}
+        names = [name for name in elsewhere.sizes if with_weights or elsewhere.slots(name)]
+        elsewhere.lend(state, self._rows(names), with_weights)
+        return state["steps"]
+
+    def _share_buffers(self) -> None:
+        self._untrained.load_state_dict(self._from_first(self._untrained.buffers()))
 
     def _attach(self, strategy: Strategy | None) -> None:
-        if strategy:
-            held = strategy.holding.store.dense if strategy.holding else {}
-            copies = any(bundle.name not in held for bundle in self._bundles)
-            self._watch = any(strategy.workers.allgather(copies))
-            self._link.attach(strategy)
+        if not strategy:
+            return
+        link, held = self._link, strategy.holding.store.dense if strategy.holding else {}
+        copies = any(bundle.name not in held for bundle in self._bundles)
+        self._watch = any(strategy.workers.allgather(copies))
+        meetings = link.attach(strategy, together=link.local and strategy.workers.size > 1)
+        if meetings and self._replica:
+            link.listener = self._in_step = InStep(link, meetings, self._replica, self._passes)
+        owners = {id(own): own for own in self._elsewhere.owners.values()}.values()
+        self._guards = [own.register_step_pre_hook(refuse) for own in owners]
 
     def _refresh(self, train: bool = True) -> None:
         self._link.point_at(self._pull_dense(train), self._watch)
 
     def _keep(self) -> None:
-        self._share_untrained()
-        self._take_home()
+        self._share_buffers()
+        self._fetch(with_weights=True)
         torch.set_num_threads(self._threads_before)
 
     def _detach(self) -> None:
         self._link.detach()
+        self._in_step = None
+        while self._guards:
+            self._guards.pop().remove()
 
     def _shed(self) -> None:
-        for parameter in self._link.model.parameters():
+        for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
+        for original in self._originals:
+            original.state.clear()
+
+
+def _calls_closure_once(optimizer: torch.optim.Optimizer) -> bool:
+    kind = type(optimizer)
+    return kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS
+
+
+def _changed_unlike(name: str) -> InputError:
+    return InputError(
+        f"{name} differs between the workers. Change weights and gradients alike on all, and seed "
+        "alike what draws random numbers for that."
+    )
 
 
 def _gpu_of(model: torch.nn.Module, options: dict[str, Any]) -> int | None:
@@ -472,10 +530,11 @@ def _facts(
     model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], description: Description
 ) -> dict[str, object]:
     facts: dict[str, object] = {}
+    kinds = [type(own).__name__ for own in optimizers for _ in own.param_groups]
     for name, own in (*model.named_parameters(), *model.named_buffers()):
         facts[name] = f"{tuple(own.shape)} {own.dtype}"
         if trained := description["parameters"].get(name):
-            kind = type(optimizers[description["groups"][trained["group"]][0]]).__name__
+            kind = kinds[trained["group"]]
             rows = f" in rows of {trained['shape'][1]}" if trained["as"] == "rows" else ""
             facts[name] = f"{facts[name]}{rows} under {kind} (group {trained['group']})"
     return facts

@@ -1,22 +1,22 @@
 """A torch.optim optimizer where the weights are: itself, or psbench's matching rule."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.dlpack import from_dlpack
 
-from psbench.errors import InputError
 from psbench.runtime.bundles import Bundle
 from psbench.tables.backend import Backend, cpu_backend
 from psbench.tables.optimizers import Optimizer, Step
 from psbench_kernels import Array
 
 ParamGroup = dict[str, Any]
+Place = tuple[int, str, int | None]  # of a hyperparameter: its group, its key and any index
 
 _MATCHES = {
     torch.optim.SGD: "sgd",
@@ -29,17 +29,6 @@ _MATCHES = {
 _UNMATCHED = (
     *("dampening", "nesterov", "maximize", "amsgrad", "lr_decay"),
     "initial_accumulator_value",
-)
-# These update each value by itself, so a tensor may be cut anywhere.
-ELEMENTWISE = (
-    *(
-        torch.optim.SGD,
-        torch.optim.Adagrad,
-        torch.optim.Adam,
-        torch.optim.AdamW,
-        torch.optim.Adamax,
-    ),
-    *(torch.optim.RMSprop, torch.optim.Adadelta, torch.optim.NAdam, torch.optim.RAdam),
 )
 
 
@@ -71,25 +60,18 @@ class Groups:
     """The parameter groups of all optimizers. Their numbers are a step's hyperparameters."""
 
     def __init__(
-        self, optimizers: Sequence[torch.optim.Optimizer], groups: Sequence[ParamGroup]
+        self,
+        optimizers: Sequence[torch.optim.Optimizer],
+        groups: Sequence[ParamGroup],
+        places: Sequence[Place],
     ) -> None:
         """There is an optimizer for each group."""
-        self.optimizers, self.groups = optimizers, groups
-        self._places: list[tuple[int, str, int | None]] = []
-        for number, group in enumerate(groups):
-            for key in sorted(group.keys() & optimizers[number].defaults.keys()):
-                if isinstance(group[key], tuple | list):
-                    self._places += [
-                        (number, key, i) for i, v in enumerate(group[key]) if _is_number(v)
-                    ]
-                elif _is_number(group[key]):
-                    self._places.append((number, key, None))
-        self._fixed: dict[int, tuple[str, Optimizer]] = {}
+        self.optimizers, self.groups, self._places = optimizers, groups, places
 
     def hyperparameters(self, lr_factor: float = 1.0) -> tuple[float, ...]:
         values = ((key, self.groups[number][key], part) for number, key, part in self._places)
         return tuple(
-            float(value if part is None else value[part]) * (lr_factor if key == "lr" else 1)
+            float((value if part is None else value[part]) or 0) * (lr_factor if key == "lr" else 1)
             for key, value, part in values
         )
 
@@ -97,30 +79,25 @@ class Groups:
         for (number, key, part), value in zip(self._places, hyperparameters, strict=True):
             if number in copies:
                 old = copies[number][key]
-                if part is None:
-                    copies[number][key] = (
-                        int(value) if type(old) is int and value.is_integer() else value
-                    )
-                else:
+                if part is not None:
                     copies[number][key] = (*old[:part], value, *old[part + 1 :])
+                elif isinstance(old, int) and value.is_integer():
+                    copies[number][key] = type(old)(value)
+                else:
+                    copies[number][key] = value
 
-    def built_in(self, number: int, name: str) -> Optimizer:
-        """psbench's rule for the parameter `name` of this group."""
-        rule = matching_rule(self.optimizers[number], self.groups[number])
-        if isinstance(rule, str):
-            raise InputError(
-                f"{name} is updated by psbench's own rules, as an EmbeddingBag is and everything "
-                f"under hogwild, and they have no {rule}. Give it SGD, Adagrad, Adam or AdamW."
-            )
-        self._fixed[number] = name, rule
-        return replace(rule, lr_place=self._places.index((number, "lr", None)))
 
-    def outdated(self) -> str | None:
-        """A parameter whose built-in rule its group no longer matches."""
-        for number, (name, rule) in self._fixed.items():
-            if matching_rule(self.optimizers[number], self.groups[number]) != rule:
-                return name
-        return None
+def places_in(optimizers: Sequence[torch.optim.Optimizer]) -> list[Place]:
+    """Of all numbers and switches that their groups were given."""
+    places: list[Place] = []
+    groups = ((group, own.defaults) for own in optimizers for group in own.param_groups)
+    for number, (group, defaults) in enumerate(groups):
+        for key in sorted(group.keys() & defaults.keys()):
+            if isinstance(group[key], tuple | list):
+                places += [(number, key, i) for i, v in enumerate(group[key]) if _is_number(v)]
+            elif _is_number(group[key]):
+                places.append((number, key, None))
+    return places
 
 
 class OwnOptimizer:
@@ -161,37 +138,24 @@ class OwnOptimizer:
         for place, (name, view) in enumerate(self._views(grads).items()):
             self._tensors[name].grad = view if not flags or flags[place] else None
         for optimizer in self._optimizers.values():
-            if isinstance(optimizer, torch.optim.Adagrad):
-                self._start_sums(optimizer)
+            start_sums(optimizer)
             optimizer.step()
 
-    def state(self) -> dict[str, Array]:
+    def state(self) -> dict[str, Any]:
         return {
-            f"{name}/{slot}": to_numpy(value)
+            f"{name}/{slot}": stored(value)
             for name, tensor in self._tensors.items()
             for slot, value in self._state.get(tensor, {}).items()
             if value is not None
         }
 
-    def load(self, state: Mapping[str, Array]) -> None:
+    def load(self, state: Mapping[str, Any]) -> None:
         self._state.clear()
         for key, value in state.items():
             name, _, slot = key.rpartition("/")
             if name in self._tensors:
-                tensor, group = self._tensors[name], self._group_of(name)
-                on_host = slot == "step" and not (group.get("fused") or group.get("capturable"))
-                device = "cpu" if on_host else tensor.device
-                self._state[tensor][slot] = torch.tensor(value, device=device)
-
-    def _start_sums(self, adagrad: torch.optim.Adagrad) -> None:
-        """PyTorch 2.11 makes Adagrad's state only in its constructor, which a copy has skipped."""
-        start = adagrad.defaults["initial_accumulator_value"]
-        for group in adagrad.param_groups:
-            if new := [own for own in group["params"] if not self._state.get(own)]:
-                made = torch.optim.Adagrad(
-                    new, initial_accumulator_value=start, fused=group["fused"]
-                )
-                self._state.update(made.state)
+                tensor = self._tensors[name]
+                self._state[tensor][slot] = restored(value, slot, tensor, self._group_of(name))
 
     def _group_of(self, name: str) -> ParamGroup:
         own = self._tensors[name]
@@ -201,16 +165,53 @@ class OwnOptimizer:
         return {n: as_tensor(self._backend, view) for n, view in self._bundle.views(flat).items()}
 
     def _without_parameters(self, original: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        # Its constructor's arguments are unknown. A scheduler has replaced its `step`.
+        # Its constructor's arguments are unknown.
         copy = object.__new__(type(original))
-        copy.__dict__ = {key: value for key, value in vars(original).items() if key != "step"}
-        copy.param_groups, copy.state = [], self._state
+        copy.__dict__ = unhooked(original) | {"param_groups": [], "state": self._state}
         return copy
 
 
+def unhooked(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its attributes. Hooks run on the worker, and a scheduler has replaced `step`."""
+    return {
+        key: OrderedDict() if key.startswith("_optimizer_") and key.endswith("_hooks") else value
+        for key, value in vars(optimizer).items()
+        if key != "step"
+    }
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+
+
+def start_sums(optimizer: torch.optim.Optimizer) -> None:
+    """Before PyTorch 2.12, only Adagrad's constructor makes its state."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Adagrad) else ():
+        new = [p for p in group["params"] if p not in optimizer.state or optimizer.state[p] == {}]
+        if new := [own for own in new if own.grad is not None]:
+            start = optimizer.defaults["initial_accumulator_value"]
+            made = torch.optim.Adagrad(new, initial_accumulator_value=start, fused=group["fused"])
+            optimizer.state.update(made.state)
+
+
+def stored(value: Any) -> Any:
+    """A part of an optimizer's state, with a tensor as an array if NumPy has its type."""
+    if torch.is_tensor(value) and value.dtype != torch.bfloat16:
+        return to_numpy(value)
+    return np.asarray(value).item() if isinstance(value, np.generic) else value
+
+
+def restored(value: Any, slot: str, parameter: torch.Tensor, group: ParamGroup) -> Any:
+    on_host = slot == "step" and not (group.get("fused") or group.get("capturable"))
+    device = "cpu" if on_host else parameter.device
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value, device=device)
+    return tree_map_only(torch.Tensor, lambda own: own.to(device, copy=True), value)
+
+
 def to_numpy(value: Any) -> Array:
-    return value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
+    return value.to_dense().numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Real | torch.Tensor) and not isinstance(value, bool)
+    return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)

@@ -1,6 +1,5 @@
 """A task's module with saved weights, for `psbench.load`."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -8,7 +7,9 @@ import numpy as np
 import torch
 
 from psbench.models.saved import Saved
-from psbench.torch.embeddings import EmbeddingBag, TrainedBag, from_export
+from psbench.torch.embeddings import EmbeddingBag, TrainedBag
+from psbench.torch.exporting import from_export, plain_copy
+from psbench.torch.states import Untrained
 from psbench_kernels import Array
 
 _CHUNK_ROWS = 2**16
@@ -18,17 +19,20 @@ def restored(module: torch.nn.Module, saved: Saved) -> torch.nn.Module:
     """A copy, in eval mode. The rows of an EmbeddingBag stay where they lie."""
     if saved.export:
         return from_export(module, saved.export)
-    module = copy.deepcopy(module).cpu().eval().requires_grad_(False)
-    tensors = dict([*module.named_parameters(), *module.named_buffers()])
-    weights = saved.weights | saved.registered.get("torch.untrained", {})
+    module = plain_copy(module, {}).cpu().requires_grad_(False)
+    untrained = Untrained(module, lambda: saved.weights.keys() | saved.rows.keys())
+    frozen = saved.registered.get("torch.untrained", {})
+    tensors = {name: own for name, own in module.named_parameters() if name not in frozen}
     shapes: dict[str, object] = {name: tuple(own.shape) for name, own in tensors.items()}
     for name in tensors.keys() & saved.rows.keys():
         owner = module.get_submodule(name.rpartition(".")[0])
         width = owner.width if isinstance(owner, EmbeddingBag) else tensors[name].shape[-1]
         shapes[name] = ("rows", width)
-    saved.require_fit(shapes, weights)
-    for name, values in weights.items():
-        tensors[name].copy_(values if torch.is_tensor(values) else torch.from_numpy(values.copy()))
+    saved.require_fit(shapes, saved.weights)
+    untrained.require_fit(frozen)
+    untrained.load_state_dict(frozen)
+    for name, values in saved.weights.items():
+        tensors[name].copy_(torch.from_numpy(values.copy()))
     for name, rows in saved.rows.items():
         if isinstance(owner := module.get_submodule(name.rpartition(".")[0]), EmbeddingBag):
             vars(owner)["forward"] = partial(_pooled, rows, owner.mode)

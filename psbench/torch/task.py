@@ -1,19 +1,22 @@
 """A PyTorch model in the benchmark, in `train` and in `infer`."""
 
+import copy
 import random
 import re
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
+from psbench.cluster.group import Group
 from psbench.data import batch as data
 from psbench.data.objectives import Number
 from psbench.data.vocabulary import Vocabulary
@@ -23,15 +26,19 @@ from psbench.models import task
 from psbench.models.base import Design, Model
 from psbench.models.saved import Saved
 from psbench.runtime.placement import Placement
+from psbench.runtime.trees import tree_of
 from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend, reference_backend
 from psbench.tables.spec import Params
-from psbench.torch.describing import describe
+from psbench.torch.describing import Description, describe
+from psbench.torch.elsewhere import in_chunks
 from psbench.torch.link import Link
 from psbench.torch.lookups import Opened
-from psbench.torch.rules import as_tensor, to_numpy
+from psbench.torch.meetings import Want
+from psbench.torch.rules import as_tensor, start_sums, step_hooks, to_numpy
 from psbench.torch.serving import restored
-from psbench.torch.states import Hyperparameters, Untrained, in_chunks
+from psbench.torch.states import Hyperparameters, Replica, Untrained, checksum
+from psbench.torch.whole_batch import batch_norms, has_hooks
 from psbench_kernels import Array
 
 # How PyTorch and CuPy complain of a tensor that is not with the others.
@@ -98,18 +105,38 @@ class Task(task.Task):
         def outputs(batch: data.Batch) -> Array:
             given: Any = _batch(task.features(batch, vocabulary, host), host)
             given = self.inputs(given) if self.inputs else given
-            return module(*(given if type(given) in (tuple, list) else [given])).double().numpy()
+            task.flattened(
+                module(*(given if type(given) in (tuple, list) else [given])), parts := list[Any]()
+            )
+            return _side_by_side(parts).double().numpy()
 
         return outputs
 
-    def _own_loss(self, outputs: Array, targets: Array, weights: Array | None) -> float:
-        host, device = reference_backend(), self._learned.get("device", "cpu")
-        given = (own for own in (outputs, targets, weights) if own is not None)
-        return float(self._loss(*(_tensor(own, host).to(device) for own in given)))
+    def _agree(self, ranks: Group) -> None:
+        tensors = {n: own for n, own in self._first.items() if torch.is_tensor(own)}
+        first, *others = ranks.allgather({name: checksum(own) for name, own in tensors.items()})
+        for name, own in tensors.items():
+            if any(theirs.get(name) != first.get(name) for theirs in others):
+                own.copy_(tree_of(ranks, 0, own.detach))
 
-    def _loss(self, outputs: Any, targets: torch.Tensor, weights: Any = None) -> torch.Tensor:
+    def _own_loss(self, outputs: Any, targets: Any, weights: Array | None) -> float:
+        host, device = reference_backend(), self._learned.get("device", "cpu")
+        given = outputs, targets, weights
+        return float(
+            self._loss(*tree_map_only(np.ndarray, lambda a: _tensor(a, host).to(device), given))
+        )
+
+    def _loss(self, outputs: Any, targets: Any, weights: Any = None) -> torch.Tensor:
         if self.loss:
             return task.weighted(self.loss, outputs, targets, weights)
+        if not (torch.is_tensor(outputs) and torch.is_tensor(targets)):
+            task.require_own_scores(self)
+        needed = (*targets.shape, *self._objective.shape)
+        if outputs.numel() != np.prod(needed):
+            raise InputError(
+                f"the model's outputs are {tuple(outputs.shape)}, but this label needs {needed}. "
+                "Change its last layer, or give its task a loss and a metric."
+            )
         if self._objective.shape:
             each = functional.cross_entropy(outputs, targets.long(), reduction="none")
             return (each if weights is None else each * weights).mean()
@@ -131,58 +158,97 @@ class Task(task.Task):
 
     @property
     def _note(self) -> str | None:
-        return describe(self.module, self._optimizers, as_rows=True)["note"]
+        return self._described(None)["note"]
 
     @property
     def _state_id(self) -> int | None:
         return id(next(self.module.parameters(), self.module))
 
+    @property
+    def _has_step_hooks(self) -> bool:
+        return any(hooks for own in self._optimizers for hooks in step_hooks(own))
+
+    def _described(self, kind: type[Strategy] | None) -> Description:
+        kind = None if kind and kind.synchronous else kind
+        if (key := f"description {bool(self.optimizer)} {kind and kind.racy}") not in self._learned:
+            if any(isinstance(own, torch.optim.LBFGS) for own in self._optimizers):
+                raise InputError("LBFGS needs many passes for one step. Choose another optimizer.")
+            if kind and self._has_step_hooks:
+                raise InputError("the optimizer has step hooks, which cannot run where it updates.")
+            obstacle = "the optimizer has step hooks" if self._has_step_hooks else None
+            self._learned[key] = describe(self.module, self._optimizers, kind, obstacle=obstacle)
+        return self._learned[key]
+
     @cached_property
-    def _first(self) -> dict[str, torch.Tensor]:
+    def _untrained(self) -> Untrained:
+        return Untrained(self.module.float(), lambda: self._described(None)["parameters"])
+
+    @cached_property
+    def _first(self) -> dict[str, Any]:
         """The weights and buffers that each training starts from. Nothing writes to them.
 
         They stay on the host, since a GPU may have room only for its shard of an embedding.
         """
-        weights = {name: own.data.cpu() for name, own in self.module.float().named_parameters()}
-        return weights | {name: own.cpu().clone() for name, own in self.module.named_buffers()}
+        buffers = tree_map_only(torch.Tensor, torch.Tensor.cpu, self._untrained.buffers())
+        weights = {name: own.data.cpu() for name, own in self.module.named_parameters()}
+        return weights | copy.deepcopy(buffers)
+
+    def _afresh(self, device: torch.device, copies: bool) -> Replica:
+        """The module and its optimizers as they were built. What they update may get `copies`."""
+        described, named = self._described(None)["parameters"], dict(self.module.named_parameters())
+        own = {name: named[name] for name in described if described[name]["as"] == "dense"}
+        replica = Replica(own, self._optimizers, self._untrained)
+        if self.optimizer and "optimizers" not in self._learned:
+            start = {"optimizer": replica.get()["optimizer"], "groups": replica.groups.state_dict()}
+            self._learned["optimizers"] = copy.deepcopy(start)
+        for name in described:
+            first = self._first[name]
+            named[name].grad = None
+            named[name].data = first.to(device, copy=True) if copies and name in own else first
+        self._untrained.load_state_dict(self._first)
+        self._untrained.move_to(device)
+        if self.optimizer:
+            replica.restore(self._learned["optimizers"] | {"buffers": {}})
+        return replica
 
 
 class _Model(Model):
-    """The user's module itself. While it is attached, its weights are a strategy's."""
+    """The user's module itself. A synchronous step ends when the next begins, with its mean."""
+
+    replica: Replica | None
 
     def __init__(self, owner: Task, design: Design) -> None:
         self._task, self._checking = owner, design.checking
         self._vocabulary = design.vocabulary or Vocabulary(design.example)
         self._backend, self._device = design.backend, torch.device("cpu")
         self._module, self._first = owner.module, owner._first
-        self._description = describe(self._module, owner._optimizers, as_rows=True)
+        owner._described(None)
         self.tables = []
         self._coming: deque[tuple[Sequence[Any], Opened]] = deque()  # arguments, and their pulls
+        self._due: tuple[float, bool] | None = None  # a step's rate, and whether it has our rows
 
     def arrange(self, placement: Placement, lr_factor: float) -> dict[str, Any]:
-        owner = self._task
+        owner, kind = self._task, placement.kind
         try:
-            link = Link(
-                self._module, owner._optimizers, self._description, placement, keys=owner.keys
-            )
+            description = owner._described(kind)
         except InputError as error:
-            if placement.kind.racy:
-                raise CannotRunError(str(error).rstrip(".")) from error
-            raise
-        link.lookups.sources = owner._learned.setdefault("sources", link.lookups.sources)
-        self._link, self.tables, self.bundles = link, link.tables, link.bundles
-        self.hyperparameters = link.groups.hyperparameters(lr_factor)
-        self._threads = placement.team.threads
-        untrained = Untrained(self._module, lambda: link.trained)
-        untrained.load_state_dict(self._first)
+            raise CannotRunError(str(error).rstrip(".")) from error
         if placement.team.workers:
             one = self._backend.xp.zeros(1, np.float32)
             self._device = owner._learned["device"] = as_tensor(self._backend, one).device
-            untrained.move_to(self._device)
             if isinstance(owner.loss, torch.nn.Module):
                 owner.loss.to(self._device)
+        replica = owner._afresh(self._device, description["local"] and bool(placement.team.workers))
+        self._link = link = Link(
+            self._module, owner._optimizers, description, placement, owner.keys
+        )
+        link.lookups.sources = owner._learned.setdefault("sources", link.lookups.sources)
+        self.tables, self.bundles = link.tables, link.bundles
+        self.replica, self._seed = replica if link.local else None, placement.seed
+        self._lr_factor, self._hyperparameters = lr_factor, link.hyperparameters(lr_factor)
+        self._threads, self._in_step = placement.team.threads, kind.synchronous
         groups = Hyperparameters(owner._optimizers)
-        self.registered = {"torch.untrained": untrained, "torch.groups": groups}
+        self.registered = {"torch.untrained": owner._untrained, "torch.groups": groups}
         torch.manual_seed(placement.seed * placement.cluster.size + placement.cluster.rank)
         bounded = [embedding for embedding in link.lookups.embeddings if embedding.rows]
         if self._checking:  # filling large tables would take longer than all the rest
@@ -196,24 +262,37 @@ class _Model(Model):
                     (embedding.name, *part) for part in in_chunks(self._first[embedding.name])
                 )
 
-        return {"initial_rows": rows, "hyperparameters": len(self.hyperparameters), "overlap": True}
+        return {"initial_rows": rows, "overlap": True} | link.job_options
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         return self._link.initial_weights()
 
     @contextmanager
     def attached(self, strategy: Strategy) -> Iterator[None]:
+        link, workers = self._link, strategy.workers
         torch.set_num_threads(self._threads)
-        for embedding in self._link.lookups.embeddings:
+        for embedding in link.lookups.embeddings:
             own = embedding.parameter
             own.data = own.new_empty((), device=self._device).expand(own.shape)  # takes no memory
         self._coming.clear()
-        self._link.attach(strategy)
+        # A check replays each worker's batch by itself.
+        several = workers.size > 1 and not self._checking
+        if several and (buffers := self._task._untrained.buffers()):
+            source = workers.size - 1 if self._in_step else 0  # whose batch is never empty
+            self._task._untrained.load_state_dict(tree_of(workers, source, buffers.copy))
+        relates = batch_norms(self._module) or any(map(has_hooks, link.trained.values()))
+        self._meetings = link.attach(strategy, several and self._in_step and bool(relates))
+        self._sends_dense = several or self._checking or not link.local
         yield
-        self._link.zero_grad()
-        self._link.detach()
-        for name, parameter in self._link.trained.items():
-            parameter.data = self._first[name]
+        if self._due:
+            with closing(strategy.pull_dense()) as pull:
+                self._update(pull.wait().dense)
+        for parameter in link.trained.values():
+            parameter.grad = None
+        link.detach()
+        for name, parameter in link.trained.items():
+            if not (self.replica and name in self.replica.parameters):
+                parameter.data = self._first[name]
 
     def pull(self, strategy: Strategy, batch: data.Batch) -> Pull:
         arguments = self._arguments_for(batch)
@@ -228,41 +307,90 @@ class _Model(Model):
         """Outputs that are not a row for each sample are scored here, batch by batch."""
         owner, backend, rows = self._task, self._backend, len(batch)
         with torch.no_grad(), self._on_one_device():
-            outputs = self._forward(params, batch)
+            outputs, parts = self._forward(params, batch), list[Any]()
+            form = task.flattened(outputs, parts)
             if "by batch" not in owner._learned:
-                fewer = self._forward(params, batch.slice(0, max(rows - 1, 1)))
-                owner._learned["by batch"] = not torch.is_tensor(outputs) or (
-                    outputs.shape != (rows, *fewer.shape[1:])
+                task.flattened(
+                    self._forward(params, batch.slice(0, max(rows - 1, 1))), fewer := list[Any]()
+                )
+                owner._learned["by batch"] = not all(
+                    torch.is_tensor(own) and own.shape == (rows, *other.shape[1:])
+                    for own, other in zip(parts, fewer, strict=True)
                 )
             self._link.outdate()
+            if not (owner._learned["by batch"] or torch.is_tensor(outputs)):
+                owner._learned["outputs"] = form, [own.shape[1:] for own in parts]
+                outputs = _side_by_side(parts)
             if not owner._learned["by batch"]:
                 return backend.borrow(outputs.detach().float().contiguous())
             task.require_own_scores(owner)
             assert owner.metric
             loss = float(owner._loss(outputs, *self._targets(batch)))
-        arrays = torch.utils._pytree.tree_map_only(torch.Tensor, to_numpy, outputs)
-        labels, weights = (own if own is None else to_numpy(own) for own in self._targets(batch))
-        metric = float(task.weighted(owner.metric, arrays, labels, weights))
+        arrays = tree_map_only(torch.Tensor, to_numpy, (outputs, *self._targets(batch)))
+        metric = float(task.weighted(owner.metric, *arrays))
         return backend.to_device(np.tile([metric, loss], (rows, 1)))
 
     def gradients(self, params: Params, batch: data.Batch) -> tuple[Any, dict[str, Array]]:
         link, loss = self._link, torch.zeros(())
+        strategy = link.lookups.strategy
+        if self._due:
+            self._update(params.dense)
         arguments, opened = self._coming.popleft()
         link.lookups.use(opened)
-        link.zero_grad()
+        for parameter in link.trained.values():
+            parameter.grad = None
         link.samples = len(batch)
+        if self.replica:  # so a resumed training draws what an unbroken one does
+            self._draw_by(
+                zlib.crc32(f"{self._seed} {strategy.workers.rank} {self.replica.updates}".encode())
+            )
         if len(batch):
             with self._on_one_device():
                 outputs = self._forward(params, batch, arguments)
                 loss = self._task._loss(outputs, *self._targets(batch))
             torch.autograd.backward(loss)
-        link.lookups.strategy.meter.enter("push")
-        link.push()
+        strategy.meter.enter("push")
+        if self._meetings:
+            self._meetings.hold(Want.MEAN, len(batch))
+        if self._sends_dense:
+            link.push_dense(len(batch))
+        link.push_rows(len(batch))
         link.outdate(release=False)
         return loss.detach(), {}
 
+    def end_step(self, strategy: Strategy, lr_scale: float) -> None:
+        strategy.end_step(lr_scale, self._hyperparameters)
+        if self.replica:
+            self._due = lr_scale * self._lr_factor, bool(self._link.samples)
+            if not self._sends_dense:
+                self._update(None)
+
+    def _update(self, means: Mapping[str, Array] | None) -> None:
+        """The user's optimizers step."""
+        link, replica = self._link, self.replica
+        assert replica
+        assert self._due
+        (factor, counted), self._due = self._due, None
+        replica.updates += 1
+        with link.lookups.strategy.meter.during("update"):
+            if means is not None:
+                link.take_mean(means, counted and not self._checking)
+            if all(own.grad is None for own in replica.parameters.values()):
+                return
+            rates = [(group, group["lr"]) for group in replica.groups.groups() if factor != 1]
+            for group, lr in rates:
+                group["lr"] = lr * factor
+            link.shows_rows = False
+            for optimizer in self._task._optimizers:
+                start_sums(optimizer)
+                optimizer.step()
+            link.shows_rows = True
+            for group, lr in rates:
+                group["lr"] = lr
+
     def _targets(self, batch: data.Batch) -> list[Any]:
-        return [_tensor(own, self._backend) for own in (batch.labels, batch.weights)]
+        tensor = partial(_tensor, backend=self._backend)
+        return [task.targets_of(batch, tensor), tensor(batch.weights)]
 
     def _forward(
         self, params: Params, batch: data.Batch, pulled_for: Sequence[Any] | None = None
@@ -274,18 +402,20 @@ class _Model(Model):
         self._link.point_at(params.dense, watch=False)
         if self._checking:  # whoever replays this batch draws the same numbers
             labels, keys = map(self._backend.to_host, (batch.labels, batch.keys))
-            seed = zlib.crc32(labels.tobytes() + keys.tobytes())
-            torch.default_generator.manual_seed(seed)
-            if self._device.type == "cuda":
-                torch.cuda.default_generators[self._device.index].manual_seed(seed)
-            np.random.seed(seed)  # noqa: NPY002
-            random.seed(seed)
+            self._draw_by(zlib.crc32(labels.tobytes() + keys.tobytes()))
         return self._module(*(pulled_for or self._arguments_for(batch)))
+
+    def _draw_by(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.default_generators[self._device.index].manual_seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        random.seed(seed)
 
     def _arguments_for(self, batch: data.Batch) -> Sequence[Any]:
         backend = self._backend
         arguments: Any = (
-            [_tensor(part, backend) for part in batch.inputs]
+            batch.arguments(partial(_tensor, backend=backend))
             if isinstance(batch, task.OwnRows)
             else [_batch(task.features(batch, self._vocabulary, backend), backend)]
         )
@@ -306,6 +436,12 @@ class _Model(Model):
                 f"the model runs on a GPU, but has a tensor elsewhere ({gist(error)}). Make its "
                 "tensors on the device of its inputs, or use --device cpu."
             ) from error
+
+
+def _side_by_side(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    if len(outputs) == 1:
+        return outputs[0]
+    return torch.cat([own.float().reshape(len(own), -1) for own in outputs], dim=1)
 
 
 def _batch(parts: Sequence[Array | None], backend: Backend) -> Batch:

@@ -24,7 +24,7 @@ from psbench.runtime.growing import grown, vocabulary_in
 from psbench.runtime.placement import Placement, Session, required
 from psbench.runtime.plan import Plan, load_dataset
 from psbench.runtime.settings import Settings, overlay
-from psbench.runtime.state import ModelState, State, read_state
+from psbench.runtime.state import ModelState, State, read_state, require_registered_fit
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
 from psbench.training import TrainSettings
@@ -260,10 +260,13 @@ def _load(
 ) -> None:
     assert session.job.team.members is not None
     state = _state_of(session.job.team.members, folder, saved, newest)
-    held = ModelState(session.job, session.holding, session.first_on_node, model.bundles)
+    held = ModelState(
+        session.job, session.holding, session.first_on_node, model.bundles, model.replica
+    )
     if state:
-        state = grown(state, model.bundles, vocabulary_in(state, saved), plan.dataset.vocabulary)
+        state = grown(state, held, vocabulary_in(state, saved), plan.dataset.vocabulary)
         held.require_fit(state)
+        require_registered_fit(model.registered, state)
     held.load(folder, newest, state)
     model.shift = newest.training.shift
     for name, own in model.registered.items():

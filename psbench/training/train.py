@@ -153,7 +153,13 @@ class _Run:
         position, total = self.start.samples, self.schedule.samples
         if position:
             self.progress(f"resuming at {position:,} of {total:,} samples", position / total)
-        state = ModelState(session.job, session.holding, session.first_on_node, self.model.bundles)
+        state = ModelState(
+            session.job,
+            session.holding,
+            session.first_on_node,
+            self.model.bundles,
+            self.model.replica,
+        )
         self._state, self._best = state, self._earlier_best()
         if position == total:
             return self._whole_score(session, position)

@@ -51,7 +51,7 @@ def test_servers_write_their_own_part_and_replicas_load_it_all(cluster, tmp_path
     folder = Path(cluster.everyone.broadcast(str(tmp_path)))
 
     def saved():
-        with stepped(strategy="ps-sync", **servers(cluster)) as worker:
+        with stepped(strategy="ps-async", **servers(cluster)) as worker:
             worker.save(folder)
             return worker.get_state()
 

@@ -18,8 +18,10 @@ def test_no_other_private_name_of_a_framework_is_used():
     sources = "".join(path.read_text() for path in Path(psbench.__file__).parent.rglob("*.py"))
     assert set(re.findall(r"\b(?:torch|jax|optax|numba)(?:\.\w+)*\._[A-Za-z][\w.]*", sources)) == {
         "torch._C.DisableTorchFunctionSubclass",
+        "torch._C._current_graph_task_id",
         "torch._foreach_copy_",
-        "torch.utils._pytree.tree_map_only",
+        "torch.autograd.Variable._execution_engine.queue_callback",
+        "torch.utils._pytree",
     }
 
 
@@ -41,6 +43,18 @@ def test_many_tensors_are_copied_and_mapped_at_once():
     torch._foreach_copy_(targets, [torch.ones(2), torch.full((1, 1), 2.0)])
     mapped = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.tolist, [targets, "x"])
     assert mapped == [[[1, 1], [[2]]], "x"]
+
+
+def test_a_callback_runs_when_a_backward_pass_has_ended():
+    weight, seen = torch.ones(1, requires_grad=True), []
+
+    def in_pass(_):
+        seen.append(torch._C._current_graph_task_id() >= 0)
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: seen.append(weight.grad))
+
+    weight.register_hook(in_pass)
+    (3 * weight).backward()
+    assert (seen, torch._C._current_graph_task_id()) == ([True, 3], -1)
 
 
 def test_hooks_lie_where_we_look_for_them():

@@ -146,17 +146,18 @@ def test_it_equals_one_process(cluster, setup, strategy):
         assert not done[0].words.weight[0].any()
 
 
-@pytest.mark.parametrize("strategy", ["single", "allreduce", "ps-sync", "sharded", "heter"])
+@pytest.mark.parametrize("strategy", ["single", "allreduce", "ps-sync", "sharded", "hybrid"])
 @pytest.mark.parametrize("overlap", [True, False])
 def test_accumulation_and_clipping_equal_one_process(cluster, strategy, overlap):
     if done := on_workers(distributed, cluster, "sgd", strategy, 2, clip_norm=0.5, overlap=overlap):
         assert_same(done[0], alone("sgd", clip_norm=0.5)[0])
 
 
+@pytest.mark.mpi(min_size=3)
 @pytest.mark.parametrize("strategy", ["allreduce", "ps-sync"])
 def test_many_bundles_leave_before_the_step(cluster, strategy, monkeypatch):
     monkeypatch.setattr(psbench.torch.link, "BUNDLE_VALUES", 1)
-    kind, sent = STRATEGIES[strategy if cluster.size > 1 else "allreduce"], []
+    kind, sent = STRATEGIES[strategy], []
 
     class Watched(kind):
         def start_push(self, name, grads, samples):
@@ -166,14 +167,15 @@ def test_many_bundles_leave_before_the_step(cluster, strategy, monkeypatch):
     def program():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
-        seen = []
-        model[0].weight.register_hook(lambda _: seen.append(len(sent)))
+        seen, inputs = [], torch.ones(3, requires_grad=True)
+        inputs.register_hook(lambda _: seen.append(len(sent)))
         with DistributedOptimizer(
             optim.SGD(model.parameters(), 0.1), model, strategy=Watched
         ) as worker:
-            model(torch.ones(3)).sum().backward()
-            worker.step()
-        assert (seen[0] >= 2, len(sent)) == (True, 4)
+            for _ in range(2):  # the first shows that each gradient arrives once
+                model(inputs).sum().backward()
+                worker.step()
+        assert (seen[0], seen[1] >= 4 + 2, len(sent)) == (0, True, 8)
 
     on_workers(program)
 
@@ -280,7 +282,7 @@ def linear(width=2, **keywords):
 @pytest.mark.parametrize(
     ("model", "kind", "keywords", "named"),
     [
-        (linear(), optim.LBFGS, {}, "LBFGS"),
+        (linear(), optim.LBFGS, {"strategy": "hogwild"}, "LBFGS"),
         (linear(dtype=torch.half), optim.SGD, {}, "0.weight is float16"),
         (linear(), optim.RMSprop, {"strategy": "hogwild"}, "RMSprop"),
         (linear(), lambda p: optim.Adam(p, amsgrad=True), {"strategy": "hogwild"}, "amsgrad"),
@@ -304,9 +306,9 @@ def test_disagreement_names_the_parameter_or_the_call(cluster):
         DistributedOptimizer(optim.SGD(model.parameters()), model, strategy="ps-sync")
     model = linear()
     with DistributedOptimizer(optim.SGD(model.parameters()), model) as worker:
-        call = worker.close if worker.index else worker.state_dict
+        call = worker.close if worker.index else worker.get_state
         with pytest.raises(
-            InputError, match=r"worker 0 called state_dict\(\) where worker 1 called close"
+            InputError, match=r"worker 0 called get_state\(\) where worker 1 called close"
         ):
             call()
 
@@ -321,21 +323,5 @@ def test_a_copy_of_the_model_is_free_and_a_converted_model_is_refused(cluster):
             with pytest.raises(InputError, match="was replaced"):
                 worker.step()
             model.float()  # or closing would be refused as well
-
-    on_workers(program)
-
-
-@pytest.mark.mpi(min_size=2)
-def test_clipping_a_workers_own_gradient_is_refused(cluster):
-    def program():
-        model = linear()
-        with DistributedOptimizer(
-            optim.SGD(model.parameters()), model, strategy="allreduce"
-        ) as worker:
-            model(torch.ones(2)).sum().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            with pytest.raises(InputError, match="clip_norm"):
-                worker.step()
-            worker.zero_grad()
 
     on_workers(program)

@@ -10,7 +10,6 @@ from psbench.bench.checks.tables import assemble
 from psbench.runtime.placement import run_job
 from psbench.strategies import STRATEGIES
 from psbench.tables.cache import RowCache
-from psbench.tables.optimizers import SKIP
 from psbench.tables.spec import TableSpec
 
 KEYS = 60
@@ -35,12 +34,12 @@ def test_any_use_leaves_the_start_minus_all_gradients(cluster, backend, seed):
             params = pull.wait()
             keys = params.keys["rows"].astype(int)
             assert (keys[params.rows["rows"].inverse] == pull.keys["rows"]).all()
-            fate = rng.choice(["push", "close", "skip"], p=[0.8, 0.1, 0.1])
+            fate = rng.choice(["push", "close"], p=[0.8, 0.2])
             if fate != "close":
                 grads = rng.integers(1, 9, len(keys)).astype(np.float32)
                 strategy.push({"rows": np.repeat(grads[:, None], width, 1)}, pull, samples=1)
-                strategy.end_step(SKIP if fate == "skip" else 1.0)
-                pushed += (fate != "skip") * np.bincount(keys, grads, KEYS)
+                strategy.end_step()
+                pushed += np.bincount(keys, grads, KEYS)
             pull.close()
         for pull in opened:
             pull.close()

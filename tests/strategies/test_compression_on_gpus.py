@@ -1,4 +1,4 @@
-"""Compression and clipping through the device code: on a GPU, or in the simulator."""
+"""Compression through the device code: on a GPU, or in the simulator."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from backends.cuda_twins import usable_device
-from helpers import step
 from psbench.cluster.codecs import CODECS
 from psbench.cluster.devices import choose_devices
 from psbench.cluster.meter import Meter
@@ -15,7 +14,6 @@ from psbench.cluster.transport import Transfers, Transport
 from psbench.runtime.placement import place, run_job
 from psbench.runtime.settings import Settings
 from psbench.strategies import STRATEGIES
-from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import TableSpec
 
 pytestmark = [pytest.mark.mpi, pytest.mark.cuda]
@@ -71,7 +69,7 @@ def test_gradients_arrive_as_on_cpus_and_only_payloads_cross(
     assert max(crossing, default=0) <= (8 if direct else 0.7 * rows.nbytes)
 
 
-def test_a_push_is_clipped_and_thinned_on_the_device(cluster, devices):
+def test_a_push_is_thinned_on_the_device(cluster, devices):
     if cluster.size == 1:
         pytest.skip("needs a server")
     backend, sent = devices.backend(cluster.rank), []
@@ -86,7 +84,7 @@ def test_a_push_is_clipped_and_thinned_on_the_device(cluster, devices):
             super().commit(push)
 
     def work(strategy):
-        for dense, row in ([1, 2, -4], [8, 4]), ([1, 0, 0], [0, 0]):
+        for dense, row in ([1, 1, -2], [4, 2]), ([1, 0, 0], [0, 0]):
             (pull := strategy.pull({"rows": backend.to_device(np.uint64([5]))})).wait()
             grads = {"dense": np.float32(dense), "rows": np.float32([row])}
             strategy.push({name: backend.to_device(g) for name, g in grads.items()}, pull, 1)
@@ -95,30 +93,4 @@ def test_a_push_is_clipped_and_thinned_on_the_device(cluster, devices):
 
     settings = Settings(compress="topk:0.5")
     placement = place(cluster, settings, "watched", Watched, devices, backend)
-    run_job(Watched, placement.job(tables, {"dense": np.zeros(3)}, clip_norm=5), work)
-
-
-@pytest.mark.parametrize("name", ["allreduce", "sharded", "ps-sync", "heter"])
-def test_the_mean_of_all_workers_is_clipped_on_the_device(cluster, devices, name):
-    kind, backend = STRATEGIES[name], devices.backend(cluster.rank)
-    if kind.uses_servers and cluster.size == 1:
-        pytest.skip("needs a server")
-    sgd = Optimizer(name="sgd", lr=1)
-    tables = [
-        TableSpec(name="dense", sparse=False, width=2, optimizer=sgd),
-        TableSpec(name="rows", sparse=True, width=2, optimizer=sgd, init_scale=0),
-    ]
-    keys = {"rows": backend.to_device(np.uint64([5]))}
-
-    def work(strategy):
-        grads = {"dense": np.float32([2, -4]), "rows": np.float32([[8, 4]])}  # their norm is 10
-        step(strategy, keys, {name: backend.to_device(g) for name, g in grads.items()})
-        strategy.flush()
-        params = strategy.pull(keys, train=False).wait()
-        weights = [
-            backend.to_host(w).ravel() for w in (params.dense["dense"], params.rows["rows"].values)
-        ]
-        np.testing.assert_allclose(weights, [[-1, 2], [-4, -2]], rtol=1e-5)
-
-    placement = place(cluster, Settings(), name, kind, devices, backend)
-    run_job(placement.kind, placement.job(tables, {"dense": np.zeros(2)}, clip_norm=5), work)
+    run_job(Watched, placement.job(tables, {"dense": np.zeros(3)}), work)

@@ -1,7 +1,5 @@
 """Downpour, GEO, trainer groups and synchronous servers: what sets each apart."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,7 @@ from psbench.bench.checks.tables import assemble
 from psbench.runtime.placement import run_job
 from psbench.strategies import STRATEGIES
 from psbench.tables.backend import reference_backend
-from psbench.tables.optimizers import Optimizer, clip_factor
+from psbench.tables.optimizers import Optimizer
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Store
 
@@ -165,8 +163,7 @@ def test_compression_saves_bytes_and_still_learns(cluster, backend, name):
 
 @pytest.mark.parametrize("name", [n for n in WITH_SERVERS if STRATEGIES[n].synchronous])
 @pytest.mark.parametrize("rule", ["sgd", "adam"])
-@pytest.mark.parametrize("clip_norm", [None, 0.5])
-def test_tables_that_travel_in_pieces_equal_one_process(cluster, backend, name, rule, clip_norm):
+def test_tables_that_travel_in_pieces_equal_one_process(cluster, backend, name, rule):
     """Large tables beside small ones, of which a step pushes only some."""
     optimizer, widths = Optimizer(name=rule, lr=0.1), {"a": 150_001, "b": 3, "c": 200_000}
     tables = [
@@ -174,7 +171,7 @@ def test_tables_that_travel_in_pieces_equal_one_process(cluster, backend, name, 
         for table, width in widths.items()
     ]
     initial = {table: np.linspace(-1, 1, width) for table, width in widths.items()}
-    job = replace(bare_job(cluster, backend, name, tables, initial), clip_norm=clip_norm)
+    job = bare_job(cluster, backend, name, tables, initial)
     workers, serial = len(job.team.roles.workers), Store.private(tables, reference_backend())
     serial.set_dense(initial)
 
@@ -189,7 +186,6 @@ def test_tables_that_travel_in_pieces_equal_one_process(cluster, backend, name, 
             strategy.push(own, pull, samples=1)
             strategy.end_step()
             means = {table: grad.mean(axis=0) for table, grad in grads.items()}
-            factor = clip_factor(sum(np.vdot(m, m) for m in means.values()), clip_norm or np.inf)
-            serial.update({t: factor * mean for t, mean in means.items()}, serial.next_step(1, 1.0))
+            serial.update(means, serial.next_step(1, 1.0))
 
     run_job(STRATEGIES[name], job, work)
