@@ -148,14 +148,11 @@ class Replica:
         }
         for prefix, owner in self._owners():
             beside = {key: own for key, own in owner.state.items() if isinstance(key, str)}
-            usual = "defaults", "state", "param_groups", "_opt_called"
-            counters = {k: v for k, v in vars(owner).items() if k not in usual}
             optimizer |= {f"/{prefix}state.{k}": v for k, v in beside.items() if _is_data(v)}
-            optimizer |= {
-                f"/{prefix}{k}": v
-                for k, v in counters.items()
-                if isinstance(v, Real | torch.Tensor)
-            }
+            for key, value in vars(owner).items():  # another package's may count in attributes
+                is_switch = isinstance(value, bool) and key.startswith("_")
+                if isinstance(value, Real | torch.Tensor) and not is_switch:
+                    optimizer[f"/{prefix}{key}"] = value
         return {"weights": weights, "optimizer": optimizer, "updates": self.updates}
 
     def put(self, state: Mapping[str, Any]) -> None:
