@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ from psbench.torch.rules import start_sums, step_hooks, to_numpy
 from psbench.torch.states import Hyperparameters, Replica, Untrained, checksum
 
 _ROUNDING = 1e-4  # of a weight's norm: workers on other processors may differ by so much
+_wrappers = WeakValueDictionary[int, "DistributedOptimizer"]()
 
 
 class DistributedOptimizer(Worker, torch.optim.Optimizer):
@@ -91,6 +93,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         torch.set_num_threads(placement.team.threads)
         first = self._first_state()
         self._join(ranks, self._bundles, self._job, blueprint)
+        _wrappers[id(self)] = self
         self.register("torch.untrained", self._untrained)
         self.register("torch.groups", self._hyperparameters)
         self._put(first)
@@ -330,14 +333,17 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         return self._steps + self._link.listener.passes
 
     def _weigh(self, weight: int, changed: bool = False) -> bool:
-        if not (in_step := self._in_step):
+        """The batch may train other wrappers' models too."""
+        if not self._in_step:
             return bool(weight)
-        if changed:
+        wrappers = [(own, own._in_step) for own in _wrappers.values() if own._in_step]
+        for _, in_step in wrappers if changed else ():
             in_step.before_reading()
-        if not weight and in_step.waiting:  # its earlier passes must keep their weight
-            return False
-        self._weight = weight
-        self._link.samples = weight and (weight if self._samples is None else self._samples)
+        if not weight and any(in_step.waiting for _, in_step in wrappers):
+            return False  # its earlier passes must keep their weight
+        for own, _ in wrappers:
+            own._weight = weight
+            own._link.samples = weight and (weight if own._samples is None else own._samples)
         return True
 
     def _ahead(self, parts: Iterator[Part], inputs: Any) -> Iterator[Part]:

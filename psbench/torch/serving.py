@@ -28,8 +28,8 @@ def restored(module: torch.nn.Module, saved: Saved) -> torch.nn.Module:
         owner = module.get_submodule(name.rpartition(".")[0])
         width = owner.width if isinstance(owner, EmbeddingBag) else tensors[name].shape[-1]
         shapes[name] = ("rows", width)
-    saved.require_fit(shapes, saved.weights)
     untrained.require_fit(frozen)
+    saved.require_fit(shapes, saved.weights)
     untrained.load_state_dict(frozen)
     for name, values in saved.weights.items():
         tensors[name].copy_(torch.from_numpy(values.copy()))

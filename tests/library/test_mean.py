@@ -10,6 +10,7 @@ from lion_pytorch import Lion
 from prodigyopt import Prodigy
 from schedulefree import AdamWScheduleFree
 from torch import nn, optim
+from torch.utils.data import DataLoader
 
 import psbench.torch
 from library.workers import SYNCHRONOUS, on_workers, servers
@@ -118,6 +119,28 @@ def test_an_optimizer_that_calls_its_closure_again_gets_the_mean_loss():
         losses = trained(model, worker, worker.index)
     assert losses == pytest.approx(trained(plain, theirs, slice(worker.workers)))
     assert_same(model, plain)
+
+
+def test_two_wrappers_of_one_model_share_a_loader():
+    def trained(model, optimizers, loader):
+        for ids in loader:
+            model.zero_grad()
+            model(ids).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            for optimizer in optimizers:
+                optimizer.step()
+        return model
+
+    def optimizers(model):
+        rest = [*model.norm.parameters(), *model.head.parameters()]
+        return optim.SGD(model.table.parameters(), 0.1), optim.Adam(rest, 0.1)
+
+    model, plain, ids = Net(sparse=False), Net(sparse=False), batch(0)[:26]
+    first, second = (DistributedOptimizer(own, model) for own in optimizers(model))
+    with first, second:
+        loader = first.share(DataLoader(ids, 12 // first.workers))
+        trained(model, [first, second], loader)
+    assert_same(model, trained(plain, optimizers(plain), DataLoader(ids, 12)))
 
 
 @pytest.mark.mpi(min_size=2)

@@ -299,3 +299,87 @@ def test_a_check_of_a_users_model_can_fail(cluster, tmp_path):
 class Halving(STRATEGIES["allreduce"]):
     def commit(self, push):
         super().commit(push._replace(lr_scale=0.5))
+
+
+class TwoTasks(torch.nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.users, self.top = torch.nn.Embedding(30, 4, sparse=True), torch.nn.Linear(5, 3)
+        self.norm = torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout(dropout))
+
+    def forward(self, x):
+        out = self.top(self.norm(torch.cat([self.users(x["user"]), x["more"]["price"]], dim=1)))
+        return {"click": out[:, 0], "kind": out[:, 1:]}
+
+
+def two_tasks(dropout=0.0):
+    """Its weights have no seed."""
+    rng, functional = np.random.default_rng(0), torch.nn.functional
+    users, prices = rng.integers(30, size=600), rng.normal(size=(600, 1))
+    batches = [
+        (
+            {"user": users[rows], "more": {"price": prices[rows]}},
+            {"click": users[rows] % 2 * 1.0, "kind": (prices[rows, 0] > 0) * 1},
+        )
+        for rows in (np.s_[:250], np.s_[250:500], np.s_[500:])
+    ]
+    return psbench.torch.Task(
+        model := TwoTasks(dropout),
+        optimizer=torch.optim.Adagrad(model.parameters(), 0.3),
+        loss=lambda out, y: (
+            functional.binary_cross_entropy_with_logits(out["click"], y["click"])
+            + functional.cross_entropy(out["kind"], y["kind"])
+        ),
+        metric=lambda out, y: np.mean(
+            ((out["click"] > 0) == y["click"]) & (out["kind"].argmax(1) == y["kind"])
+        ),
+        train=batches[:2],
+        test=batches[2:],
+    )
+
+
+def trained_two_tasks(cluster, folder, monkeypatch, *samples, dropout=0.0, **given):
+    """Its score, and what it saved."""
+
+    def task():
+        torch.manual_seed(cluster.rank)
+        return two_tasks(dropout)
+
+    monkeypatch.setitem(globals(), "seeded_by_rank", task)
+    given |= {"model": f"{HERE}:seeded_by_rank", "checkpoint": str(folder), "global_batch": 50}
+    for own in samples:
+        score = train(cluster, given | {"samples": own, "resume": True}, lambda *_: None)
+    made = two_tasks()
+    with psbench.torch.DistributedOptimizer(made.optimizer, made.module) as optimizer:
+        optimizer.load(folder)
+    [(x, y)] = torch.utils._pytree.tree_map(torch.from_numpy, made.test)
+    x["more"]["price"] = x["more"]["price"].float()
+    assert made.loss(made.module.eval()(x), y).item() == pytest.approx(score.loss, rel=1e-4)
+    return score, made.module.state_dict()
+
+
+def test_a_model_with_dicts_and_batch_norm_trains_as_in_one_process(cluster, tmp_path, monkeypatch):
+    folder = Path(cluster.everyone.broadcast(str(tmp_path)))
+    (score, alone), (_, together), _ = (
+        trained_two_tasks(cluster, folder / name, monkeypatch, 1000, strategy=name)
+        for name in ("single", "allreduce", "hogwild")
+    )
+    assert score.score > 0.9
+    torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-3)
+
+
+def test_a_model_with_dropout_resumes_exactly(cluster, tmp_path, monkeypatch):
+    folder = Path(cluster.everyone.broadcast(str(tmp_path)))
+    whole, broken = (
+        trained_two_tasks(
+            cluster, folder / name, monkeypatch, *samples, dropout=0.3, strategy="sharded"
+        )[1]
+        for name, samples in (("whole", [600]), ("broken", [250, 600]))
+    )
+    torch.testing.assert_close(broken, whole, rtol=0, atol=0)
+
+
+def test_outputs_that_do_not_suit_the_label_are_named():
+    task = psbench.torch.Task(torch.nn.Linear(1, 3))
+    with pytest.raises(InputError, match=r"outputs are \(5, 3\), but this label needs \(5,\)"):
+        task._loss(torch.zeros(5, 3), torch.zeros(5))
