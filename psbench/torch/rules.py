@@ -185,7 +185,7 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 
 def start_sums(optimizer: torch.optim.Optimizer) -> None:
-    """Before PyTorch 2.12, only Adagrad's constructor makes its state."""
+    """In older versions of PyTorch, only Adagrad's constructor makes its state."""
     for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Adagrad) else ():
         new = [p for p in group["params"] if p not in optimizer.state or optimizer.state[p] == {}]
         if new := [own for own in new if own.grad is not None]:

@@ -104,6 +104,7 @@ class Program:
         habits -= (
             {"new group"} if habits & {"schedule", "thaw"} or self.kind == "prodigy" else set()
         )
+        habits -= {"new group"} if "adagrad" in self.kind and torch.__version__ < "2.13" else set()
         habits -= {"closure"} if habits & {"amp", "skip"} else set()
         self.model = model = Model(sparse, self.layer, "recompute" in habits)
         model.late.requires_grad_("thaw" not in habits)

@@ -19,6 +19,7 @@ from helpers import benchmark_plan, measured, write_table
 from psbench import InputError
 from psbench.bench import RunSettings
 from psbench.bench.runner import run
+from psbench.cluster.launch import MPI
 from psbench.importing import imported
 from psbench.strategy import STRATEGIES, check_strategy
 from psbench.training import InferSettings
@@ -302,18 +303,19 @@ class Halving(STRATEGIES["allreduce"]):
 
 
 class TwoTasks(torch.nn.Module):
-    def __init__(self, dropout):
+    def __init__(self):
         super().__init__()
         self.users, self.top = torch.nn.Embedding(30, 4, sparse=True), torch.nn.Linear(5, 3)
-        self.norm = torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout(dropout))
+        self.norm = torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout(0))
 
     def forward(self, x):
         out = self.top(self.norm(torch.cat([self.users(x["user"]), x["more"]["price"]], dim=1)))
         return {"click": out[:, 0], "kind": out[:, 1:]}
 
 
-def two_tasks(dropout=0.0):
-    """Its weights have no seed."""
+def two_tasks():
+    """Its weights differ between ranks."""
+    torch.manual_seed(MPI.COMM_WORLD.rank)
     rng, functional = np.random.default_rng(0), torch.nn.functional
     users, prices = rng.integers(30, size=600), rng.normal(size=(600, 1))
     batches = [
@@ -324,7 +326,7 @@ def two_tasks(dropout=0.0):
         for rows in (np.s_[:250], np.s_[250:500], np.s_[500:])
     ]
     return psbench.torch.Task(
-        model := TwoTasks(dropout),
+        model := TwoTasks(),
         optimizer=torch.optim.Adagrad(model.parameters(), 0.3),
         loss=lambda out, y: (
             functional.binary_cross_entropy_with_logits(out["click"], y["click"])
@@ -338,15 +340,15 @@ def two_tasks(dropout=0.0):
     )
 
 
-def trained_two_tasks(cluster, folder, monkeypatch, *samples, dropout=0.0, **given):
+def with_dropout():
+    (task := two_tasks()).module.norm[1].p = 0.3
+    return task
+
+
+def trained(cluster, folder, model, strategy, *samples):
     """Its score, and what it saved."""
-
-    def task():
-        torch.manual_seed(cluster.rank)
-        return two_tasks(dropout)
-
-    monkeypatch.setitem(globals(), "seeded_by_rank", task)
-    given |= {"model": f"{HERE}:seeded_by_rank", "checkpoint": str(folder), "global_batch": 50}
+    given = {"model": f"{HERE}:{model}", "checkpoint": str(folder), "global_batch": 50}
+    given |= {"strategy": strategy}
     for own in samples:
         score = train(cluster, given | {"samples": own, "resume": True}, lambda *_: None)
     made = two_tasks()
@@ -354,26 +356,25 @@ def trained_two_tasks(cluster, folder, monkeypatch, *samples, dropout=0.0, **giv
         optimizer.load(folder)
     [(x, y)] = torch.utils._pytree.tree_map(torch.from_numpy, made.test)
     x["more"]["price"] = x["more"]["price"].float()
-    assert made.loss(made.module.eval()(x), y).item() == pytest.approx(score.loss, rel=1e-4)
+    score, loss = cluster.everyone.broadcast(score and (score.score, score.loss))
+    assert made.loss(made.module.eval()(x), y).item() == pytest.approx(loss, rel=1e-4)
     return score, made.module.state_dict()
 
 
-def test_a_model_with_dicts_and_batch_norm_trains_as_in_one_process(cluster, tmp_path, monkeypatch):
+def test_a_model_with_dicts_and_batch_norm_trains_as_in_one_process(cluster, tmp_path):
     folder = Path(cluster.everyone.broadcast(str(tmp_path)))
     (score, alone), (_, together), _ = (
-        trained_two_tasks(cluster, folder / name, monkeypatch, 1000, strategy=name)
+        trained(cluster, folder / name, "two_tasks", name, 1000)
         for name in ("single", "allreduce", "hogwild")
     )
-    assert score.score > 0.9
+    assert score > 0.9
     torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-3)
 
 
-def test_a_model_with_dropout_resumes_exactly(cluster, tmp_path, monkeypatch):
+def test_a_model_with_dropout_resumes_exactly(cluster, tmp_path):
     folder = Path(cluster.everyone.broadcast(str(tmp_path)))
     whole, broken = (
-        trained_two_tasks(
-            cluster, folder / name, monkeypatch, *samples, dropout=0.3, strategy="sharded"
-        )[1]
+        trained(cluster, folder / name, "with_dropout", "sharded", *samples)[1]
         for name, samples in (("whole", [600]), ("broken", [250, 600]))
     )
     torch.testing.assert_close(broken, whole, rtol=0, atol=0)
