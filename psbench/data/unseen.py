@@ -56,7 +56,7 @@ def notes_on_unseen(sample: Batch, seen: Array, encoding: Encoding, rows: str) -
     opened = [at for at in encoding.closed if hits[at] < _STILL_CLOSED and at not in strange]
     return [
         f"{1 - hits[slot]:.0%} of {rows} have an empty or unknown "
-        f"{encoding.describe(columns[slot])}, {UNLIKE}. Check how it is written"
+        f"{encoding.describe(columns[slot])}, as at first hardly any had. Check how it is written"
         for slot in opened * (len(sample) >= _LEAST_KEYS)
     ] + [
         f"nearly all ids of {encoding.describe(columns[slot])} in {rows} {UNSEEN}. Check that "

@@ -18,7 +18,7 @@ from psbench.training import InferSettings
 from psbench.training.infer import infer
 from psbench.training.train import train
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore:.*unknown .shop_id")]
 HERE = "library.test_encodings"
 
 
