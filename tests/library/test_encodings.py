@@ -174,7 +174,7 @@ def test_ids_alone_tell_two_encodings_apart(folder):
             fit(model, optimizer, second)
 
 
-@pytest.mark.parametrize("sparse", [False])
+@pytest.mark.parametrize("sparse", [True, False])
 def test_a_table_whose_rows_may_have_moved_does_not_grow(folder, sparse):
     data = Data(folder / "0.csv", ignore="w")
     with wrapped(Shops(data.shape, sparse, spare_rows=5)) as optimizer:
