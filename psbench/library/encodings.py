@@ -4,6 +4,7 @@ The user's loop carries batches from a `Data` to a model, out of our sight. So t
 program's data and its models, and refuses data that no model can read.
 """
 
+import base64
 import gc
 import os
 from pathlib import Path
@@ -42,7 +43,8 @@ def give(ours: Vocabulary) -> None:
     if _clashes(ours, models):
         gc.collect()
         if clashes := _clashes(ours, models):
-            _refuse(clashes[0], "the model's checkpoint, its export or its first psbench.Data")
+            place = "the model's checkpoint, its export or its first psbench.Data"
+            _refuse(clashes[0], f"{place}. For a new model, wrap that before taking batches")
 
 
 def meeting(saved: Vocabulary | None) -> Vocabulary | None:
@@ -66,13 +68,14 @@ def meeting(saved: Vocabulary | None) -> Vocabulary | None:
 def in_export(path: str | os.PathLike[str]) -> Vocabulary | None:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names = {VOCABULARY}.intersection(file.keys())
-            stored = {name: decoded(file.get_tensor(name).tobytes()) for name in names}
+            content = base64.b64decode((file.metadata() or {}).get(VOCABULARY, ""))
+            if VOCABULARY in list(file.keys()):
+                content = file.get_tensor(VOCABULARY).tobytes()
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"cannot load {path}: {error}. Give a model's folder, or the file that export() wrote."
         ) from error
-    return vocabulary_in({"registered": stored})
+    return Vocabulary.stored(decoded(content)) if content else None
 
 
 def stored_at(path: str | os.PathLike[str]) -> Vocabulary:

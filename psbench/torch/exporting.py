@@ -20,6 +20,7 @@ from psbench.torch.embeddings import EmbeddingBag, TrainedBag
 from psbench.torch.link import BeforeCall
 from psbench.torch.states import set_buffers
 
+_MOST_METADATA_BYTES = 64_000_000  # as text, it must fit in a header of 100 MB
 _EXTRAS = "psbench.extras"  # in the file's metadata: what a state dict of dense tensors lacks
 
 
@@ -60,11 +61,12 @@ def write(
         if torch.is_tensor(own) and own.layout == torch.strided
     }
     extras = {name: own for name, own in {**changed, **state}.items() if name not in tensors}
-    if vocabulary:
-        content = bytearray(encoded(vocabulary.state_dict()))
-        tensors[VOCABULARY] = torch.frombuffer(content, dtype=torch.uint8)
-    metadata = {_EXTRAS: base64.b64encode(encoded(extras)).decode()} if extras else None
-    safetensors.torch.save_file(tensors, path, metadata)
+    metadata = {_EXTRAS: base64.b64encode(encoded(extras)).decode()} if extras else {}
+    if vocabulary and len(content := encoded(vocabulary.state_dict())) > _MOST_METADATA_BYTES:
+        tensors[VOCABULARY] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+    elif vocabulary:  # where a plain load_state_dict does not meet it
+        metadata[VOCABULARY] = base64.b64encode(content).decode()
+    safetensors.torch.save_file(tensors, path, metadata or None)
 
 
 def load_exported(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch.nn.Module:

@@ -8,6 +8,7 @@ import optax
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 
 import psbench.jax
@@ -146,10 +147,13 @@ def test_a_loop_goes_on_with_the_next_day_only_by_its_own_encoding(folder, spars
         optimizer.export(folder / "model.safetensors")
     data = Data(folder / "2.csv", init_from=folder / "model.safetensors", grow=False)
     served = psbench.torch.load_exported(Shops(data.shape, sparse), folder / "model.safetensors")
+    Shops(data.shape, sparse).load_state_dict(load_file(folder / "model.safetensors"))
     assert min(before, auc(served, data)) > 0.8
 
 
-def test_a_loops_checkpoint_and_export_are_served_raw_rows(folder):
+@pytest.mark.parametrize("room", [0, 10**6], ids=["a huge vocabulary", "a small one"])
+def test_a_loops_checkpoint_and_export_are_served_raw_rows(folder, monkeypatch, room):
+    monkeypatch.setattr("psbench.torch.exporting._MOST_METADATA_BYTES", room)
     data = Data(folder / "0.csv", ignore="w")
     with wrapped(model := Mixed(data.shape)) as optimizer:
         fit(model, optimizer, data)
@@ -161,7 +165,7 @@ def test_a_loops_checkpoint_and_export_are_served_raw_rows(folder):
         np.testing.assert_allclose(np.sort(psbench.load(path, mixed).predict(rows)), expected, 1e-4)
         with pytest.raises(InputError, match="the function that makes its task"):
             psbench.load(path)
-        with pytest.raises(InputError, match="shift"):
+        with pytest.raises(InputError, match=r"shift|bag\.rows"):
             psbench.load(path, in_torch)
 
 
