@@ -39,7 +39,7 @@ from psbench.data.labels import choose_classes, find_label, label_kind, notes_on
 from psbench.data.matching import Places, open_unlabelled, places_in, require_columns
 from psbench.data.objectives import Binary, Number
 from psbench.data.order import notes_on_leaks
-from psbench.data.reader import Decision, DenseError, Inputs, Reader
+from psbench.data.reader import Decision, DenseError, Inputs, Reader, ahead
 from psbench.data.source import Source, TestOptions
 from psbench.data.text import first_bytes, first_lines, sample_of
 from psbench.errors import InputError
@@ -110,7 +110,7 @@ def converted(
     def write(folder: Path) -> None:
         def store(batches: Iterator[Batch]) -> None:
             shutil.rmtree(folder / "rows", ignore_errors=True)
-            write_rows(folder / "rows", batches, lasting=True)
+            write_rows(folder / "rows", ahead(batches), lasting=True)
 
         table = read_table(source, store, trained)
         table.notes.extend(notes_on_leaks(StoredRows(folder / "rows"), table.encoding))
