@@ -197,6 +197,9 @@ def _split(
             data, ends[first + filled - 2] + 1 if filled > 1 else start, ends[first + filled - 1]
         ):
             filled -= 1
+        if fields > most_fields:  # Their ends are not kept.
+            for position in range(start, size):
+                filled += data[position] > _SPACE
         if (fields > most_fields and (filled or not width)) or filled > width > 0:
             return _TOO_MANY, at, fields
         if filled or not width or (keeps_empty_rows and (fields > 1 or (quoted and width == 1))):

@@ -148,6 +148,7 @@ REFUSALS = {
     r"line 3: .* holds 'oops'": CLEAN.replace("\n,", "\noops,"),
     r"line 2: .* holds '1,234'": 'x,label\n"1,234",0\n"5,000",1\n',
     r"line 1502: .* too large": LONG + "1e+300,c0,1\n",
+    r"line 1503: 6 fields": LONG + ",,,,, \n,,,,7,\n",
     r"line 1502: 5 fields": LONG + "1,c0,1,,7\n",
     r"line 1502: a field opens a quote": LONG + '1,"c0, c1,1\n2,c1,0\n',
     r"line 3: a field opens a quote": 'label,a\n0,x\n1,"y\nz\n1,"w\n0,v\n',
