@@ -17,6 +17,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from psbench.data.encoding import Encoding
+from psbench.data.source import KEY_VERSION
 from psbench.errors import InputError
 from psbench.files import sync
 
@@ -134,7 +135,7 @@ class Manifest:
                 raise damaged(path, "its checksum is wrong")
             if body["version"] == 1:
                 _upgrade_version_1(body)
-            return msgspec.convert(body, cls)
+            manifest = msgspec.convert(body, cls)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
                 f"there is no checkpoint in {folder}: it has no {NAME}. Give the folder that "
@@ -144,6 +145,13 @@ class Manifest:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
         except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
             raise damaged(path, "it is not a whole manifest") from error
+        encoding = manifest.training.encoding
+        if encoding and encoding.key_version not in range(1, KEY_VERSION + 1):
+            raise InputError(
+                f"the checkpoint in {folder} has keys of hash version {encoding.key_version}, and "
+                f"this psbench makes version {KEY_VERSION}. Use the release that wrote it."
+            )
+        return manifest
 
 
 def retried(

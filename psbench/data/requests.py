@@ -60,11 +60,11 @@ class Requests:
 
     def of(self, given: Any) -> Request:
         """From a data frame, or from dicts. Names may come in any order and letter case."""
-        if hasattr(given, "columns"):
-            columns = [given[name].to_list() for name in self._found(given.columns)]
-            by_role = (zip(*columns[role], strict=True) for role in self._roles)
-            return Request(len(given), [list(chain.from_iterable(own)) for own in by_role])
         try:
+            if hasattr(given, "columns"):
+                columns = [given[name].to_list() for name in self._found(given.columns)]
+                by_role = (zip(*columns[role], strict=True) for role in self._roles)
+                return Request(len(given), [list(chain.from_iterable(own)) for own in by_role])
             rows = list(given)
             names = self._found(rows[0].keys()) if rows else self.names
             return Request(len(rows), [_picked(rows, names[role]) for role in self._roles])

@@ -22,6 +22,7 @@ from psbench.models.task import brings_batches
 from psbench.runtime.loop import gathered_logits, in_batches, predict
 from psbench.runtime.placement import Placement
 from psbench.runtime.plan import Plan, make_plan, share_dataset
+from psbench.runtime.saving import read_manifest
 from psbench.runtime.settings import with_known_names
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Strategy
@@ -41,7 +42,7 @@ def infer(cluster: Cluster, asked: InferSettings, progress: Progress) -> int:
         raise InputError("infer needs --checkpoint DIR, --data PATH and --out FILE.csv.")
     folder, out = Path(asked.checkpoint), Path(asked.out)
     named = asked.strategy and STRATEGIES.spelled(asked.strategy)
-    manifest = resuming.read_manifest(cluster, folder)
+    manifest = read_manifest(cluster.everyone, folder)
     saved = manifest.training
     _require_fitting_rows(folder, saved, asked)
     cluster.everyone.on_first(lambda: _check_out(out, asked.data))

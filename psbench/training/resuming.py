@@ -14,7 +14,7 @@ from psbench.cluster.group import Group
 from psbench.cluster.topology import Cluster
 from psbench.config import flag
 from psbench.data.dataset import Dataset
-from psbench.data.source import FITTING, KEY_VERSION
+from psbench.data.source import FITTING
 from psbench.data.unseen import SAMPLE_ROWS, notes_on_unseen
 from psbench.errors import InputError
 from psbench.models.base import Model
@@ -49,18 +49,6 @@ _PLACEMENT = ("servers", "server_nodes", "ranks_per_trainer")
 # These suit one set of rows.
 _OF_THE_ROWS = ("data", "test_data", "format", "max_rows", "samples", "epochs", "warmup_samples")
 _NOT_SAVED = ("checkpoint", "resume", "timeout", "validation_rows")
-
-
-def read_manifest(cluster: Cluster, folder: Path) -> Manifest:
-    """Collective."""
-    manifest = saving.read_manifest(cluster.everyone, folder)
-    encoding = manifest.training.encoding
-    if encoding and encoding.key_version not in range(1, KEY_VERSION + 1):
-        raise InputError(
-            f"the checkpoint in {folder} has keys of hash version {encoding.key_version}, and this "
-            f"psbench makes version {KEY_VERSION}. Use the release that wrote it."
-        )
-    return manifest
 
 
 def saved_settings(asked: TrainSettings, resolved: TrainSettings) -> dict[str, Any]:

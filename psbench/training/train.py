@@ -28,6 +28,7 @@ from psbench.runtime.footprint import keys_held
 from psbench.runtime.growing import VOCABULARY
 from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import Plan, make_plan
+from psbench.runtime.saving import read_manifest
 from psbench.runtime.settings import with_known_names
 from psbench.runtime.state import ModelState
 from psbench.strategies import STRATEGIES
@@ -62,14 +63,14 @@ def train(cluster: Cluster, given: dict[str, Any], progress: Progress) -> Score 
     if given.get("resume") and everyone.broadcast(
         everyone.on_first(lambda: has_checkpoint(folder))
     ):
-        manifest = resuming.read_manifest(cluster, folder)
+        manifest = read_manifest(cluster.everyone, folder)
     # The checkpoint to load, if any: this training's own, or else an earlier one's.
     origin, loaded = folder, manifest
     if given.get("init_from") is not None and not manifest:
         origin = Path(given["init_from"])
         if os.path.realpath(origin) == os.path.realpath(folder):
             raise InputError("--init-from leaves its folder as it is. Give another --checkpoint.")
-        loaded = resuming.read_manifest(cluster, origin)
+        loaded = read_manifest(cluster.everyone, origin)
     if loaded:
         settings = resuming.going_on(origin, loaded.training, given, cluster.size, not manifest)
         resuming.require_same_model(
