@@ -1,7 +1,7 @@
 """Finding the columns that a model was trained on, in another file."""
 
 from collections import Counter
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from math import prod
 from pathlib import Path
 
@@ -62,6 +62,7 @@ def open_unlabelled(source: Source, lines: list[str], encoding: Encoding) -> tup
     else:
         fewest_fields = min(2, len(encoding.names) - len(in_folders) - 1)
         start = next((at for at, row in enumerate(rows) if len(row) >= fewest_fields), 0)
+        start += _padded_title(rows[start:])
         has_header = not encoding.header and _starts_with_names(path, rows[start:])
     notes = [f"skipped above the table: {' '.join(row)[:50]!r}" for row in rows[:start] if any(row)]
     body = [row for row in rows[start + has_header :] if row]
@@ -102,6 +103,13 @@ def open_unlabelled(source: Source, lines: list[str], encoding: Encoding) -> tup
         notes=notes,
     )
     return reader, places
+
+
+def _padded_title(rows: list[list[str]]) -> int:
+    """How many rows a spreadsheet's title takes: words in the first column, then an empty row."""
+    top = [*takewhile(lambda row: not any(row[1:]) and not any(map(is_number, row)), rows)]
+    is_title = 1 < len(top) < len(rows) and any(top[0]) and not any(top[-1]) and len(top[0]) > 2
+    return len(top) * is_title
 
 
 def _starts_with_names(path: Path, rows: list[list[str]]) -> bool:

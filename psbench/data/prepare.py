@@ -176,12 +176,21 @@ def prepared_unseen(
 
 
 def _write_unseen(source: Source, encoding: Encoding, folder: Path) -> None:
-    notes = list[str]()
+    notes, empty = list[str](), list[int]()
+
+    def counted(batch: Batch) -> Batch:
+        is_empty = np.isnan(batch.dense).all(axis=1)
+        if batch.slots:
+            is_empty &= batch.offsets is not None and np.diff(batch.offsets[:: batch.slots]) == 0
+        empty.append(int(is_empty.sum()))
+        return batch
 
     def store(batches: Iterator[Batch]) -> None:
         first = next(batches)
         notes.extend(notes_on_range(first.dense[:SAMPLE_ROWS], encoding))
-        _write(folder / "train", chain([first], batches), encoding)
+        _write(folder / "train", map(counted, chain([first], batches)), encoding)
+        if any(empty):
+            notes.append(f"rows of empty fields get predictions too: here {sum(empty):,}")
 
     notes = read_as_trained(source, store, encoding, labelled=False) + notes
     write_rows(folder / "test", [map_rows(folder / "train").slice(0, 0)])

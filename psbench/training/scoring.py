@@ -51,8 +51,8 @@ class Score:
             return None
         return (
             f"a constant prediction would do better, with {self.loss_name} "
-            f"{self.constant_loss:.4f}. Check the labels and the order of the rows, or lower --lr "
-            "or --epochs"
+            f"{self.constant_loss:.4f}. Check the labels and the order of the rows, or try "
+            "another --lr or --epochs"
         )
 
     def __str__(self) -> str:

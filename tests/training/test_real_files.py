@@ -128,3 +128,14 @@ def test_none_is_the_default_of_a_keyword(desk, monkeypatch):
     monkeypatch.chdir(desk.folder)
     psbench.Data(desk.write("a.csv", x=[1, 5] * 20, label=[0, 1] * 20), cache_dir=None, label=None)
     assert [path.name for path in Path().iterdir()] == ["a.csv"]
+
+
+def test_a_title_shifts_no_prediction_and_empty_rows_are_counted(desk):
+    rows = "".join(f"{n % 7}.5,{n % 3},city{n % 4},{n % 2}\n" for n in range(50))
+    paths = [desk.folder / name for name in ("plain.csv", "titled.csv")]
+    for path, text in zip(paths, (rows, f"Sales,,,\n,,,\n{rows},,,\n"), strict=True):
+        path.write_text(text)
+    desk.train(str(paths[0]), label="4")
+    plain, titled = (desk.predict(str(path)) for path in paths)
+    np.testing.assert_allclose(titled[:-1], plain, rtol=1e-5)
+    assert "rows of empty fields get predictions too: here 1" in desk.said
