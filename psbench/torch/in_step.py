@@ -106,7 +106,7 @@ class InStep(Listener):
         """Update the rows, and all else with `update`."""
         groups = self._replica.groups.groups()
         settings = (
-            value for group in groups for value in (float(group["lr"] or 0), *group.values())
+            value for group in groups for value in (float(group.get("lr") or 0), *group.values())
         )
         numbers = hash(tuple(own for own in settings if isinstance(own, Real) and own == own))
         self._meetings.hold(Want.STEP, facts=[numbers % 2**52])

@@ -28,7 +28,7 @@ def batch_norms(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: own for name, own in model.named_modules() if isinstance(own, _BatchNorm)}
 
 
-class WholeBatchForward(TorchFunctionMode):
+class WholeBatchForward:
     """Stands in for a BatchNorm's `forward`. A copy of the module gets the plain one."""
 
     def __init__(self, module: torch.nn.Module, total: Sum) -> None:
@@ -45,17 +45,25 @@ class WholeBatchForward(TorchFunctionMode):
         if not self._module.training:
             return self._forward(*args, **kwargs)
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.__call__)(*args, **kwargs)
-        with self:
+            return torch.compiler.disable(self._together)(*args, **kwargs)
+        return self._together(*args, **kwargs)
+
+    def _together(self, *args: Any, **kwargs: Any) -> Any:
+        with _WholeBatch(self._total):
             return self._forward(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return partial, (type(self._module).forward, self._module)
+
+
+class _WholeBatch(TorchFunctionMode):
+    def __init__(self, total: Sum) -> None:
+        self._total = total
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.batch_norm and kwargs["training"]:
             return _batch_norm(self._total, *args, **kwargs)
         return func(*args, **kwargs or {})
-
-    def __reduce__(self) -> Any:
-        return partial, (type(self._module).forward, self._module)
 
 
 def _batch_norm(

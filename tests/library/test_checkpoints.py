@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -66,3 +68,16 @@ def test_servers_write_their_own_part_and_replicas_load_it_all(cluster, tmp_path
     tables = json.loads((folder / "manifest.json").read_text())["tables"].values()
     shards = {piece["shard"] for table in tables for piece in table["pieces"]}
     assert len(shards) == servers(cluster).get("servers", 1)
+
+
+@pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, complex, "U2", "M8[s]", ">f4", "f4,i8"])
+def test_a_registered_array_of_any_type_comes_back(dtype):
+    kept = {"array": np.ones((2, 1), int).astype(dtype)}
+    thing = SimpleNamespace(state_dict=lambda: dict(kept), load_state_dict=kept.update)
+    before = kept["array"]
+    with psbench.ArrayWorker({"w": np.zeros(1)}, lr=1.0) as worker:
+        worker.register("thing", thing)
+        state = worker.get_state()
+        kept.clear()
+        worker.load(state)
+    np.testing.assert_array_equal(kept["array"], before, strict=True)

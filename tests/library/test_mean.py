@@ -273,3 +273,51 @@ def test_a_weight_whose_gradient_is_left_out_stays_on_any_number_of_servers(clus
         assert worker.weights["b"] == -1
 
     on_workers(program)
+
+
+@pytest.mark.filterwarnings("ignore")  # of what the compiler leaves out
+def test_a_compiled_model_in_trainer_groups_equals_one_process():
+    def program():
+        model, plain, options = Net(), Net(), {"strategy": "ps-sync", "ranks_per_trainer": 2}
+        with DistributedOptimizer(optim.SGD(model.parameters(), 0.1), model, **options) as worker:
+            own = [batch(step, worker.index) for step in range(3)]
+            fit(torch.compile(model, backend="eager"), worker, own)
+        whole = [batch(step, slice(worker.workers)) for step in range(3)]
+        assert_same(model, fit(plain, optim.SGD(plain.parameters(), 0.1), whole))
+
+    on_workers(program)
+
+
+@pytest.mark.parametrize("strategy", ["ps-async", "hogwild"])
+def test_an_asynchronous_loop_may_scale_clip_and_thaw(cluster, tmp_path, strategy):
+    folder = cluster.everyone.broadcast(str(tmp_path))
+
+    def program():
+        model, scaler = Net(), torch.amp.GradScaler("cpu")
+        before, loader = model(batch(0)).item(), DataLoader(torch.arange(400) % 20, 8, shuffle=True)
+        plain = optim.Adagrad(model.parameters(), 0.2)
+        model.head.requires_grad_(False)
+        with DistributedOptimizer(plain, model, strategy=strategy) as worker:
+            model.head.requires_grad_(True)
+            for ids in worker.resumable(loader, folder, 20, lambda ids: ids, epochs=2):
+                model.zero_grad()
+                scaler.scale(model(ids)).backward()
+                scaler.unscale_(worker)
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                scaler.step(worker)
+                scaler.update()
+        assert model(batch(0)).item() < before / 3
+
+    on_workers(program)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_step_hook_cannot_change_weights_on_asynchronous_servers():
+    def program():
+        model = Net(sparse=False)
+        with DistributedOptimizer(optim.SGD(model.parameters()), model, strategy="ps-async") as own:
+            own.register_step_post_hook(lambda *_: model.head.weight.data.zero_())
+            with pytest.raises(InputError, match=r"step hook changed head\.weight"):
+                fit(model, own, [batch(0)])
+
+    on_workers(program)
