@@ -1,6 +1,6 @@
 """The optimizer's state of parameters that psbench updates: on its way to the tables, and back."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -109,31 +109,6 @@ class Elsewhere:
             for place, slot in enumerate(self.slots(name), start=1):
                 zeros = torch.zeros(1).expand(rows, width)
                 yield from rows_to_put(name, states[name].get(slot, zeros), place * width)
-
-
-class JointState(MutableMapping[torch.Tensor, Any]):
-    """The state of several optimizers, as that of one."""
-
-    def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        self._states = {p: o.state for o in optimizers for g in o.param_groups for p in g["params"]}
-
-    def __getitem__(self, parameter: torch.Tensor) -> Any:
-        return self._states[parameter][parameter]
-
-    def __setitem__(self, parameter: torch.Tensor, state: Any) -> None:
-        self._states[parameter][parameter] = state
-
-    def __delitem__(self, parameter: torch.Tensor) -> None:
-        del self._states[parameter][parameter]
-
-    def __contains__(self, parameter: Any) -> bool:
-        return parameter in self._states.get(parameter, ())
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return filter(self.__contains__, self._states)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
 
 
 def rows_to_put(name: str, matrix: torch.Tensor, column: int = 0) -> Iterator[State]:

@@ -1,10 +1,8 @@
 """The optimizer wrapper."""
 
-import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -23,18 +21,18 @@ from psbench.library.sharing import Share
 from psbench.library.worker import Item, Worker, checked_samples
 from psbench.runtime.state import State
 from psbench.strategies.base import Strategy
-from psbench.torch import exporting
+from psbench.torch import exporting, stepping
+from psbench.torch.alike import make_alike, require_same_edits
 from psbench.torch.blueprint import blueprint_of
 from psbench.torch.describing import Description, describe, outdated
-from psbench.torch.elsewhere import Elsewhere, JointState, refuse, rows_to_put
+from psbench.torch.elsewhere import Elsewhere, refuse, rows_to_put
 from psbench.torch.embeddings import TrainedBag
 from psbench.torch.in_step import InStep
 from psbench.torch.link import Link
 from psbench.torch.lookups import ahead
-from psbench.torch.rules import start_sums, step_hooks, to_numpy
-from psbench.torch.states import Hyperparameters, Replica, Untrained, checksum
+from psbench.torch.rules import to_numpy
+from psbench.torch.states import Hyperparameters, Replica, Untrained
 
-_ROUNDING = 1e-4  # of a weight's norm: workers on other processors may differ by so much
 _wrappers = WeakValueDictionary[int, "DistributedOptimizer"]()
 
 
@@ -129,31 +127,31 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         if self._open and self._elsewhere.owners and not self._elsewhere.is_lent:
             self._barrier("state")
             self._fetch(with_weights=False)
-        return JointState(self._originals) if self._originals[1:] else self._originals[0].state
+        first, *others = self._originals
+        return stepping.JointState(self._originals) if others else first.state
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         first, *others = self._originals
         is_plain = self._link.local and not (others or self._link.rows)
-        # Some optimizers call it again, at other weights.
-        calls_closure = closure and is_plain and not _calls_closure_once(first)
+        calls_closure = closure and is_plain and stepping.needs_closure(first)
         with torch.enable_grad():
             loss = closure() if closure and not calls_closure else None
         if self._in_step:
             self._in_step.require_mean()
         self._settle()
-        link, update = self._link, self._update
+        link, update = self._link, partial(stepping.step_all, self._link, self._originals)
         if closure and calls_closure:
             update = partial(first.step, partial(self._evaluated, closure))
         else:
             self._clip()
-            self._run_hooks(0)
+            self._run_hooks(after=False)
         if self._in_step:
             outcome = self._in_step.step(update)
         else:
             self._push()
             outcome = update() if link.local else None
         if not calls_closure:
-            self._run_hooks(1)
+            self._run_hooks(after=True)
         self._steps += 1
         if self._replica:
             self._replica.updates += 1
@@ -164,14 +162,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._in_step:
             self._in_step.forget()
-        for original in self._originals:
-            if set_to_none and type(original).zero_grad is torch.optim.Optimizer.zero_grad:
-                for parameter in (
-                    own for group in original.param_groups for own in group["params"]
-                ):
-                    parameter.grad = None
-            else:
-                original.zero_grad(*[False] * (not set_to_none))
+        stepping.zero_grads(self._originals, set_to_none)
 
     def ahead(self, batches: Iterable[Item], inputs: Callable[[Item], Any]) -> Iterator[Item]:
         """The same batches, with their rows asked for as early as the strategy can use.
@@ -202,36 +193,16 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As PyTorch's, with the tables' state. Several optimizers' groups follow each other."""
-        if fetches := self._open and self._elsewhere.owners:
-            self._barrier("state_dict")
-            self._fetch(with_weights=False)
-        # A copy, which later steps leave alone. What has just been fetched is one already.
-        fetched = self._elsewhere.lent() if fetches else []
-        memo = {id(own): own for state in fetched for own in state.values()}
-        whole, *others = copy.deepcopy([own.state_dict() for own in self._originals], memo)
-        if fetches:
-            self._elsewhere.guard()
-        for own in others:
-            first = sum(len(group["params"]) for group in whole["param_groups"])
-            whole["state"] |= {first + number: state for number, state in own["state"].items()}
-            for group in own["param_groups"]:
-                whole["param_groups"].append(
-                    group | {"params": [first + n for n in group["params"]]}
-                )
+        if not (self._open and self._elsewhere.owners):
+            return stepping.joint_state_dict(self._originals, ())
+        self._barrier("state_dict")
+        self._fetch(with_weights=False)
+        whole = stepping.joint_state_dict(self._originals, self._elsewhere.lent())
+        self._elsewhere.guard()
         return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved, groups = list(state_dict["param_groups"]), self.param_groups
-        if [len(group["params"]) for group in saved] != [len(group["params"]) for group in groups]:
-            raise InputError("the state dict has other parameter groups than this optimizer.")
-        for original in self._originals:
-            own = [saved.pop(0) for _ in original.param_groups]
-            others = {n for group in state_dict["param_groups"] for n in group["params"]}
-            others -= {number for group in own for number in group["params"]}
-            state = {key: part for key, part in state_dict["state"].items() if key not in others}
-            original.load_state_dict(
-                state_dict | {"state": copy.deepcopy(state), "param_groups": own}
-            )
+        stepping.load_joint_state_dict(self._originals, state_dict)
         if self._open:
             self._settle()
 
@@ -273,51 +244,16 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         return loss
 
     def _clip(self) -> None:
-        grads = (own.grad for own in self._link.trained.values()) if self._clip_norm else ()
-        if self._clip_norm and (found := [grad for grad in grads if grad is not None]):
-            values = [
-                g.coalesce().values() if type(g) is torch.Tensor and g.is_sparse else g
-                for g in found
-            ]
-            norm = torch.stack([torch.linalg.vector_norm(own).double() for own in values]).norm()
-            factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1)
-            for grad in found:
-                grad.detach().mul_(factor)
+        if self._clip_norm:
+            stepping.clip(self._link.trained.values(), self._clip_norm)
 
-    def _run_hooks(self, after: int) -> None:
-        """They must see the rows' gradients, and then the updated rows."""
-        ran = False
-        for original in self._originals:
-            for hook in list(step_hooks(original)[after].values()):
-                if hook is not refuse:
-                    ran = True
-                    hook(original, (original,), {})
-        link = self._link
-        if ran and not (link.local or self._placement.kind.racy) and (edited := self._edits()):
+    def _run_hooks(self, after: bool) -> None:
+        on_servers = not (self._link.local or self._placement.kind.racy)
+        if stepping.run_hooks(self._originals, after) and on_servers and (edited := self._edits()):
             raise InputError(
                 f"a step hook changed {next(iter(edited))}, which lies on the servers. Choose a "
                 "synchronous strategy."
             )
-
-    def _update(self) -> None:
-        with self._alone():
-            for original in self._originals:
-                start_sums(original)
-                original.step()
-
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """The optimizers see no gradient of rows, and run no hooks."""
-        hooks = [(own, own.copy()) for o in self._originals for own in step_hooks(o) if own]
-        self._link.shows_rows = False
-        for own, _ in hooks:
-            own.clear()
-        try:
-            yield
-        finally:
-            self._link.shows_rows = True
-            for own, kept in hooks:
-                own.update(kept)
 
     def _push(self) -> None:
         link = self._link
@@ -379,30 +315,11 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
 
     def _put_edits(self, edited: dict[str, torch.Tensor]) -> None:
         self._barrier_for(f"changed {next(iter(edited))} by hand")
-        in_step = self._placement.kind.synchronous
-        if name := self._unlike({n: in_step and checksum(own) for n, own in edited.items()}):
-            raise _changed_unlike(name)
+        require_same_edits(self._running.workers, edited, self._placement.kind.synchronous)
         sparse = self._state.sparse
         dense = {name: to_numpy(own) for name, own in edited.items() if name not in sparse}
         rows = (rows_to_put(name, own) for name, own in edited.items() if name in sparse)
         self._put(chain([{"weights": dense}], *rows))
-
-    def _unlike(self, checksums: Mapping[str, int]) -> str | None:
-        first, *others = self._running.workers.allgather(checksums)
-        unlike = (n for theirs in others for n in first | theirs if first.get(n) != theirs.get(n))
-        return next(unlike, None)
-
-    def _require_alike(self, parameters: Mapping[str, torch.Tensor]) -> None:
-        if not self._unlike({name: checksum(own) for name, own in parameters.items()}):
-            return
-        unlike = []
-        for name, first in self._from_first(parameters).items():
-            own = parameters[name].data
-            if (own - (first := first.to(own.device))).norm() > _ROUNDING * first.norm():
-                unlike.append(name)
-            own.copy_(first)
-        if unlike := self._running.workers.first_true(unlike):
-            raise _changed_unlike(unlike[0])
 
     def _flush(self) -> None:
         if self._in_step:
@@ -413,7 +330,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self._settle()
         met = super()._barrier(call)
         if met and self._in_step and self._replica:
-            self._require_alike(self._replica.parameters)
+            make_alike(self._running.workers, self._replica.parameters)
         self._link.outdate()
         return met
 
@@ -505,18 +422,6 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             parameter.data = parameter.new_empty(0)
         for original in self._originals:
             original.state.clear()
-
-
-def _calls_closure_once(optimizer: torch.optim.Optimizer) -> bool:
-    kind = type(optimizer)
-    return kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS
-
-
-def _changed_unlike(name: str) -> InputError:
-    return InputError(
-        f"{name} differs between the workers. Change weights and gradients alike on all, and seed "
-        "alike what draws random numbers for that."
-    )
 
 
 def _gpu_of(model: torch.nn.Module, options: dict[str, Any]) -> int | None:

@@ -30,14 +30,16 @@ from psbench.runtime.trees import tree_of
 from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend, reference_backend
 from psbench.tables.spec import Params
+from psbench.torch.alike import make_alike
 from psbench.torch.describing import Description, describe
 from psbench.torch.elsewhere import in_chunks
 from psbench.torch.link import Link
 from psbench.torch.lookups import Opened
 from psbench.torch.meetings import Want
-from psbench.torch.rules import as_tensor, start_sums, step_hooks, to_numpy
+from psbench.torch.rules import as_tensor, step_hooks, to_numpy
 from psbench.torch.serving import restored
-from psbench.torch.states import Hyperparameters, Replica, Untrained, checksum
+from psbench.torch.states import Hyperparameters, Replica, Untrained
+from psbench.torch.stepping import step_all
 from psbench.torch.whole_batch import batch_norms, has_hooks
 from psbench_kernels import Array
 
@@ -113,11 +115,8 @@ class Task(task.Task):
         return outputs
 
     def _agree(self, ranks: Group) -> None:
-        tensors = {n: own for n, own in self._first.items() if torch.is_tensor(own)}
-        first, *others = ranks.allgather({name: checksum(own) for name, own in tensors.items()})
-        for name, own in tensors.items():
-            if any(theirs.get(name) != first.get(name) for theirs in others):
-                own.copy_(tree_of(ranks, 0, own.detach))
+        tensors = {name: own for name, own in self._first.items() if torch.is_tensor(own)}
+        make_alike(ranks, tensors, strict=False)
 
     def _own_loss(self, outputs: Any, targets: Any, weights: Array | None) -> float:
         host, device = reference_backend(), self._learned.get("device", "cpu")
@@ -380,11 +379,7 @@ class _Model(Model):
             rates = [(group, group["lr"]) for group in replica.groups.groups() if factor != 1]
             for group, lr in rates:
                 group["lr"] = lr * factor
-            link.shows_rows = False
-            for optimizer in self._task._optimizers:
-                start_sums(optimizer)
-                optimizer.step()
-            link.shows_rows = True
+            step_all(link, self._task._optimizers, hooked=True)
             for group, lr in rates:
                 group["lr"] = lr
 
