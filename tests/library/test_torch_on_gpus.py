@@ -51,7 +51,7 @@ def test_parameters_on_a_gpu_equal_one_process(cluster, gpu, strategy):
         torch.testing.assert_close(ours, trained(lambda plain, _: plain))
 
 
-@pytest.mark.parametrize("strategy", ["allreduce", "ps-sync"])
+@pytest.mark.parametrize("strategy", ["allreduce", "ps-async"])
 def test_more_parameters_make_the_host_wait_no_more_often(cluster, gpu, strategy):
     from psbench.torch import DistributedOptimizer, dense
 
@@ -59,16 +59,21 @@ def test_more_parameters_make_the_host_wait_no_more_often(cluster, gpu, strategy
 
     def comparisons(layers):
         model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(layers))).to(device)
+        model.register_parameter("unused", torch.nn.Parameter(torch.ones(1, device=device)))
         plain = torch.optim.SGD(model.parameters(), 0.1)
         optimizer = DistributedOptimizer(plain, model, strategy=strategy, servers=1, **keywords)
         with mock.patch.object(dense, "same_bits", wraps=dense.same_bits) as compare:
-            model(torch.ones(1, 2, device=device)).sum().backward()
-            optimizer.step()
+            backend = type(optimizer._placement.backend)
+            with mock.patch.object(
+                backend, "to_host", autospec=True, side_effect=backend.to_host
+            ) as read:
+                model(torch.ones(1, 2, device=device)).sum().backward()
+                optimizer.step()
         optimizer.close()
-        return compare.call_count
+        return compare.call_count + read.call_count
 
     few, many = on_workers(comparisons, 1), on_workers(comparisons, 6)
-    assert few is None or 0 < few == many <= 2
+    assert few is None or (cluster.size > 1) <= few == many <= 2
 
 
 def test_an_edit_of_one_weight_and_of_one_gradient_is_still_seen(cluster, gpu):

@@ -94,3 +94,23 @@ def test_a_push_is_thinned_on_the_device(cluster, devices):
     settings = Settings(compress="topk:0.5")
     placement = place(cluster, settings, "watched", Watched, devices, backend)
     run_job(Watched, placement.job(tables, {"dense": np.zeros(3)}), work)
+
+
+@pytest.mark.parametrize("name", ["allreduce", "ps-sync"])
+def test_a_mean_table_holds_the_workers_mean_on_the_device(cluster, devices, name):
+    kind, backend = STRATEGIES[name], devices.backend(cluster.rank)
+    if kind.uses_servers and cluster.size == 1:
+        pytest.skip("needs a server")
+
+    def work(strategy):
+        samples = np.arange(1, strategy.workers.size + 1)
+        for factor in (1, -3):
+            own = int(samples[strategy.workers.rank])
+            strategy.push({"dense": backend.to_device(np.float32([own, factor]))}, None, own)
+            strategy.end_step()
+            mean = backend.to_host(strategy.pull_dense().wait().dense["dense"])
+            np.testing.assert_allclose(mean, [samples @ samples / samples.sum(), factor], 1e-6)
+
+    tables = [TableSpec(name="dense", sparse=False, width=2, mean=True)]
+    placement = place(cluster, Settings(), name, kind, devices, backend)
+    run_job(placement.kind, placement.job(tables, {"dense": np.zeros(2)}), work)
