@@ -71,12 +71,13 @@ class RowGradient:
 
     def zero(self) -> None:
         self.embedding.pending.clear()
-        self.exists, self.shared = True, None
+        self.shared = None
+        self._add_nothing()  # it still counts as a step of Adam's
 
     def summed(self) -> torch.Tensor:
         self._gather()
         if self.shared is None:
-            self.add(self._like.new_empty(0).long(), self._like.new_empty(0, self.embedding.width))
+            self._add_nothing()
         assert self.shared is not None
         if self.shared.is_sparse and not self.shared.is_coalesced():
             self.shared = self.shared.coalesce()
@@ -109,7 +110,10 @@ class RowGradient:
         keyed = self.embedding.rows is None
         ids, rows = (self._keys, self.shared) if keyed else ids_and_rows(self.shared)
         own = Gradient(Bags(ids[share].contiguous()), rows[share].contiguous()[:, None], weight=1.0)
-        return [*self.embedding.pending, own]
+        return [*self.embedding.pending, *[own] * bool(len(ids))] or [own]
+
+    def _add_nothing(self) -> None:
+        self.add(self._like.new_empty(0).long(), self._like.new_empty(0, self.embedding.width))
 
 
 class StandIn(torch.Tensor):

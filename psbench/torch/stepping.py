@@ -56,6 +56,7 @@ def zero_grads(optimizers: Optimizers, set_to_none: bool) -> None:
                 parameter.grad = None
 
 
+@torch.no_grad()
 def clip(parameters: Iterable[torch.Tensor], limit: float) -> None:
     """As `clip_grad_norm_`, which takes no sparse gradient."""
     if grads := [grad for own in parameters if (grad := own.grad) is not None]:
@@ -65,7 +66,7 @@ def clip(parameters: Iterable[torch.Tensor], limit: float) -> None:
         norm = torch.stack([torch.linalg.vector_norm(own).double() for own in values]).norm()
         factor = (limit / (norm + 1e-6)).clamp(max=1)
         for grad in grads:
-            grad.detach().mul_(factor)
+            grad.mul_(factor)
 
 
 def joint_state_dict(

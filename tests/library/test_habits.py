@@ -21,6 +21,7 @@ from library.workers import SYNCHRONOUS, on_workers, servers
 
 pytestmark = pytest.mark.mpi
 PROGRAMS = int(os.environ.get("PSBENCH_PROGRAMS", "60"))
+FOUND_FAULTS = 172, 276, 312
 STEPS, ROWS = 8, 12
 
 LAYERS = {
@@ -245,7 +246,7 @@ class Program:
 
 
 @pytest.mark.filterwarnings("ignore:.*(travel whole|lr_scheduler.step)")
-@pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.parametrize("seed", sorted({*range(PROGRAMS), *FOUND_FAULTS}))
 def test_a_program_equals_one_process(cluster, seed, monkeypatch):
     monkeypatch.setattr(psbench.torch.describing, "LARGE_VALUES", 60)
     monkeypatch.setattr(psbench.torch.link, "BUNDLE_VALUES", 16 if seed % 2 else 2**20)
