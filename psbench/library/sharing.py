@@ -24,7 +24,7 @@ class Sharing(Barriers):
     _deal: Deal | None = None  # of a loop in which faster workers take more
     _counts_steps = False  # whether the program has shown that it needs equally many on all workers
 
-    def _progress(self) -> int:
+    def _progress(self) -> object:
         """It changes whenever this worker trains."""
         return self._steps
 

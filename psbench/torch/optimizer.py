@@ -265,8 +265,8 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
             link.outdate()
             self._refresh()
 
-    def _progress(self) -> int:
-        return self._steps + self._link.listener.passes
+    def _progress(self) -> object:
+        return self._steps, self._link.listener.passes
 
     def _weigh(self, weight: int, changed: bool = False) -> bool:
         """The batch may train other wrappers' models too."""

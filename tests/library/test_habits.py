@@ -21,7 +21,7 @@ from library.workers import SYNCHRONOUS, on_workers, servers
 
 pytestmark = pytest.mark.mpi
 PROGRAMS = int(os.environ.get("PSBENCH_PROGRAMS", "60"))
-FOUND_FAULTS = 172, 276, 312
+FOUND_FAULTS = 172, 276, 312, 488
 STEPS, ROWS = 8, 12
 
 LAYERS = {
