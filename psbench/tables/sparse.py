@@ -102,8 +102,9 @@ class SparseTable:
             return np.ones(len(rows), np.uint64)
         counts = rows[:, :COUNTS] if spec.ctr else rows[:, USES]
         ages = rows[:, spec.width + UNSEEN if spec.ctr else AGE]
-        counts *= spec.bounds.decay
-        self._backend.xp.maximum(ages + 1, 1, out=ages)
+        # It works on copies, since each pass over a column of the table reads all of its memory.
+        counts[:] = counts = counts * spec.bounds.decay
+        ages[:] = ages = self._backend.xp.maximum(ages + 1, 1)
         scores, most_age, least_score = to_host(counts), spec.bounds.expire_after, -np.inf
         if spec.ctr:
             scores, least_score = spec.ctr.scores(scores), spec.ctr.delete_threshold

@@ -18,7 +18,7 @@ from psbench_kernels.hashing import mix
 
 CTR = WORKLOADS["ctr"]
 SAMPLES, CHUNK, LIFETIME = 50_003_968, 16_384, 5_000_000
-CAPACITY = 1_600_000
+BOUNDS = {"capacity": 1_450_000, "shrink_every": 500_000}  # new rows need room between shrinks
 
 
 def drifting(start, rows):
@@ -50,16 +50,15 @@ class Training:
         placement, self.model = plan.place("single", STRATEGIES["single"]), plan.model()
         job = plan.job(placement, self.model, seed=0)
         self.session = stack.enter_context(Session(placement.kind, job))
-        self.seconds, self.grown_mb = [], []  # in each chunk
+        self.seconds = []  # of each chunk
 
     def add(self, rows):
         every, done = self.plan.settings.shrink_interval or np.inf, len(self.seconds) * CHUNK
-        before_mb, began = resident_mb(), time.perf_counter()
+        began = time.perf_counter()
         loop.train(self.session.strategy, self.model, loop.in_batches(rows, CTR.batch_size))
         if (done + CHUNK) // every > done // every:
             self.session.shrink()
         self.seconds.append((time.perf_counter() - began) * (done > 0))  # the first compiles
-        self.grown_mb.append(resident_mb() - before_mb)
 
     def auc(self, rows):
         return auc(rows.labels, loop.predict(self.session.strategy, self.model, rows, 1024))
@@ -69,25 +68,24 @@ class Training:
 
 
 def test_drifting_keys_with_room_for_a_tenth(cluster, capsys):
-    """A training's memory is the process's, less what it grew by in the other's turns."""
+    """The bounded training's memory is the whole process's, less the other's table."""
     with ExitStack() as stack:
-        bounded, whole = both = [Training(stack, cluster, capacity=c) for c in (CAPACITY, None)]
-        scores, process_mb = [], []
+        bounded, whole = both = [Training(stack, cluster, **own) for own in (BOUNDS, {})]
+        scores, memory = [], []
         for start in range(0, SAMPLES, CHUNK):
             rows = drifting(start, CHUNK)
             if 2 * start > SAMPLES and start // CHUNK % 10 == 0:
                 scores.append([own.auc(rows) for own in both])
             for own in both:
                 own.add(rows)
-            process_mb.append(resident_mb())
+            memory.append(resident_mb() - (whole_mb := whole.census()["size_bytes"] / 1e6))
         most_rows, keys = bounded.census()["most_rows"], whole.census()["rows"]
-    memory, whole_memory = (process_mb - np.cumsum(own.grown_mb) for own in (whole, bounded))
     peaks = [part.max() for part in np.array_split(memory, 5)[1:]]  # the first fifth fills it
     speed, (score, whole_score) = sum(whole.seconds) / sum(bounded.seconds), np.mean(scores, 0)
     with capsys.disabled():
         print(
             f"\nat most {most_rows:,} rows for {keys:,} keys; "
-            f"{min(peaks):.0f} to {max(peaks):.0f} MB against {whole_memory[-1]:.0f}; "
+            f"{min(peaks):.0f} to {max(peaks):.0f} MB against {whole_mb:,.0f} for the other table; "
             f"{speed:.2f} of the unbounded speed; AUC {score:.4f} against {whole_score:.4f}"
         )
     assert most_rows <= keys / 10

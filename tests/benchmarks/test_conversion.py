@@ -29,20 +29,23 @@ with prepared(DataOptions(data=sys.argv[1], cache_dir=sys.argv[2])):
 def test_conversion_beside_pandas(benchmark, tmp_path, capsys):
     small = write_criteo(tmp_path / "small.tsv", FEW_ROWS)
     large, cache = write_criteo(tmp_path / "large.tsv", ROWS), tmp_path / "cache"
-    pandas_times_s, small_times_s = [], []
+    pandas_times_s, small_times_s, cpu_s = [], [], {"pandas": [], small: [], large: []}
 
     def convert(path):
         """All that a first run waits for: checking, converting, shuffling and syncing."""
+        started_cpu_s = time.process_time()
         with prepared(DataOptions(data=str(path), cache_dir=str(cache))) as folder:
             dataset = Dataset.open(folder)
+        cpu_s[path].append(time.process_time() - started_cpu_s)
         return len(dataset.train) + len(dataset.test)
 
     def others_first():
         """They take their turn just before each round, so that noise meets all alike."""
         shutil.rmtree(cache)
-        started = time.perf_counter()
+        started, started_cpu_s = time.perf_counter(), time.process_time()
         assert len(pd.read_csv(large, sep="\t", header=None)) == ROWS
         pandas_times_s.append(time.perf_counter() - started)
+        cpu_s["pandas"].append(time.process_time() - started_cpu_s)
         started = time.perf_counter()
         convert(small)
         small_times_s.append(time.perf_counter() - started)
@@ -60,6 +63,7 @@ def test_conversion_beside_pandas(benchmark, tmp_path, capsys):
     shutil.rmtree(tmp_path)
     ratios = {
         "times_pandas": pandas_s / ours_s,
+        "share_of_cpu": np.median(cpu_s[large]) / np.median(cpu_s["pandas"]),
         "time_growth": ours_s / np.median(small_times_s),
         "memory_growth": large_mib / small_mib,
     }
@@ -67,7 +71,8 @@ def test_conversion_beside_pandas(benchmark, tmp_path, capsys):
     with capsys.disabled():
         print(
             f"\nconverting {ROWS:,} Criteo rows: {ratios['times_pandas']:.2f} times as fast as "
-            f"pandas reads them ({ours_s:.1f} s against {pandas_s:.1f} s)\n"
+            f"pandas reads them ({ours_s:.1f} s against {pandas_s:.1f} s), "
+            f"with {ratios['share_of_cpu']:.2f} of its CPU time\n"
             f"ten times the rows: {ratios['time_growth']:.1f} times the time, "
             f"{ratios['memory_growth']:.2f} times the memory ({large_mib:.0f} MiB)"
         )
