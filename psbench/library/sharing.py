@@ -70,7 +70,8 @@ class Sharing(Barriers):
                 rest = islice(chain.from_iterable(repeat(loader or batches, epochs)), done, None)
             first = list(islice(rest, 1))
         own = fingerprint([batches if is_list else first, loader and loader.identity()])
-        if len(set(workers.allgather(own))) > 1:
+        fingerprints, wishes = zip(*workers.allgather([own, evenly]), strict=True)
+        if len(set(fingerprints)) > 1:
             raise InputError(
                 "the workers have different batches, so some rows would be left out and others "
                 "repeated. Give all the same: seed any split or shuffle that comes before, and do "
@@ -86,7 +87,7 @@ class Sharing(Barriers):
         parts = deal.own(parts, nullcontext if is_list else order.drawing)
         parts = loader.loaded(parts, workers.rank) if loader else parts
         parts = self._ahead(parts, inputs) if inputs else parts
-        return self._trained_on(parts, deal, evenly, is_epoch=position is None)
+        return self._trained_on(parts, deal, any(wishes), is_epoch=position is None)
 
     def _trained_on(
         self, parts: Iterator[Part], deal: Deal, evenly: bool, is_epoch: bool
@@ -145,8 +146,10 @@ class Share(Generic[Item]):
         return next(self._begun)
 
     def __len__(self) -> int:
-        """The steps of an epoch, if all workers make equally many."""
-        return -(-len(self._batches) // self._worker.workers)  # type: ignore[arg-type]
+        """The steps of an epoch. Whoever asks may stop after so many, so they are dealt evenly."""
+        steps = -(-len(self._batches) // self._worker.workers)  # type: ignore[arg-type]
+        self._evenly = True
+        return steps
 
     def __bool__(self) -> bool:
         return True

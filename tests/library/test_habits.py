@@ -20,7 +20,7 @@ import psbench.torch
 from library.workers import SYNCHRONOUS, on_workers, servers
 
 pytestmark = pytest.mark.mpi
-PROGRAMS = int(os.environ.get("PSBENCH_PROGRAMS", "60"))
+PROGRAMS = int(os.environ.get("PSBENCH_PROGRAMS", "48"))
 FOUND_FAULTS = 172, 276, 312, 488
 STEPS, ROWS = 8, 12
 

@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -166,6 +167,19 @@ def test_a_loop_that_validates_by_steps_keeps_working_under_an_asynchronous_stra
             shares = everyones(worker, own)
         assert sorted(batch for own in shares for batch in own) == sorted([*range(60)] * 2)
         assert not evenly or len(own) == 120 // worker.workers
+
+    on_workers(program)
+
+
+def test_a_loop_that_stops_after_the_length_of_its_share_misses_no_batch():
+    def program():
+        with ArrayWorker({"w": np.zeros(1)}, strategy="ps-async", lr=1.0) as worker:
+            shared, own = worker.share(range(60)), []
+            for batch in islice(shared, len(shared)):
+                worker.step({"w": np.ones(1)})
+                own.append(batch)
+                time.sleep(0.005 * worker.index)
+        assert own == [*range(worker.index, 60, worker.workers)]
 
     on_workers(program)
 
