@@ -51,7 +51,6 @@ RESPELLED = "ids such as 17.0 are read as 17"
 
 _UNREADABLE = {
     "a zip archive or a spreadsheet": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
-    "compressed with bzip2, xz or zstd": rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd",
     "a tar archive": rb"(?s:.{257})ustar[\0 ]",
     "compressed with LZ4, Snappy or 7-Zip": rb'\x04"M\x18|\xff\x06\0\0sNaPpY|7z\xbc\xaf',
     "an Arrow, Avro or ORC file": rb"ARROW1\0|Obj\x01|ORC[\0-\x08\n\x11]",
@@ -304,7 +303,7 @@ def recognise(source: Source, trained: Encoding | None) -> tuple[str | None, lis
         if re.match(pattern, magic.removeprefix(BOM_UTF8)):
             raise InputError(
                 f"{path} is {name}. psbench reads Parquet, and text such as CSV, plain or "
-                "gzipped: save the rows as one of those."
+                "compressed with gzip, bzip2, xz or zstd: save the rows as one of those."
             )
     lines = first_lines(path)
     if not any(map(str.strip, lines)):

@@ -1,13 +1,14 @@
 """A file's text, in blocks of whole lines."""
 
-import gzip
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from io import StringIO, TextIOWrapper
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
+
+from xopen import xopen
 
 from psbench.data.cells import zero_byte
 from psbench.errors import InputError
@@ -18,11 +19,14 @@ _BLOCK_CHARACTERS, _HEAD_CHARACTERS = 1 << 20, 1 << 22
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Callable[[], float]]]:
-    """Its bytes, and what share of those on the disk has been read."""
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, Callable[[], float]]]:
+    """Its decompressed bytes, and what share of those on the disk has been read."""
     try:
-        with path.open("rb") as raw:
-            file = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
+        # Opened without its name, a file is known by its content alone.
+        with (
+            os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw,
+            xopen(raw, "rb", threads=0) as file,
+        ):
             yield file, lambda: raw.tell() / max(os.fstat(raw.fileno()).st_size, 1)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it in UTF-8.") from error

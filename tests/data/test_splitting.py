@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from data.reading import contents, key, open_table, roles
 from psbench.data.conversion import converted, read_as_trained
@@ -244,3 +245,19 @@ def test_a_row_has_a_longest_size(write, monkeypatch, text, message):
 def test_a_table_has_a_largest_width(write):
     with pytest.raises(InputError, match="line 1: 100,001 fields"):
         open_table(write("1," * 100_000))
+
+
+@pytest.mark.parametrize("format", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("row", ["{},v{}\n", "{} {}:1\n"])
+def test_compressed_text_is_known_by_its_content_and_read_whole(write, tmp_path, row, format):
+    halves = ["".join(row.format(n % 2, n * n) for n in range(at, at + 999)) for at in (0, 999)]
+    halves[0] = "label,a\n" * ("," in row) + halves[0]
+    for half in halves:  # two streams, as parallel compressors write them
+        with xopen(tmp_path / "packed.csv", "at", format=format, threads=0) as file:
+            file.write(half)
+    plain = write("".join(halves), f"plain.{format}")
+    assert contents(open_table(tmp_path / "packed.csv")) == contents(open_table(plain))
+    packed = (tmp_path / "packed.csv").read_bytes()
+    for broken in (packed[:-20], packed[:30] + bytes(30) + packed[60:]):
+        with pytest.raises(InputError, match=r"Cannot read|not UTF-8"):
+            open_table(write(broken))
