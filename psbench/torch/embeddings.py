@@ -1,6 +1,8 @@
 """An embedding with a row for any key: in training, and as plain PyTorch afterwards."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ class EmbeddingBag(torch.nn.Module):
         self.width, self.mode, self.init_scale = width, mode, init_scale
         self.rows = torch.nn.Parameter(torch.empty(0))
         self._table: tuple[Lookups, Embedding] | None = None
+        self._served: Callable[..., torch.Tensor] | None = None  # in place of the table
 
     def extra_repr(self) -> str:
         return f"{self.width}, mode={self.mode!r}"
@@ -38,8 +41,12 @@ class EmbeddingBag(torch.nn.Module):
 
         Flat keys without offsets are a bag each.
         """
+        if self._served:
+            return self._served(keys, offsets, per_sample_weights)
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.forward)(keys, offsets, per_sample_weights)
+            return torch.compiler.disable(EmbeddingBag.forward)(
+                self, keys, offsets, per_sample_weights
+            )
         if self._table is None:
             raise InputError(
                 "an EmbeddingBag has rows only between DistributedOptimizer(...) and close(). To "
@@ -82,6 +89,16 @@ class EmbeddingBag(torch.nn.Module):
                 "for a whole model, or its save()."
             )
         return super().__getstate__()  # type: ignore[no-untyped-call]
+
+    def _take_rows(self, keys: torch.Tensor, weight: torch.Tensor) -> None:
+        """Become a TrainedBag. A subclass, and any hooks, stay what they are."""
+        device = self._parameters.pop("rows").device  # type: ignore[union-attr]
+        self.register_buffer("keys", keys.to(device))
+        self.weight = torch.nn.Parameter(weight.to(device))
+        if type(self) is EmbeddingBag:
+            self.__class__ = TrainedBag  # type: ignore[assignment]
+        else:
+            self._served = partial(TrainedBag.forward, self)  # type: ignore[arg-type]
 
 
 class TrainedBag(torch.nn.Module):

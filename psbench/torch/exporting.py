@@ -16,7 +16,7 @@ from psbench.errors import InputError
 from psbench.library import encodings
 from psbench.runtime.growing import VOCABULARY
 from psbench.runtime.trees import decoded, encoded
-from psbench.torch.embeddings import EmbeddingBag, TrainedBag
+from psbench.torch.embeddings import EmbeddingBag
 from psbench.torch.link import BeforeCall
 from psbench.torch.states import set_buffers
 
@@ -33,10 +33,22 @@ class _Detaching(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def plain_copy(model: torch.nn.Module, bags: Mapping[int, TrainedBag]) -> torch.nn.Module:
-    """In eval mode, and with these in place of the modules that have these ids."""
-    with _Detaching():
-        plain = copy.deepcopy(model, dict(bags)).eval()
+def plain_copy(
+    model: torch.nn.Module, rows: Mapping[str, tuple[torch.Tensor, torch.Tensor]]
+) -> torch.nn.Module:
+    """In eval mode. The EmbeddingBags of these names get these keys and weights."""
+    tables = {own: own._table for own in model.modules() if isinstance(own, EmbeddingBag)}
+    try:
+        for bag in tables:
+            bag._table = None
+        with _Detaching():
+            plain = copy.deepcopy(model).eval()
+    finally:
+        for bag, table in tables.items():
+            bag._table = table
+    for name, own in plain.named_modules():
+        if name in rows and isinstance(own, EmbeddingBag):
+            own._take_rows(*rows[name])
     for module in plain.modules():
         forward = vars(module).get("forward")
         if isinstance(forward, partial) and forward.func is type(module).forward:
@@ -88,7 +100,7 @@ def from_export(model: torch.nn.Module, path: str | os.PathLike[str]) -> torch.n
         for name, bag in model.named_modules():
             if isinstance(bag, EmbeddingBag):
                 keys, weight = (state[f"{name}.{part}".lstrip(".")] for part in ("keys", "weight"))
-                bags[id(bag)] = TrainedBag(keys, weight, bag.mode)
+                bags[name] = keys, weight
         model = plain_copy(model, bags)
         # Training may have given a buffer another shape, or its first value.
         buffers = {

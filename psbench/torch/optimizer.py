@@ -26,7 +26,6 @@ from psbench.torch.alike import make_alike, require_same_edits
 from psbench.torch.blueprint import blueprint_of
 from psbench.torch.describing import Description, describe, outdated
 from psbench.torch.elsewhere import Elsewhere, refuse, rows_to_put
-from psbench.torch.embeddings import TrainedBag
 from psbench.torch.in_step import InStep
 from psbench.torch.link import Link
 from psbench.torch.lookups import ahead
@@ -219,10 +218,9 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         self._share_buffers()
         bags = {}
         for name, (keys, values) in self._whole_rows(self._elsewhere.unbounded).items():
-            bag: Any = self._model.get_submodule(name.rpartition(".")[0])
             order = torch.from_numpy(keys.view(np.int64)).sort()
-            weight = torch.from_numpy(values)[order.indices, : bag.width]
-            bags[id(bag)] = TrainedBag(order.values, weight, bag.mode).to(bag.rows.device)
+            weight = torch.from_numpy(values)[order.indices, : self._state.sparse[name].width]
+            bags[name.rpartition(".")[0]] = order.values, weight
         plain = exporting.plain_copy(self._model, bags)
         self._barrier("export")
         self._refresh()

@@ -35,7 +35,7 @@ def restored(module: torch.nn.Module, saved: Saved) -> torch.nn.Module:
         tensors[name].copy_(torch.from_numpy(values.copy()))
     for name, rows in saved.rows.items():
         if isinstance(owner := module.get_submodule(name.rpartition(".")[0]), EmbeddingBag):
-            vars(owner)["forward"] = partial(_pooled, rows, owner.mode)
+            owner._served = partial(_pooled, rows, owner.mode)
             continue
         for number, part in enumerate(tensors[name].split(_CHUNK_ROWS)):
             ids = np.arange(len(part), dtype=np.uint64) + np.uint64(number * _CHUNK_ROWS)

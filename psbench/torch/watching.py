@@ -82,7 +82,8 @@ class Watcher:
             self._parameter.grad = grad if self.gradient.sparse else grad.to_dense()
 
     def shown(self) -> torch.Tensor | None:
-        self._take_gradient()
+        if self.embedding.whole:  # a user's hook may come before ours
+            self._take_gradient()
         return self.gradient.get() if self._is_shown() else None
 
     def can_look_up(self, options: Mapping[str, Any]) -> bool:

@@ -82,6 +82,17 @@ def copied(values):
     return values.copy()
 
 
+inner = jit.kernel(first)
+
+
+def outer(values):
+    return inner(values)
+
+
+def test_numba_may_compile_one_kernel_within_another():
+    assert jit.kernel(outer)(np.ones(1, np.int8)) == 1
+
+
 def test_numba_compiles_through_our_lock_and_without_reference_counts(monkeypatch):
     turns, alone_in = [], jit.alone_in
     monkeypatch.setattr(jit, "alone_in", lambda folder: turns.append(folder) or alone_in(folder))

@@ -128,13 +128,19 @@ def test_an_id_outside_a_table_is_named_and_reaches_no_other_table(cluster):
             model(torch.tensor([[0, 9, 0], [1, 1, 1]]))
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean"])
-def test_an_export_predicts_the_same_without_a_strategy(cluster, tmp_path, mode):
+class Doubled(psbench.torch.EmbeddingBag):
+    def forward(self, keys):
+        return 2 * super().forward(keys)
+
+
+@pytest.mark.parametrize(("kind", "mode"), [(psbench.torch.EmbeddingBag, "sum"), (Doubled, "mean")])
+def test_an_export_predicts_the_same_without_a_strategy(cluster, tmp_path, kind, mode):
     path = cluster.everyone.broadcast(str(tmp_path / "model.safetensors"))
     keys, unseen = torch.tensor([[-5, 2**62], [3, 3]]), torch.tensor([[3, 77], [-5, 2**62]])
 
     def build():
-        model = nn.Sequential(psbench.torch.EmbeddingBag(2, mode, 1.0), nn.Linear(2, 1))
+        model = nn.Sequential(kind(2, mode, 1.0), nn.Linear(2, 1))
+        model[0].register_forward_hook(lambda _, __, out: out + 1)
         model.register_buffer("halves", torch.ones(2, dtype=torch.bfloat16))
         return model
 

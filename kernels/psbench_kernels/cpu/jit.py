@@ -11,6 +11,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS = {"error_model": "numpy", "nogil": True, "_nrt": False}
 _LONGEST_TURN_S = 120  # no kernel compiles so long, so its process was killed
+_this_thread = threading.local()
 
 
 @functools.cache
@@ -83,8 +85,14 @@ def kernel(function: Function) -> Function:
 
     def compile_alone(signature: Any) -> Any:
         rtsys.initialize(dispatcher.targetctx)  # loaded code may call Numba's runtime
-        with alone_in(cache_folder()):
+        if getattr(_this_thread, "has_turn", False):  # one kernel calls another
             return load_or_compile(signature)
+        with alone_in(cache_folder()):
+            _this_thread.has_turn = True
+            try:
+                return load_or_compile(signature)
+            finally:
+                _this_thread.has_turn = False
 
     dispatcher.compile = compile_alone
     return dispatcher
