@@ -85,9 +85,10 @@ class ParameterServer(Strategy):
         return Params(dict(self.dense), rows, keys)
 
     def start_push(self, name: str, grads: Array, samples: int) -> None:
-        self.send_unsent()
-        self.client.push_early(name, grads)
-        self._pushed_early.add(name)
+        if not self.delays_dense:
+            self.send_unsent()
+            self.client.push_early(name, grads)
+            self._pushed_early.add(name)
 
     def stand_by(self) -> None:
         self.send_unsent()

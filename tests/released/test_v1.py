@@ -86,7 +86,9 @@ def test_training_gives_the_same_keys_and_weights_and_the_checkpoint_resumes(tmp
         out = "--out", tmp_path / f"{model}.csv"
         invoke("infer", "--checkpoint", tmp_path / model, "--data", V1 / "clicks.csv", *out)
     old, new = (probabilities(tmp_path / f"{model}.csv") for model in ("old", "new"))
-    np.testing.assert_allclose(old, new, rtol=1e-4)
+    shift = json.loads((tmp_path / "new" / "manifest.json").read_text())["training"]["shift"]
+    odds = np.divide(old, np.subtract(1, old)) * np.exp(shift)  # only a new training has one
+    np.testing.assert_allclose(odds / (1 + odds), new, rtol=1e-4)
     invoke("train", *flags, "--checkpoint", tmp_path / "old", "--resume", "--epochs", 3)
     assert saved_tables(tmp_path / "old")["rows"][0] > saved_tables(V1 / "deepfm")["rows"][0]
 
