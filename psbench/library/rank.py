@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -178,6 +179,7 @@ def before_exit() -> dict[object, Callable[[], object]]:
         while calls:
             guarded(calls.popitem()[1])
 
+    os.register_at_fork(after_in_child=calls.clear)  # a loader's process must not use MPI
     threading._register_atexit(call_all)  # type: ignore[attr-defined]
     return calls
 

@@ -95,13 +95,14 @@ def test_every_row_is_trained_once_an_epoch_in_a_new_order(cluster, strategy, so
     on_workers(program)
 
 
-def test_a_loaders_processes_load_each_row_once():
+def test_a_loaders_processes_load_each_row_once_and_save_nothing(cluster, tmp_path):
+    folder = cluster.everyone.broadcast(str(tmp_path))
     model, worker = wrapped("allreduce")
     with worker:
         loader = DataLoader(torch.arange(ROWS), 8, shuffle=True, num_workers=1, prefetch_factor=3)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("warnings.warn", lambda *_, **__: None)  # of forking beside threads
-            rows = everyones(worker, trained(model, worker, worker.share(loader)))
+            rows = everyones(worker, trained(model, worker, worker.resumable(loader, folder)))
     assert sorted(row for own in rows for row in own) == [*range(ROWS)]
 
 

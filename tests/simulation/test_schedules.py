@@ -16,7 +16,7 @@ from psbench.cluster.windows import Windows
 from psbench.strategies import STRATEGIES
 from psbench.strategies.base import Turn
 
-SCHEDULES = 200
+SCHEDULES = int(os.environ.get("SCHEDULES", "200"))
 # The checks take five times as long as a training and its audit.
 CHECK_EVERY = int(os.environ.get("CHECK_EVERY", "10"))
 SHAPES = [(1, 2), (1, 3), (3, 1), (2, 2), (1, 5), (2, 3), (4, 2)]  # nodes, and ranks on each
