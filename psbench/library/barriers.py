@@ -24,10 +24,13 @@ class Barriers(Rank):
 
     @property
     def _running(self) -> Strategy:
-        if not self._open:
-            raise InputError("this training is closed. Do that before close().")
+        self._require_open()
         assert self._session.strategy is not None
         return self._session.strategy
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise InputError("this training is closed. Do that before close().")
 
     def _refresh(self, train: bool = True) -> None:
         """Pull the dense weights, and hand them to the framework."""

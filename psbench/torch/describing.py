@@ -55,10 +55,11 @@ def describe(
         """Why updating only the rows that a step touched would give other weights."""
         if isinstance(rule := rules[number], str):
             return f"{rule} has no rule for rows"
+        # However weak these are, they add up over more steps than a trial has.
+        if rule.weight_decay or rule.name == "momentum" or (rule.name == "adam" and not sparse):
+            return f"{'weight decay' if rule.weight_decay else rule.name} moves every row each step"
         if rule_is_exact(*groups[number], rule, sparse):
             return None
-        if rule.weight_decay or rule.name in ("momentum", "adam"):
-            return f"{'weight decay' if rule.weight_decay else rule.name} moves every row each step"
         return f"psbench's rule for rows differs from this {type(groups[number][0]).__name__}"
 
     parameters, notes = dict[str, Any](), []

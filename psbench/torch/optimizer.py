@@ -130,6 +130,7 @@ class DistributedOptimizer(Worker, torch.optim.Optimizer):
         return stepping.JointState(self._originals) if others else first.state
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._require_open()
         first, *others = self._originals
         is_plain = self._link.local and not (others or self._link.rows)
         calls_closure = closure and is_plain and stepping.needs_closure(first)

@@ -197,6 +197,21 @@ def test_a_rule_for_rows_that_fails_its_trial_is_not_used(monkeypatch):
         assert not worker.get_state()["rows"]
 
 
+@pytest.mark.filterwarnings("ignore:table.weight travel whole")
+def test_a_table_under_the_weakest_decay_travels_whole(monkeypatch):
+    monkeypatch.setattr(psbench.torch.describing, "LARGE_VALUES", 60)
+    model = Net(sparse=False)
+    with DistributedOptimizer(optim.SGD(model.parameters(), weight_decay=1e-8), model) as worker:
+        assert not worker.get_state()["rows"]
+
+
+def test_a_step_after_closing_is_refused():
+    model = Net(sparse=False)
+    (worker := DistributedOptimizer(optim.SGD(model.parameters()), model)).close()
+    with pytest.raises(InputError, match="closed"):
+        fit(model, worker, [batch(0, worker.index)])
+
+
 class Counting(nn.Module):
     """It has every kind of state beside its parameters."""
 
