@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from psbench.cluster.group import Group
 from psbench.strategies.base import Turn
 
+_MOST_AHEAD = 2**16  # batches that a loader may have asked for before the first is trained on
+
 
 class Part(NamedTuple):
     """A batch, or the rows that will make one."""
@@ -73,6 +75,3 @@ class Deal:
             self._taken.append(place)
         self._reached = place + 1
         return place
-
-
-_MOST_AHEAD = 2**16  # batches that a loader may have asked for before the first is trained on

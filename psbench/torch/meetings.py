@@ -13,6 +13,7 @@ import numpy as np
 from psbench.cluster.transport import Lane, Parts, Transport
 from psbench.errors import InputError
 from psbench.strategies.base import Strategy
+from psbench.strategies.collectives import counts_from
 from psbench.tables.keys import slices
 from psbench_kernels import Array
 
@@ -74,7 +75,7 @@ class Meetings:
             if urgent >= Want.SUM or urgent == Want.LOSS:
                 size = self._require_one_subject(meeting)
                 if urgent != want:
-                    self._transport.start_allreduce(np.zeros(size))()
+                    self.summed(np.zeros(size))
             elif urgent in self.actions:
                 self.actions[urgent](meeting)
             if urgent == want:
@@ -88,7 +89,7 @@ class Meetings:
         elif mean:
             values *= weight
         with self._strategy.meter.during("push"):
-            self._transport.start_allreduce(values)()
+            self.summed(values)
         return float(weight)
 
     def summed(self, values: Array) -> Array:
@@ -98,12 +99,10 @@ class Meetings:
 
     def gathered(self, rows: Array) -> Array:
         """Within a meeting: all workers' rows, end to end."""
-        workers = self._shape[0]
-        counts = self._transport.swap_counts(np.full((workers, 1), len(rows))).ravel().tolist()
+        outgoing = Parts.to_all(rows, self._shape[0])
+        counts = counts_from(self._transport, outgoing)
         everyones = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
-        self._transport.exchange(
-            Lane(Parts.to_all(rows, workers), Parts(everyones, slices(counts)))
-        )
+        self._transport.exchange(Lane(outgoing, Parts(everyones, slices(counts))))
         return everyones
 
     def _require_one_subject(self, meeting: Meeting) -> int:

@@ -106,18 +106,22 @@ def test_speed_over_pytorch(cluster, gloo, capsys):  # noqa: F811
     report(cluster, capsys, "ps-sync / one plain process", ratios)
 
 
-@pytest.mark.parametrize("strategy", ["sharded", "ps-sync"])
-def test_the_benchmark_measures_the_users_loop(cluster, capsys, tmp_path, strategy):
-    settings = RunSettings.of(
+def one_epoch(cluster, folder, **options):
+    return RunSettings.of(
         model="benchmarks.test_many_tables:task",
-        strategies=strategy,
         epochs=1,
         batch_size=BATCH,
         validation_rows=0,
         repeats=1,
         threads=1,
-        out=cluster.everyone.broadcast(str(tmp_path / "record.json")),
+        out=cluster.everyone.broadcast(str(folder / "record.json")),
+        **options,
     )
+
+
+@pytest.mark.parametrize("strategy", ["sharded", "ps-sync"])
+def test_the_benchmark_measures_the_users_loop(cluster, capsys, tmp_path, strategy):
+    settings = one_epoch(cluster, tmp_path, strategies=strategy)
     ratios = []
     for _ in range(ROUNDS):
         [result] = run(cluster, settings, lambda *_: None).results

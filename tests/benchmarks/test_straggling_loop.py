@@ -10,9 +10,8 @@ import pytest
 from torch import nn
 
 import psbench.torch
-from benchmarks.test_many_tables import BATCH, batches, report, task
+from benchmarks.test_many_tables import BATCH, batches, one_epoch, report, task
 from psbench import ServerDone
-from psbench.bench import RunSettings
 from psbench.bench.runner import run
 
 pytestmark = [pytest.mark.mpi(min_size=4), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -39,17 +38,8 @@ def loop_speed(cluster, evenly):
 
 
 def test_a_slow_worker_costs_a_loop_what_it_costs_the_benchmark(cluster, capsys, tmp_path):
-    settings = RunSettings.of(
-        model="benchmarks.test_many_tables:task",
-        strategies="ps-async",
-        straggler=f"0:{SLOWER}",
-        servers=1,
-        epochs=1,
-        batch_size=BATCH,
-        validation_rows=0,
-        repeats=1,
-        threads=1,
-        out=cluster.everyone.broadcast(str(tmp_path / "record.json")),
+    settings = one_epoch(
+        cluster, tmp_path, strategies="ps-async", straggler=f"0:{SLOWER}", servers=1
     )
     ratios = {False: [], True: []}
     for _ in range(ROUNDS):
