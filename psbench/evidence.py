@@ -1,7 +1,7 @@
 """What the repeats prove: that a strategy is ahead, that two are equal within 5%, or neither."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 from statistics import fmean
 from typing import NamedTuple
@@ -75,6 +75,22 @@ class Judge(NamedTuple):
         return self._after(rounds)
 
     def leaders(self, ranked: Sequence[Result]) -> list[Result]:
+        """The unbeaten, and any that arrives before one of those without being beaten by it.
+
+        Or noise would keep a slow strategy in the lead, while a faster and steadier one fell out.
+        """
+        unbeaten = self.unbeaten(ranked)
+        return [
+            result
+            for place, result in enumerate(ranked)
+            if result in unbeaten
+            or any(
+                slower in unbeaten and not self.margin(slower, result).ahead
+                for slower in ranked[place + 1 :]
+            )
+        ]
+
+    def unbeaten(self, ranked: Sequence[Result]) -> list[Result]:
         """Those that nobody is ahead of. Nobody, if nobody reaches the target in most rounds."""
         arrived = [result for result in ranked if result.time_to_target_s]
         if not arrived:
@@ -86,16 +102,17 @@ class Judge(NamedTuple):
         ]
         return unbeaten if unbeaten and unbeaten[0].time_to_target_s else list(ranked)
 
-    def open_pairs(self, leaders: Sequence[Result]) -> Iterator[tuple[Result, Result]]:
-        """Those of the leaders that are not yet known to be equal."""
-        return (pair for pair in combinations(leaders, 2) if not self.margin(*pair).equal)
+    def open_pairs(self, leaders: Sequence[Result]) -> list[tuple[Result, Result]]:
+        """Those of the leaders that are not known to be equal. The undecided come first."""
+        pairs = (pair for pair in combinations(leaders, 2) if not self.margin(*pair).equal)
+        return sorted(pairs, key=lambda pair: self.margin(*pair).ahead)
 
     def undecided(self, results: Sequence[Result]) -> list[str]:
-        """Who needs another round: the leaders or, once they are settled, those across nodes."""
+        """Who needs another round: the unbeaten or, once they are settled, those across nodes."""
         ranked = in_order(results)
         for field in (ranked, [result for result in ranked if result.crosses_nodes]):
-            leaders = self.leaders(field)
-            if names := {result.strategy for pair in self.open_pairs(leaders) for result in pair}:
+            pairs = self.open_pairs(self.unbeaten(field))
+            if names := {result.strategy for pair in pairs for result in pair}:
                 return [result.strategy for result in results if result.strategy in names]
         return []
 

@@ -30,7 +30,7 @@ MOST_HELD_OUT_ROWS = 65_536  # for validation and, under a budget, for the test
 class MeasuringOptions(Options):
     title = "Measuring"
     strategies: str = option(
-        "single,allreduce,hogwild,ps-sync,ps-async",
+        "single,allreduce,sharded,hogwild,ps-sync,ps-async",
         "Names or module:Class, with commas between; or all.",
         group=COMMON,
     )

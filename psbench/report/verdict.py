@@ -25,7 +25,7 @@ def ranking(record: Record) -> list[Result]:
 
 
 def winners(record: Record) -> list[Result]:
-    """Those that nobody is ahead of, if there were enough repeats to tell."""
+    """The leaders, if there were enough repeats to tell."""
     ranked = ranking(record)
     enough = all(len(result.repeats) >= LEAST_REPEATS for result in ranked)
     return judge(record).leaders(ranked) if enough else []
@@ -40,20 +40,26 @@ def standing(record: Record, leaders: list[Result]) -> str:
     """One of the three outcomes: ahead, equal or undecided."""
     if len(leaders) == 1:
         return "ahead"
-    return "undecided" if any(judge(record).open_pairs(leaders)) else "equal"
+    return "undecided" if judge(record).open_pairs(leaders) else "equal"
 
 
 def verdict(record: Record) -> str:
     if not record.complete:
         return f"{_race(record)} The run did not finish."
-    cluster = record.cluster
+    cluster, sentences = record.cluster, [_race(record)]
     understated = [r for r in ranking(record) if r.uses_collectives and r.workers > 1]
     if cluster.gpus and cluster.collectives != "nccl" and understated:
-        return (
-            f"{_race(record)} Collective strategies ({_listed(understated)}) are understated: they "
-            "ran on MPI, and not on NCCL, which needs a GPU for each rank."
+        sentences.append(
+            f"Collective strategies ({_listed(understated)}) are understated: they ran on MPI, and "
+            "not on NCCL, which needs a GPU for each rank."
         )
-    return _race(record)
+    if _has_one_worker(record):
+        sentences.append("Each strategy had one worker, so this shows nothing of a fleet.")
+    return " ".join(sentences)
+
+
+def _has_one_worker(record: Record) -> bool:
+    return {result.workers for result in ranking(record)} == {1}
 
 
 def winning_recipe(record: Record) -> list[str]:
@@ -88,7 +94,7 @@ def _race(record: Record) -> str:
             f"{_seconds(first.time_to_target_s)}, {where}; {_longer(record, first, best[1])}."
         )
     else:
-        pair = next(judge(record).open_pairs(best))
+        pair = judge(record).open_pairs(best)[0]
         sentence = (
             f"Undecided between {_listed(best)}: {first.strategy} reaches {goal} soonest, in "
             f"{_seconds(first.time_to_target_s)}, {where}, but within the noise: beside "
@@ -157,6 +163,8 @@ def scope(record: Record) -> str:
 def next_command(record: Record) -> str:
     """The change to this run's command that would teach the most."""
     cluster, budget, best = record.cluster, record.config.get("budget"), winners(record)
+    if cluster.ranks == 1 and not cluster.simulated:
+        return "start it under mpirun -n 8, or add --simulate nodes=8, to compare several workers."
     if not budget:
         minutes = max(10, round(_BUDGET_FACTOR * (record.elapsed_s or 0) / 60))
         return f"add --budget {minutes}m to the same command, for a verdict that you can defend."

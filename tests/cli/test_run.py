@@ -11,6 +11,7 @@ from psbench.errors import InputError
 from psbench.strategies import STRATEGIES
 
 QUICK = ("--epochs", 3, "--repeats", 1)
+FIVE = ("--strategies", "single,allreduce,hogwild,ps-sync,ps-async")
 
 
 @pytest.fixture
@@ -88,20 +89,19 @@ def test_hogwild_is_skipped_across_nodes(table):
 
 def test_epochs_count_exactly_with_test_data(tmp_path):
     train, test = write_table(tmp_path / "a.csv", 3), write_table(tmp_path / "b.csv", 9, seed=1)
-    _, record = compare(
-        train, "--test-data", test, "--batch-size", 100, "--epochs", 2, "--repeats", 1, ranks=4
-    )
+    flags = "--test-data", test, "--batch-size", 100, "--epochs", 2, "--repeats", 1
+    _, record = compare(train, *flags, *FIVE, ranks=4)
     assert {result["samples"] for result in record["results"]} == {6}
 
 
 def test_no_learning_names_no_winner(table, capsys):
     flags = ("--lr", 0, "--epochs", 2, "--html", "none", "--out", table.parent / "r.json")
-    assert invoke("run", "--data", table, *flags) == 0
+    assert invoke("run", "--data", table, *flags, *FIVE) == 0
     assert "Verdict: No winner: no strategy measurably learned" in capsys.readouterr().out
 
 
 def test_divergence_is_reported_and_the_record_stays_strict(table):
-    done, record = compare(table, "--lr", 1e30, "--optimizer", "sgd", *QUICK, ranks=3)
+    done, record = compare(table, "--lr", 1e30, "--optimizer", "sgd", *QUICK, *FIVE, ranks=3)
     assert all(result["diverged"] and result["score"] is None for result in record["results"])
     assert "Verdict: No winner" in done.stdout
     assert "RuntimeWarning" not in done.stderr

@@ -83,3 +83,16 @@ def test_time_to_target_is_the_first_crossing(target, seconds, metric, sign):
     ]
     reached = crossing(curve, sign * target, metric)
     assert (reached and reached[0]) == pytest.approx(seconds)
+
+
+def test_a_run_with_one_worker_says_that_it_shows_nothing_of_a_fleet():
+    alone, many = result("a", [1] * 3, workers=1), result("b", [2] * 3, workers=8)
+    assert said(alone).endswith("Each strategy had one worker, so this shows nothing of a fleet.")
+    assert "fleet" not in said(alone, many)
+
+
+def test_a_strategy_is_not_beaten_while_a_slower_one_leads():
+    times = {"a": [1, 1, 1], "b": [1.2, 1.21, 1.2], "noisy": [0.9, 3, 2], "last": [9, 9, 9.1]}
+    text = said(*(result(name, own) for name, own in times.items()))
+    assert text.startswith("Undecided between a, b and noisy: a reaches")
+    assert "within the noise: beside a, noisy takes" in text
