@@ -6,6 +6,7 @@ import sys
 import typer
 
 from psbench import events
+from psbench.cli.learning import learn
 from psbench.cli.predicting import predict
 from psbench.cli.reading import compare, data, report
 from psbench.cli.run import comm, doctor, infer, run, sweep, train
@@ -13,7 +14,20 @@ from psbench.cli.supervising import supervise
 from psbench.cluster.launch import launch, wait_for_first_rank
 from psbench.errors import PsbenchError
 
-_COMMANDS = (run, sweep, report, compare, predict, comm, train, infer, supervise, data, doctor)
+_COMMANDS = (
+    run,
+    sweep,
+    report,
+    compare,
+    learn,
+    predict,
+    comm,
+    train,
+    infer,
+    supervise,
+    data,
+    doctor,
+)
 _WITHOUT_MPI = ("data", "report", "compare", "predict", "supervise")
 
 app = typer.Typer(

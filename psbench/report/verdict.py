@@ -44,6 +44,8 @@ def standing(record: Record, leaders: list[Result]) -> str:
 
 
 def verdict(record: Record) -> str:
+    if "delays" in record.config:
+        return "No winner: psbench learn wrote this record, for psbench predict. It times nothing."
     if not record.complete:
         return f"{_race(record)} The run did not finish."
     cluster, sentences = record.cluster, [_race(record)]
