@@ -75,7 +75,8 @@ class Learning:
                     continue
                 curves = self._runs.setdefault(name, {}).setdefault(size, [])
                 curves += (repeat.curve for repeat in result.repeats)
-        smallest = next(filter(None, map(self._runs.get, ("batch", "delay", *self._runs))), {0: []})
+        names = [name for name in ("batch", "delay", *self._runs) if name in self._runs]
+        smallest = self._runs[names[0]] if names else {0: []}
         self._is_lone = (size := min(smallest)) <= _LONE * self._batch
         self._targets = _targets(smallest[size], self._metric)
         if self._is_lone:
