@@ -19,7 +19,7 @@ from psbench.record import Point, Record, Result, crossing
 _PLAIN = {"single", "allreduce", "sharded", "hybrid", "heter", "ps-sync", "hogwild"}
 _PLAIN |= {"ps-async", "ps-ssp", "ps-buffered"}
 _FITTED_SPAN = 8  # of one worker's samples, below the hardest target that a run reached
-_USUAL_POWER, _ITS_WEIGHT = 1 / 3, 0.5  # it decides where a run reached few targets
+_USUAL_POWER, _ITS_WEIGHT = 1 / 3, 0.25  # it decides where a run reached few targets
 _LONE = 2  # up to so many of one worker's batches, a run stands for one worker
 
 Curves = list[list[Point]]
@@ -113,15 +113,13 @@ class Learning:
         score, reached = self._targets[-1]
         source = "psbench learn" if self._learned else "the benchmark's short runs"
         text = f"The extra samples of a fleet come from {source}, up to {self._metric.at(score)}"
-        if (ratio := samples / reached) >= _LONE:
-            times = f"{float(f'{ratio:.2g}'):,.0f}"
-            text += (
-                f", and are carried to a job {times} times as long: the range goes from paying "
-                "them once to their growing almost as fast as the job"
-            )
+        if (ratio := samples / reached) >= 2:
+            text += f", and are carried to a job {float(f'{ratio:.2g}'):,.0f} times as long"
         if not self._is_lone:
-            return f"{text}. No run had one worker, so its samples are a guess: add psbench learn."
-        return f"{text}." if self._learned else f"{text}. For a surer figure, add psbench learn."
+            text += "; no run had one worker, so its samples are a guess"
+        if not self._learned:
+            text += " (psbench learn gives a surer figure)"
+        return f"{text}. They must be fresh rows: further epochs may never reach the target."
 
     def _excess(
         self, runs: dict[float, Curves], size: float, samples: float, case: _Case
