@@ -21,6 +21,9 @@ from threadpoolctl import ThreadpoolController
 from psbench_kernels import Array
 
 _LINUX = sys.platform == "linux"
+# A small table gains nothing from huge pages. The first touch of one can take milliseconds on a
+# virtual machine, and among many synchronous workers, one of them would hold up every step.
+_SMALL_PAGES_BYTES = 2**24
 _LIBC = ctypes.CDLL(None)
 _MADV_POPULATE_READ, _MADV_COLLAPSE = 22, 25  # from Linux 5.14 and 6.1; older ones refuse them
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -194,9 +197,9 @@ def reserve(size_bytes: int) -> mmap.mmap:
         if size_bytes < 2**20:
             raise
         return reserve(size_bytes // 4)
-    if _LINUX:
+    if _LINUX and size_bytes > _SMALL_PAGES_BYTES:
         with contextlib.suppress(OSError):  # a kernel without huge pages
-            region.madvise(mmap.MADV_HUGEPAGE)
+            region.madvise(mmap.MADV_HUGEPAGE, _SMALL_PAGES_BYTES)
     return region
 
 

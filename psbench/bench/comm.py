@@ -183,7 +183,8 @@ class Allgather(_Collective):
         )
 
     def _through(self, times: int) -> None:
-        lane = Lane(Parts.to_all(self._own, self._workers.size), Parts(self._array, self._parts))
+        whole = Parts.end_to_end(self._array, np.array([p.stop - p.start for p in self._parts]))
+        lane = Lane(Parts.to_all(self._own, self._workers.size), whole)
         for _ in range(times):
             self._transport.exchange(lane)
 

@@ -17,6 +17,7 @@ from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
 from psbench.cluster.transport import GpuStaging, Lane, Transport
 from psbench.errors import gist
+from psbench.tables.backend import Task
 from psbench_kernels import Array
 from psbench_kernels.cuda import device
 
@@ -102,9 +103,9 @@ class NcclTransport(Transport):
         super().__init__(group, meter, gpu, direct)
         self._nccl, self._gpus = library(), _communicator(group)
 
-    def exchange(self, *lanes: Lane) -> None:
+    def exchange(self, *lanes: Lane, meanwhile: Task = lambda: None) -> None:
         if any(lane.codec for lane in lanes):
-            super().exchange(*lanes)
+            super().exchange(*lanes, meanwhile=meanwhile)
             return
         as_bytes, stream = self._nccl.NCCL_UINT8, device.stream_handle()
         for lane in lanes:
@@ -121,6 +122,7 @@ class NcclTransport(Transport):
                     self._gpus.recv(at, received.nbytes, as_bytes, peer, stream)
         self._nccl.groupEnd()
         self._waiter.until(device.is_idle, "rows from the other workers")
+        meanwhile()  # one stream does one thing at a time
 
     def _start_sum(self, array: Array) -> Callable[[], object]:
         kind = self._nccl.NCCL_FLOAT32 if array.itemsize == 4 else self._nccl.NCCL_FLOAT64

@@ -14,7 +14,7 @@ from psbench.cluster.codecs import Codec
 from psbench.cluster.group import PIECE_BYTES, Group
 from psbench.cluster.launch import MPI
 from psbench.cluster.meter import Meter
-from psbench.tables.keys import even_slices, slices
+from psbench.tables.backend import Task
 from psbench_kernels import Array
 
 _MOST_UPLOADING_BYTES = 2**28  # beyond this, waiting is cheaper than pinning more
@@ -103,23 +103,25 @@ class Parts(NamedTuple):
     """A contiguous array, and for each rank some of its rows. Those that leave may overlap."""
 
     array: Array
-    rows: Sequence[slice]
+    sizes: Array  # by rank, on the host
+    starts: Array
+
+    @classmethod
+    def end_to_end(cls, array: Array, sizes: Array) -> Parts:
+        return cls(array, sizes, sizes.cumsum() - sizes)
 
     @classmethod
     def to_all(cls, array: Array, ranks: int) -> Parts:
-        return cls(array, [slice(0, len(array))] * ranks)
+        return cls(array, np.full(ranks, len(array)), np.zeros(ranks, int))
 
     def of(self, rank: int) -> Array:
-        return self.array[self.rows[rank]]
-
-    def sizes(self) -> list[int]:
-        return [part.stop - part.start for part in self.rows]
+        start = self.starts.item(rank)
+        return self.array[start : start + self.sizes.item(rank)]
 
     def flat(self) -> tuple[Array, tuple[list[int], list[int]]]:
         """As MPI takes them: the values, and each part's count and start."""
         row = math.prod(self.array.shape[1:])
-        counts = [row * (part.stop - part.start) for part in self.rows]
-        return self.array, (counts, [row * part.start for part in self.rows])
+        return self.array, ((row * self.sizes).tolist(), (row * self.starts).tolist())
 
 
 class Lane(NamedTuple):
@@ -227,8 +229,8 @@ class Transport:
     def wait(self, transfers: Transfers, what: str) -> None:
         self._waiter.until(partial(self.done, transfers), what)
 
-    def exchange(self, *lanes: Lane) -> None:
-        """Every rank sends to every rank, all at once.
+    def exchange(self, *lanes: Lane, meanwhile: Task = lambda: None) -> None:
+        """Every rank sends to every rank, all at once, and does something else `meanwhile`.
 
         It is one call of MPI for each lane, unless parts must be staged or compressed.
         """
@@ -238,6 +240,8 @@ class Transport:
                 self._exchange_each(lane, transfers)
             else:
                 self._exchange_whole(lane, transfers)
+        self.post()
+        meanwhile()
         self.wait(transfers, "rows from the other workers")
 
     def swap_counts(self, counts: Array) -> Array:
@@ -283,8 +287,8 @@ class Transport:
         receivers: dict[tuple[int, int], list[int]] = {}  # one part for many is staged once
         for peer in peers:
             self.receive(incoming.of(peer), peer, transfers, codec)
-            part = outgoing.rows[peer]
-            receivers.setdefault((part.start, part.stop), []).append(peer)
+            part = outgoing.starts.item(peer), outgoing.sizes.item(peer)
+            receivers.setdefault(part, []).append(peer)
         for alike in receivers.values():
             self._send(outgoing.of(alike[0]), alike, transfers, codec)
 
@@ -328,10 +332,11 @@ class Transport:
         if self.size == 1:
             return
         for piece in _pieces(array):
-            parts, loans = Parts(piece, even_slices(len(piece), self.size)), list[Array]()
+            sizes = np.diff(len(piece) * np.arange(self.size + 1) // self.size)
+            parts, loans = Parts.end_to_end(piece, sizes), list[Array]()
             own = parts.of(self.rank)
             room = self._room_beside(own, self.size * own.nbytes, loans).view(array.dtype)
-            summands = Parts(room, slices([len(own)] * self.size))
+            summands = Parts.end_to_end(room, np.full(self.size, len(own)))
             self.exchange(Lane(parts, summands, codec))
             total = summands.of(0)
             for rank in range(1, self.size):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -46,12 +46,24 @@ class Message(NamedTuple):
     wants_turn: bool = False
 
 
+class Pieced(Dealt):
+    parts: list[slice]  # of the keys and rows, by server
+    pieces: list[list[slice]]  # of each server's part
+
+    def deal(self, keys: Array, shards: int, pieces: int = 1) -> Self:
+        """A shard is a range of hashes, so its pieces are the shards of a finer deal."""
+        fine = slices(super().deal(keys, shards * pieces).sizes.tolist())
+        self.pieces = [fine[start : start + pieces] for start in range(0, len(fine), pieces)]
+        self.parts = fine if pieces == 1 else list(map(joined, self.pieces))
+        return self
+
+
 class Reply:
     """The room for the servers' answer to one request. It is whole after `Client.wait`."""
 
     def __init__(self, pull: int = NO_PULL, dense: Mapping[str, Array] = {}) -> None:
         self.pull, self.dense = pull, dense
-        self.dealt: dict[str, Dealt] = {}  # the sparse tables, in table order
+        self.dealt: dict[str, Pieced] = {}  # the sparse tables, in table order
         self.pieces = 1  # of each of those for a server; 0 once the servers have their keys
         self.transfers = Transfers()
         self.headers: list[Array] = []  # one from each server
@@ -90,7 +102,7 @@ class Client:
         }
         # Asynchronous workers fill both directions without pieces, by pulling ahead.
         self._link_bytes_per_s = team.link_bytes_per_s if synchronous and backend.on_host else inf
-        self._pulls = ByPull(lambda name: Dealt(specs[name], backend))
+        self._pulls = ByPull(lambda name: Pieced(specs[name], backend))
         self._changed = {
             t.name: (Buffer(backend, np.uint64), Buffer(backend, t.dtype))
             for t in tables

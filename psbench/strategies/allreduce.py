@@ -3,16 +3,20 @@
 Dense gradients are allreduced. Sparse ones take the two halves of an allreduce by key: each key's
 gradients go to one worker, which sums them and sends the sum to all. So a key is merged once, and
 the bytes follow the distinct keys, however many workers share them.
+
+The dense sum overlaps the first half, and finding the next pull's rows the second.
 """
 
+from functools import partial
+
 from psbench.cluster.transport import Parts
-from psbench.strategies.base import Job, Pull
-from psbench.strategies.collectives import Round
+from psbench.strategies.base import Job, Pull, Stage
+from psbench.strategies.collectives import Round, counts_from, rows_of
 from psbench.strategies.lockstep import Lockstep
 from psbench.tables.admission import sparse_table
+from psbench.tables.backend import Task
 from psbench.tables.optimizers import Step
-from psbench.tables.spec import NO_PULL, Params, Rows
-from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, all_to_all, computing, dense_sum
+from psbench.tables.spec import NO_PULL, Params, Push
 
 
 class Allreduce(Lockstep):
@@ -20,37 +24,48 @@ class Allreduce(Lockstep):
         super().__init__(
             job, [sparse_table(spec, job.backend) for spec in job.tables if spec.sparse]
         )
+        self.lookahead = 2 if self.routers else 1
+
+    def find(self, pull: Pull) -> None:
+        for name in pull.keys:
+            keys = self.routers[name].pulls[pull.id].keys
+            self.store.readers[name, pull.id].locate(keys, create=pull.train)
+
+    def read(self, pull: Pull) -> None:
+        if pull.stage < Stage.FOUND:
+            self.find(pull)
 
     def finish_pull(self, pull: Pull) -> Params:
-        params = Params(self.store.dense_weights(), {}, {})
-        for name in pull.keys:
-            dealt = self.routers[name].pulls[pull.id]
-            values = self.store.readers[name, pull.id].read(dealt.keys, create=pull.train)
-            params.rows[name], params.keys[name] = Rows(values, dealt.rows.inverse), dealt.keys
+        params = rows_of(self.routers, pull, self.store.dense_weights())
+        with self.backend.graph():
+            for name, rows in params.rows.items():
+                reader = self.store.readers[name, pull.id]
+                reader.table.read(reader.numbers, rows.values)
         return params
 
-    def step_sparse(self, round_: Round, step: Step) -> None:
-        for name in filter(self.routers.__contains__, round_.traffic):
-            self.meter.switch("push")
-            router, workers = self.routers[name], self.workers.size
-            keys, grads = router.reduce(round_, asked=False)
-            keys, grads, _ = router.spread(
-                Parts.to_all(keys, workers), Parts.to_all(grads, workers)
-            )
-            self.meter.switch("update")
-            self.store.readers[name, NO_PULL].update_keys(keys, grads, step)
-
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        own, union, workers = sizes.rows(1), sizes.rows(at.workers), at.workers
-        update = union.lookup_bytes + union.held_bytes + sizes.dense_held_bytes
-        stages = [
-            computing(sizes, own.lookup_bytes),
-            dense_sum(sizes, at),
-            all_to_all(sizes, at, own.keyed_bytes / workers, arrays=2, touched=own.merge_bytes),
-            all_to_all(sizes, at, union.keyed_bytes / workers, arrays=2),
-            Stage(Work(touched_bytes=update)),
+    def step_sparse(self, round_: Round, step: Step, meanwhile: Task) -> None:
+        pushed = [
+            (n, self.routers[n], own) for n, own in round_.pushed.items() if n in self.routers
         ]
-        return Amounts(
-            stages, sizes.all_rows().held_bytes + sizes.dense_copy_bytes + union.keyed_bytes
-        )
+        keys = {name: router.keys(own) for name, router, own in pushed}
+        grads = {name: router.grads(own, round_.own) for name, router, own in pushed}
+        self.transport.exchange(*keys.values(), *grads.values(), meanwhile=meanwhile)
+        distinct, sums = {}, {}
+        for name, (_, came, _) in grads.items():
+            parts = self.mergers[name].split(came.array, came.sizes, round_.weights)
+            merged = self.mergers[name].merge(keys[name].incoming.array, *parts)
+            distinct[name], sums[name] = (Parts.to_all(own, self.workers.size) for own in merged)
+        counts = counts_from(self.transport, list(distinct.values()))
+        for (name, router, _), own in zip(pushed, counts, strict=True):
+            keys[name], grads[name] = router.keyed(distinct[name], sums[name], own)
+        find_next = partial(self._find_after, round_.own)
+        self.transport.exchange(*keys.values(), *grads.values(), meanwhile=find_next)
+        self.meter.switch("update")
+        for name, lane in grads.items():
+            reader = self.store.readers[name, NO_PULL]
+            reader.update_keys(keys[name].incoming.array, lane.incoming.array, step)
+
+    def _find_after(self, push: Push) -> None:
+        if pull := self.pull_after(push, Stage.OPENED):
+            with self.meter.during("pull"):
+                pull.advance(Stage.FOUND)

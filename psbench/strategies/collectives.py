@@ -8,6 +8,7 @@ So a worker whose data ends early, or that pulls less often, stalls nobody.
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,13 @@ from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Lane, Parts, Transport
 from psbench.strategies.base import Job, Pull
 from psbench.tables.backend import Backend, Buffer
-from psbench.tables.keys import Merger, slices
-from psbench.tables.spec import Push, Rows, TableSpec
+from psbench.tables.spec import Params, Push, TableSpec
 from psbench.tables.store import Dealt
 from psbench_kernels import Array
 
-NOTHING = slice(0, 0)
+# Of one table: this worker's rows for each worker, or one number for all, and its pull's id.
+Share = tuple[Array | int, int]
+
 NO_PUSH = Push({}, samples=0, lr_scale=1.0, steps=0)
 _ABSENT = -1
 
@@ -36,17 +38,23 @@ class Operation(IntEnum):
     TURN = 4
     PASS = 5
 
+    @classmethod
+    def of(cls, pull: Pull) -> "Operation":
+        return cls.PULL if pull.train else cls.PEEK
+
 
 class Traffic(NamedTuple):
-    """Of one table in one round."""
+    """Of one table in one round, by worker."""
 
-    counts: list[int]  # by worker, its rows for this one
-    pulls: dict[int, int]  # by worker that takes part, its pull's id
+    counts: Array  # its rows for this one
+    pulls: Array  # its pull's id, which is negative if it takes no part
 
 
 class Round(NamedTuple):
     operation: Operation
-    traffic: dict[str, Traffic]  # of the tables that anyone named
+    # Of the tables that anyone named. A step pulls only what all of its workers pull.
+    pulled: dict[str, Traffic]
+    pushed: dict[str, Traffic]
     samples: list[int]
     steps: int
     lr_scale: float
@@ -63,57 +71,62 @@ class Round(NamedTuple):
 class Rounds:
     def __init__(self, job: Job, transport: Transport, carry_out: Callable[[Round], None]) -> None:
         self._transport, self._carry_out = transport, carry_out
-        # After five columns about the step, each table has one for rows and one for the pull's id.
-        self._columns = {table.name: 5 + 2 * place for place, table in enumerate(job.tables)}
-        self._whole_numbers = 5 + 2 * len(job.tables)
+        # After five columns about the step, each table that can be pulled or pushed has one for
+        # rows and one for the pull's id.
+        places = count(5, 2)
+        self._pulled = {table.name: next(places) for table in job.tables if table.sparse}
+        self._pushed = {table.name: next(places) for table in job.tables}
+        self._whole_numbers = next(places)
         self._shape = transport.size, self._whole_numbers + job.hyperparameters
 
     def hold(
         self,
         operation: Operation,
-        parts: Mapping[str, Sequence[slice]] = {},
-        pulls: Mapping[str, int] = {},
+        pulled: Mapping[str, Share] = {},
+        pushed: Mapping[str, Share] = {},
         push: Push = NO_PUSH,
         early: bool = False,
-    ) -> None:
-        """Take part in rounds until this operation is done. `parts` has a slice a worker."""
+    ) -> Round:
+        """Take part in rounds until this operation is done. Returns the last."""
         said = np.full(self._shape, float(_ABSENT))
         said[:, :5] = operation, push.samples, push.steps, push.lr_scale, early
         if push.hyperparameters:
             said[:, self._whole_numbers :] = push.hyperparameters
-        for name, own in parts.items():
-            said[:, self._columns[name]] = [part.stop - part.start for part in own]
-            said[:, self._columns[name] + 1] = pulls.get(name, 0)
+        for columns, shares in ((self._pulled, pulled), (self._pushed, pushed)):
+            for name, share in shares.items():
+                said[:, columns[name]], said[:, columns[name] + 1] = share
         while True:
             self._transport.meter.switch("wait")
             round_ = self._agreed(self._transport.swap_counts(said), operation, push)
             if round_.operation != Operation.FLUSH:
                 self._carry_out(round_)
             if round_.operation == operation:
-                return
+                return round_
 
     def _agreed(self, heard: Array, wanted: Operation, push: Push) -> Round:
         first = heard[heard[:, 0].argmax()].tolist()
-        urgent, heard = Operation(int(first[0])), heard[:, : self._whole_numbers]
-        lr_scale, early = first[3], bool(heard[:, 4].any())
+        urgent, early = Operation(int(first[0])), bool(heard[:, 4].any())
         heard[:, 3] = 0
-        heard[heard[:, 0] != urgent, 1:] = _ABSENT
-        signed, columns = (part.astype(int).T.tolist() for part in (heard, np.maximum(heard, 0)))
-        traffic = {}
-        for name, column in self._columns.items():
-            counts, ids = signed[column : column + 2]
-            if pulls := {rank: ids[rank] for rank, count in enumerate(counts) if count != _ABSENT}:
-                traffic[name] = Traffic(columns[column], pulls)
-        hyperparameters = tuple(first[self._whole_numbers :])
-        own = push if urgent == wanted else NO_PUSH
-        return Round(
-            urgent, traffic, columns[1], sum(columns[2]), lr_scale, hyperparameters, own, early
+        heard[heard[:, 0] != first[0]] = _ABSENT
+        signed = heard[:, : self._whole_numbers].T.astype(int, order="C")
+        counts, takers = np.maximum(signed, 0), (signed != _ABSENT).sum(axis=1).tolist()
+        pulled, pushed = (
+            {name: Traffic(counts[at], signed[at + 1]) for name, at in own.items() if takers[at]}
+            for own in (self._pulled, self._pushed)
         )
+        # Those without their next rows would wait for a round while the others computed.
+        if urgent == Operation.STEP and any(takers[self._pulled[n]] < takers[0] for n in pulled):
+            pulled = {}
+        step = counts[1].tolist(), int(counts[2].sum()), first[3]
+        own = push if urgent == wanted else NO_PUSH
+        return Round(urgent, pulled, pushed, *step, tuple(first[self._whole_numbers :]), own, early)
 
 
-def counts_from(transport: Transport, outgoing: Parts) -> list[int]:
-    """Tell each worker how many rows it will get. Returns how many each will send here."""
-    return transport.swap_counts(np.array(outgoing.sizes())[:, None]).ravel().tolist()
+def counts_from(transport: Transport, outgoing: Sequence[Parts]) -> Array:
+    """Tell each worker how many rows of each array it will get. Returns how many will come."""
+    if not outgoing:
+        return np.empty(0, int)
+    return transport.swap_counts(np.array([parts.sizes for parts in outgoing]).T.copy()).T
 
 
 class Inbox:
@@ -122,14 +135,17 @@ class Inbox:
     def __init__(self, backend: Backend, dtype: str, codec: Codec | None = None) -> None:
         self._buffer, self._codec = Buffer(backend, dtype), codec
 
-    def lane(self, outgoing: Parts, counts: Sequence[int]) -> tuple[Array, Lane]:
-        """Where `counts[r]` rows from each worker `r` will lie, and the lane that brings them."""
-        incoming = self._buffer.empty(sum(counts), *outgoing.array.shape[1:])
-        return incoming, Lane(outgoing, Parts(incoming, slices(counts)), self._codec)
+    def lane(self, outgoing: Parts, counts: Array) -> Lane:
+        """It brings `counts[r]` rows from each worker `r`."""
+        incoming = self._buffer.empty(int(counts.sum()), *outgoing.array.shape[1:])
+        return Lane(outgoing, Parts.end_to_end(incoming, counts), self._codec)
 
 
 class Router:
-    """One worker's traffic in one table, whose keys are dealt among `owners` (worker ranks)."""
+    """One worker's traffic in one table, whose keys are dealt among `owners` (rising ranks).
+
+    It only makes lanes, so that those of all tables can travel at once.
+    """
 
     def __init__(
         self,
@@ -139,92 +155,59 @@ class Router:
         owners: Sequence[int],
         codec: Codec | None,
     ) -> None:
-        self._name, self._transport, self._owners = spec.name, transport, owners
-        self._xp, self._merger = backend.xp, Merger(spec, backend)
+        self._name, self._rank, self._owners = spec.name, transport.rank, np.array(owners)
         self._keys_inbox = Inbox(backend, "uint64")
+        self._spread_inbox = Inbox(backend, "uint64")  # the other may hold the next pull's keys
         self._grads_inbox = Inbox(backend, spec.dtype, codec)
-        self._no_keys = backend.xp.empty(0, np.uint64)
-        self._no_rows = backend.xp.empty((0, spec.width), spec.dtype)
-        # This worker's pulls, by id; and the keys that it was asked for, by worker and pull id.
-        self.pulls: dict[int, Dealt] = defaultdict(lambda: Dealt(spec, backend))
-        self._asked: dict[tuple[int, int], Parts] = {}
-
-    def parts(self, pull: int) -> list[slice]:
-        """Each worker's part of a pull's keys."""
-        if self._owners == range(self._transport.size):
-            return self.pulls[pull].parts
-        by_owner = dict(zip(self._owners, self.pulls[pull].parts, strict=True))
-        return [by_owner.get(rank, NOTHING) for rank in range(self._transport.size)]
+        self._no_keys = Parts.to_all(backend.xp.empty(0, np.uint64), transport.size)
+        self._no_rows = Parts.to_all(backend.xp.empty((0, spec.width), spec.dtype), transport.size)
+        self.pulls: dict[int, Dealt] = defaultdict(lambda: Dealt(spec, backend))  # by id
+        self._keys: dict[int, Parts] = {}
 
     def deal(self, pull: Pull) -> None:
-        self.pulls[pull.id].deal(pull.keys[self._name], len(self._owners))
+        dealt = self.pulls[pull.id].deal(pull.keys[self._name], len(self._owners))
+        sizes = self._no_keys.sizes.copy()
+        sizes[self._owners] = dealt.sizes
+        self._keys[pull.id] = Parts.end_to_end(dealt.keys, sizes)
 
-    def ask(self, round_: Round) -> Array:
-        """Send the pull's keys to their owners. Returns the keys that were sent here."""
-        counts, pulls = round_.traffic[self._name]
-        incoming = Parts(self._xp.empty(sum(counts), np.uint64), slices(counts))
-        self._asked |= dict.fromkeys(pulls.items(), incoming)
-        self._transport.exchange(Lane(self._own_keys(round_), incoming))
-        return incoming.array
+    def share(self, pull: int) -> Share:
+        return self._keys[pull].sizes, pull
 
-    def answer(self, round_: Round, values: Array | None) -> None:
-        """Send the weights of the keys that `ask` returned, and get those of this worker's pull."""
-        values = self._no_rows if values is None else values
-        outgoing = Parts(values, slices(round_.traffic[self._name].counts))
-        own = self._cut(round_, lambda dealt: dealt.rows.values, self._no_rows)
-        self._transport.exchange(Lane(outgoing, own))
+    def keys(self, traffic: Traffic) -> Lane:
+        """The pulls' keys go to their owners."""
+        own = self._keys.get(traffic.pulls.item(self._rank), self._no_keys)
+        return self._keys_inbox.lane(own, traffic.counts)
 
-    def collect(self, round_: Round, asked: bool = True) -> tuple[Array, Array]:
-        """Send gradients to their owners. Returns the keys and rows sent here, worker by worker.
+    def rows(self, traffic: Traffic, values: Array | None) -> Lane:
+        """The weights of the keys that came go back."""
+        own, pull = self._no_rows, traffic.pulls.item(self._rank)
+        if pull != _ABSENT:
+            own = self._keys[pull]._replace(array=self.pulls[pull].rows.values)
+        values = self._no_rows.array if values is None else values
+        return Lane(Parts.end_to_end(values, traffic.counts), own)
 
-        If the owners were `asked` for these rows, they have the keys already.
-        """
-        counts, pulls = round_.traffic[self._name]
-        outgoing = self._cut(round_, lambda _: round_.own.grads[self._name], self._no_rows)
-        if not asked:
-            return self._swap(self._own_keys(round_), outgoing, counts)
-        received, lane = self._grads_inbox.lane(outgoing, counts)
-        self._transport.exchange(lane)
-        sources = [self._asked[asker] for asker in pulls.items()]
-        if all(own is sources[0] for own in sources) and len(sources[0].array) == len(received):
-            return sources[0].array, received  # the usual case: all asked in the same round
-        return self._xp.concatenate(list(map(Parts.of, sources, pulls))), received
+    def grads(self, traffic: Traffic, push: Push) -> Lane:
+        """Gradients go to their owners, in the order of their pulls' keys."""
+        own, pull = self._no_rows, traffic.pulls.item(self._rank)
+        if pull != _ABSENT:
+            own = self._keys[pull]._replace(array=push.grads[self._name])
+        return self._grads_inbox.lane(own, traffic.counts)
 
-    def reduce(self, round_: Round, asked: bool = True) -> tuple[Array, Array]:
-        """The keys that this worker owns, and the mean of all workers' gradients for each."""
-        keys, grads = self.collect(round_, asked)
-        return self._merger.merge_joined(
-            keys, grads, round_.traffic[self._name].counts, round_.weights
-        )
-
-    def spread(self, keys: Parts, grads: Parts) -> tuple[Array, Array, list[int]]:
-        """Send each worker these keys and gradients. Returns what came, and how much from whom."""
-        counts = counts_from(self._transport, keys)
-        return *self._swap(keys, grads, counts), counts
-
-    def _swap(self, keys: Parts, grads: Parts, counts: Sequence[int]) -> tuple[Array, Array]:
-        received, lane = self._grads_inbox.lane(grads, counts)
-        incoming, keys_lane = self._keys_inbox.lane(keys, counts)
-        self._transport.exchange(keys_lane, lane)
-        return incoming, received
-
-    def _own_keys(self, round_: Round) -> Parts:
-        return self._cut(round_, lambda dealt: dealt.keys, self._no_keys)
-
-    def _cut(self, round_: Round, array: Callable[[Dealt], Array], empty: Array) -> Parts:
-        """An array of this worker's pull by owner, or nothing if it only joins the round."""
-        pull = round_.traffic[self._name].pulls.get(self._transport.rank)
-        if pull is None:
-            return Parts.to_all(empty, self._transport.size)
-        return Parts(array(self.pulls[pull]), self.parts(pull))
+    def keyed(self, keys: Parts, grads: Parts, counts: Array) -> tuple[Lane, Lane]:
+        """Gradients that belong to no pull travel with their keys."""
+        return self._spread_inbox.lane(keys, counts), self._grads_inbox.lane(grads, counts)
 
 
-def pull_from_owners(
-    rounds: Rounds, routers: Mapping[str, Router], pull: Pull
-) -> tuple[dict[str, Rows], dict[str, Array]]:
-    """A routed pull's rows, and their keys."""
-    dealt = {name: routers[name].pulls[pull.id] for name in pull.keys}
-    parts = {name: routers[name].parts(pull.id) for name in pull.keys}
-    operation = Operation.PULL if pull.train else Operation.PEEK
-    rounds.hold(operation, parts, dict.fromkeys(parts, pull.id))
-    return {n: own.rows for n, own in dealt.items()}, {n: own.keys for n, own in dealt.items()}
+def shares_of(routers: Mapping[str, Router], pull: Pull) -> Mapping[str, Share]:
+    return {name: routers[name].share(pull.id) for name in pull.keys}
+
+
+def rows_of(routers: Mapping[str, Router], pull: Pull, dense: dict[str, Array]) -> Params:
+    """A pull's weights, once they have come."""
+    dealt = {name: routers[name].pulls[pull.id] for name in pull.keys}.items()
+    return Params(dense, {n: own.rows for n, own in dealt}, {n: own.keys for n, own in dealt})
+
+
+def are_same(traffic: Traffic, earlier: Traffic | None) -> bool:
+    """Whether both are about the same pulls. All workers find the same."""
+    return earlier is not None and traffic.pulls.tobytes() == earlier.pulls.tobytes()

@@ -5,35 +5,24 @@ Pulls stay inside the node. Gradients merge on the device, then in the node, the
 and every node applies all of them once a step. Dense gradients are allreduced.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import ClassVar
 
 import numpy as np
 
-from psbench.cluster.hardware import SHARED_MEMORY
 from psbench.cluster.transport import Parts
-from psbench.strategies.base import Interval, Job, Pull
-from psbench.strategies.base import Stage as PullStage
-from psbench.strategies.collectives import NOTHING, Inbox, Operation, Round, counts_from
+from psbench.strategies.base import Interval, Job, Pull, Stage
+from psbench.strategies.collectives import Inbox, Operation, Round, counts_from
 from psbench.strategies.sharded import Sharded
 from psbench.tables.admission import AdmittingTable, sparse_table
 from psbench.tables.backend import Backend, Buffer, cpu_backend
-from psbench.tables.keys import Deduplicator, Merger, slices
+from psbench.tables.keys import Deduplicator, Merger
 from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
+from psbench.tables.spec import Push
 from psbench.tables.store import Reader
-from psbench.traffic import (
-    HASH_BYTES,
-    KEY_BYTES,
-    Amounts,
-    Layout,
-    Sizes,
-    Stage,
-    Work,
-    all_to_all,
-    computing,
-    dense_sum,
-)
 from psbench_kernels import Array
 
 
@@ -47,11 +36,16 @@ class Heter(Sharded):
         self._nodes = job.team.worker_nodes
         self._node = next(node for node in self._nodes if job.team.workers.rank in node)
         super().__init__(job, owners=self._node, home=cpu_backend())
-        self.lookahead = self.options["pass_steps"]
+        self.lookahead, self.ahead = self.options["pass_steps"], Stage.OPENED
         tables, backend = self.store.sparse.items(), job.backend
         self._passes = {name: PassTable(table, backend) for name, table in tables}
-        self._mergers = {name: Merger(table.spec, backend) for name, table in tables}
-        sizes = {len(node) for node in self._nodes}
+        self._across = {name: Merger(table.spec, backend) for name, table in tables}
+        self._asked: dict[str, Array] = {}  # keys, since a new pass would renumber the rows
+        sizes = sorted({len(node) for node in self._nodes})
+        # Keys are dealt once for each size of node, end to end. Each worker gets one such block.
+        firsts = dict(zip(sizes, accumulate(sizes, initial=0), strict=False))
+        blocks = {r: firsts[len(node)] + at for node in self._nodes for at, r in enumerate(node)}
+        self._blocks = np.array([blocks[rank] for rank in range(self.workers.size)])
         self._dealers = {size: Deduplicator(backend) for size in sizes}
         self._dealt = {
             (name, size): Buffer(backend, t.spec.dtype) for name, t in tables for size in sizes
@@ -60,16 +54,23 @@ class Heter(Sharded):
         self._no_keys = backend.xp.empty(0, np.uint64)
 
     def route(self, pull: Pull) -> None:
-        """Put off until it is read, so that a pass's pulls need not all have buffers."""
+        """Put off until it is due, so that a pass's pulls need not all have buffers."""
 
     def read(self, pull: Pull) -> None:
-        super().route(pull)
-        if pull.train and pull.keys and pull.stage < PullStage.FOUND:
+        if pull.state is None:
+            super().route(pull)
+        if pull.train and pull.keys and pull.stage < Stage.FOUND:
             pulls = [other for other in self.open_pulls if other.train]
             tables = {name for other in pulls for name in other.keys}
-            self.rounds.hold(Operation.PASS, dict.fromkeys(tables, [NOTHING] * self.workers.size))
+            self.rounds.hold(Operation.PASS, dict.fromkeys(tables, (0, 0)))
             for other in pulls:
-                other.stage = max(other.stage, PullStage.FOUND)
+                other.stage = max(other.stage, Stage.FOUND)
+
+    def commit(self, push: Push) -> None:
+        if pull := self.pull_after(push, Stage.FOUND):
+            with self.meter.during("pull"):
+                super().route(pull)
+        super().commit(push)
 
     def flush(self) -> None:
         super().flush()
@@ -82,48 +83,48 @@ class Heter(Sharded):
             super().carry_out(round_)
             return
         self.meter.switch("pull")
-        for name in round_.traffic:
+        for name in round_.pulled:
             # Nodes are replicas, so each needs the keys of all. A worker that did not ask for
             # this pass names its keys again, since it may still be using them.
             wanted = [p.keys[name] for p in self.open_pulls if p.train and name in p.keys]
             own = self.backend.xp.concatenate([self._no_keys, *wanted])
             outgoing, _ = self._for_every_node(name, own, None)
-            keys, lane = self._pass_inbox.lane(outgoing, counts_from(self.transport, outgoing))
+            lane = self._pass_inbox.lane(outgoing, *counts_from(self.transport, [outgoing]))
             self.transport.exchange(lane)
-            self._passes[name].build(self._pass_keys.distinct(keys)[0])
+            self._passes[name].build(self._pass_keys.distinct(lane.incoming.array)[0])
 
     def read_owned(self, name: str, keys: Array, train: bool) -> Array:
+        self._asked[name] = keys.copy()
         return self._passes[name].read(keys) if train else self._passes[name].peek(keys)
 
-    def apply(self, name: str, keys: Array, grads: Array, step: Step) -> None:
+    def apply(self, name: str, grads: Parts, weights: Sequence[float], step: Step) -> None:
+        parts = self.mergers[name].split(grads.array, grads.sizes, weights)
+        keys, sums = self.mergers[name].merge(self._asked[name], *parts)
         if len(self._nodes) > 1:
-            keys, grads, counts = self.routers[name].spread(
-                *self._for_every_node(name, keys, grads)
-            )
-            keys, grads = self._mergers[name].merge_joined(keys, grads, counts, [1.0] * len(counts))
+            outgoing = self._for_every_node(name, keys, sums)
+            [counts] = counts_from(self.transport, outgoing[:1])
+            lanes = self.routers[name].keyed(*outgoing, counts)
+            self.transport.exchange(*lanes)
+            parts = self._across[name].split(lanes[1].incoming.array, counts, [1.0] * len(counts))
+            keys, sums = self._across[name].merge(lanes[0].incoming.array, *parts)
         self.meter.switch("update")
-        self._passes[name].update(keys, grads, step)
+        self._passes[name].update(keys, sums, step)
 
     def _for_every_node(self, name: str, keys: Array, grads: Array | None) -> tuple[Parts, Parts]:
         """By worker, the distinct keys that it owns in its node, and their gradients if given."""
-        dealt = {size: self._dealt_among(size, name, keys, grads) for size in self._dealers}
-        all_keys, all_grads, _ = zip(*dealt.values(), strict=True)
-        blocks = dict(zip(dealt, slices([len(own) for own in all_keys]), strict=True))
-        rows = [NOTHING] * self.workers.size
-        for node in self._nodes:
-            start = blocks[len(node)].start
-            for rank, part in zip(node, dealt[len(node)][2], strict=True):
-                rows[rank] = slice(start + part.start, start + part.stop)
+        dealt = [self._dealt_among(size, name, keys, grads) for size in self._dealers]
+        all_keys, all_grads, sizes = zip(*dealt, strict=True)
         join = self.backend.xp.concatenate if len(dealt) > 1 else itemgetter(0)
-        return Parts(join(all_keys), rows), Parts(join(all_grads), rows)
+        blocks = Parts.end_to_end(join(all_keys), np.concatenate(sizes))
+        own = blocks.sizes[self._blocks], blocks.starts[self._blocks]
+        return Parts(blocks.array, *own), Parts(join(all_grads), *own)
 
     def _dealt_among(
         self, size: int, name: str, keys: Array, grads: Array | None
-    ) -> tuple[Array, Array, list[slice]]:
+    ) -> tuple[Array, Array, Array]:
         if grads is not None and size == len(self._node):
             # The keys that this worker owns have the same place in any node of the same size.
-            own = slice(0, len(keys))
-            return keys, grads, [own if r == self.workers.rank else NOTHING for r in self._node]
+            return keys, grads, len(keys) * np.equal(self._node, self.workers.rank)
         keys, inverse, parts = self._dealers[size].by_shard(keys, size)
         if grads is None:
             return keys, keys, parts
@@ -132,33 +133,6 @@ class Heter(Sharded):
             grads.reshape(len(grads), 1, grads.shape[1]), inverse, None, None, 1.0, dealt
         )
         return keys, dealt, parts
-
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        local, nodes = at.workers // at.worker_nodes, at.worker_nodes
-        own, node, union = sizes.rows(1), sizes.rows(local), sizes.rows(at.workers)
-        # A pass's keys go to every node, duplicates and all; here, one step's share of them.
-        pass_keys = sizes.occurrences * nodes * HASH_BYTES
-        in_node = 2 * (own.key_bytes + 2 * own.weight_bytes) * (local - 1) / local
-        merge = node.merge_bytes * nodes / local if nodes > 1 else 0
-        update = merge + (union.lookup_bytes + union.held_bytes) / local + sizes.dense_held_bytes
-        stages = [
-            all_to_all(
-                sizes, at, sizes.occurrences * KEY_BYTES / local, arrays=0, touched=pass_keys
-            ),
-            Stage(
-                Work(
-                    touched_bytes=own.lookup_bytes + own.merge_bytes,
-                    mpi_s=SHARED_MEMORY.of(in_node),
-                )
-            ),
-            computing(sizes),
-            dense_sum(sizes, at),
-            all_to_all(sizes, at, node.keyed_bytes / local**2, arrays=2 / local),
-            Stage(Work(touched_bytes=update)),
-        ]
-        tables = sizes.all_rows().held_bytes + node.keyed_bytes * nodes
-        return Amounts(stages, tables / local + sizes.dense_copy_bytes)
 
 
 class PassTable:

@@ -11,6 +11,7 @@ from psbench.strategies.base import Job, Pull
 from psbench.strategies.collectives import Round
 from psbench.strategies.lockstep import Lockstep
 from psbench.strategies.ps_sync import SynchronousServer
+from psbench.tables.backend import Task
 from psbench.tables.optimizers import Step
 from psbench.tables.spec import Params, Push
 from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, dense_sum
@@ -50,7 +51,8 @@ class Hybrid(Lockstep):
         self._servers.send_unsent()
         super().commit(push)
 
-    def step_sparse(self, round_: Round, step: Step) -> None:
+    def step_sparse(self, round_: Round, step: Step, meanwhile: Task) -> None:
+        meanwhile()
         grads = {n: grad for n, grad in round_.own.grads.items() if n not in self.store.dense}
         self._servers.commit(
             round_.own._replace(

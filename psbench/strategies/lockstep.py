@@ -7,10 +7,11 @@ from functools import partial
 
 from psbench.cluster.codecs import Codec
 from psbench.cluster.transport import Transport
-from psbench.strategies.base import Job, Pull, Strategy
-from psbench.strategies.collectives import NOTHING, Operation, Round, Rounds, Router
-from psbench.tables.backend import Buffer
+from psbench.strategies.base import Job, Pull, Stage, Strategy
+from psbench.strategies.collectives import Operation, Round, Rounds, Router, Share
+from psbench.tables.backend import Buffer, Task
 from psbench.tables.dense import DenseTable
+from psbench.tables.keys import Merger
 from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import Push
@@ -57,6 +58,7 @@ class Lockstep(Strategy):
             )
             for name, table in self.store.sparse.items()
         }
+        self.mergers = {t.spec.name: Merger(t.spec, job.backend) for t in sparse}
         if self.workers.rank == 0:
             self.store.set_dense(job.initial)
         for table in dense:
@@ -69,8 +71,8 @@ class Lockstep(Strategy):
             self._early = EarlySums(transport, self.workers.helper(), self.codecs, self._zeros)
 
     @abstractmethod
-    def step_sparse(self, round_: Round, step: Step) -> None:
-        """Update the sparse tables with all workers' gradients."""
+    def step_sparse(self, round_: Round, step: Step, meanwhile: Task) -> None:
+        """Update the sparse tables with all workers' gradients. Call `meanwhile` as they travel."""
 
     def route(self, pull: Pull) -> None:
         for name in pull.keys:
@@ -81,14 +83,22 @@ class Lockstep(Strategy):
         self._early.begin(name, grads, samples)
 
     def commit(self, push: Push) -> None:
-        whole = [NOTHING] * self.workers.size
-        parts = {
-            name: router.parts(push.pulls.get(name, 0))
-            for name, router in self.routers.items()
-            if name in push.grads
+        self.step(push)
+
+    def step(self, push: Push, pulled: Mapping[str, Share] = {}) -> Round:
+        pushed = {
+            name: router.share(push.pulls.get(name, 0))
+            if (router := self.routers.get(name))
+            else (0, 0)
+            for name in push.grads
         }
-        parts, early = dict.fromkeys(push.grads, whole) | parts, self._early and self._early.begun
-        self.rounds.hold(Operation.STEP, parts, push.pulls, push, bool(early))
+        early = bool(self._early and self._early.begun)
+        return self.rounds.hold(Operation.STEP, pulled, pushed, push, early)
+
+    def pull_after(self, push: Push, stage: Stage) -> Pull | None:
+        """The training pull that is due next, if it waits at this stage and the step ends one."""
+        due = (pull for pull in self.open_pulls if pull.train and pull.keys and pull.stage is stage)
+        return next(due, None) if push.pulls else None
 
     def flush(self) -> None:
         super().flush()
@@ -104,11 +114,15 @@ class Lockstep(Strategy):
         dense_steps = [
             self._start_dense(name, round_, step)
             for name in self.store.dense
-            if name in round_.traffic or round_.early
+            if name in round_.pushed or round_.early
         ]
-        self.step_sparse(round_, step)
-        for finish in dense_steps:
-            finish()
+
+        def step_dense() -> None:
+            for finish in dense_steps:
+                finish()
+            self.meter.switch("push")
+
+        self.step_sparse(round_, step, step_dense)
         self.meter.applied(round_.steps)
 
     def _start_dense(self, name: str, round_: Round, step: Step) -> Callable[[], object]:
@@ -127,7 +141,7 @@ class Lockstep(Strategy):
             self.meter.switch("push")
             summing()
             self.meter.switch("update")
-            if name in round_.traffic:
+            if name in round_.pushed:
                 table.update(grads, unit / step.samples, step)
 
         return finish

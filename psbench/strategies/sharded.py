@@ -2,31 +2,31 @@
 
 Keys, rows and their gradients go all-to-all, dense gradients are allreduced, and every step waits
 for the slowest worker. There are no server ranks. Across nodes, each node's keys are merged first.
+
+The next pull's keys travel with a step's gradients, and its rows return right after the update.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
-from psbench.strategies.base import Job, Pull
-from psbench.strategies.collectives import Operation, Round, pull_from_owners
+import numpy as np
+
+from psbench.cluster.transport import Lane, Parts
+from psbench.strategies.base import Job, Pull, Stage
+from psbench.strategies.collectives import (
+    Operation,
+    Round,
+    Traffic,
+    are_same,
+    counts_from,
+    rows_of,
+    shares_of,
+)
 from psbench.strategies.lockstep import Lockstep
 from psbench.strategies.relay import Relay, rails_of
 from psbench.tables.admission import sparse_table
-from psbench.tables.backend import Backend
+from psbench.tables.backend import Backend, Task
 from psbench.tables.optimizers import Step
-from psbench.tables.spec import NO_PULL, Params
-from psbench.traffic import (
-    Amounts,
-    Layout,
-    RowCounts,
-    Sizes,
-    Stage,
-    Work,
-    all_to_all,
-    among,
-    computing,
-    dense_sum,
-)
+from psbench.tables.spec import Params, Push
 from psbench_kernels import Array
 
 
@@ -40,95 +40,113 @@ class Sharded(Lockstep):
         rails = [] if owners or job.devices.gpu_of else rails_of(nodes)
         owners = owners or [rank for rail in rails for rank in rail] or range(workers.size)
         node = next(node for node in nodes if workers.rank in node)
-        tables = [sparse_table(spec, home or job.backend) for spec in job.tables if spec.sparse]
+        specs = {spec.name: spec for spec in job.tables if spec.sparse}
+        tables = [sparse_table(spec, home or job.backend) for spec in specs.values()]
         super().__init__(job, tables, owners, relays=node if rails else None)
+        if tables:
+            self.lookahead, self.ahead = 2, Stage.FOUND
         self._rail, self._relays = None, {}
         if rails and tables:
-            place = node.index(workers.rank)
+            place, shape = node.index(workers.rank), (len(rails), len(nodes))
             self._rail = job.transport(workers.subgroup(rails[place], workers.waiter))
             self._relays = {
-                name: Relay(
-                    t.spec, job.backend, self._rail, (place, len(rails)), self.codecs.get(name)
-                )
-                for name, t in self.store.sparse.items()
+                name: Relay(spec, job.backend, place, shape, self.codecs.get(name))
+                for name, spec in specs.items()
             }
-        self._relayed: dict[str, dict[int, int]] = {}  # by table, the pulls of the last relay
+        self._found: dict[str, Traffic | None] = {}  # the pulls whose rows the owners still know
+
+    def commit(self, push: Push) -> None:
+        pull = self.pull_after(push, Stage.FOUND)
+        if self.step(push, shares_of(self.routers, pull) if pull else {}).pulled and pull:
+            pull.state = self.store.updates.item()  # a further step would outdate its rows
 
     def finish_pull(self, pull: Pull) -> Params:
-        rows, keys = pull_from_owners(self.rounds, self.routers, pull) if pull.keys else ({}, {})
-        return Params(self.store.dense_weights(), rows, keys)
+        if pull.keys and pull.state != self.store.updates.item():
+            self.rounds.hold(Operation.of(pull), shares_of(self.routers, pull))
+        return rows_of(self.routers, pull, self.store.dense_weights())
 
     def stand_by(self) -> None:
         if self.routers:
             self.rounds.hold(Operation.FLUSH)
 
+    def flush(self) -> None:
+        super().flush()
+        self._found = {}
+
     def carry_out(self, round_: Round) -> None:
         if round_.operation == Operation.STEP:
             super().carry_out(round_)
-            return
-        self.meter.switch("pull")
-        for name in round_.traffic:
-            keys = self.routers[name].ask(round_)
-            read = partial(self.read_owned, name, train=round_.operation == Operation.PULL)
-            if relay := self._relays.get(name):
-                relay.ask(keys)
-                self._relayed[name] = round_.traffic[name].pulls
-            self.routers[name].answer(round_, relay.rows(read) if relay else read(keys))
+        else:
+            self.meter.switch("pull")
+            keys, _ = self._to_owners(round_.pulled)
+            self._answer(round_.pulled, keys, train=round_.operation == Operation.PULL)
 
-    def step_sparse(self, round_: Round, step: Step) -> None:
-        for name in filter(self.routers.__contains__, round_.traffic):
-            self.meter.switch("push")
-            self.apply(name, *self._reduce(name, round_), step)
+    def step_sparse(self, round_: Round, step: Step, meanwhile: Task) -> None:
+        pushed = {name: own for name, own in round_.pushed.items() if name in self.routers}
+        lost = {n: own for n, own in pushed.items() if not are_same(own, self._found.get(n))}
+        if lost:  # usually the gradients are those of the last pulls
+            self._read(lost, self._to_owners(lost)[0], train=True)
+        grads = {name: self.routers[name].grads(own, round_.own) for name, own in pushed.items()}
+        weights = round_.weights if grads else []
+        keys, came = self._to_owners(round_.pulled, grads, weights, meanwhile)
+        weights = [1.0] * self._rail.size if self._rail else weights
+        for name, lane in came.items():
+            self.apply(name, lane.incoming, weights, step)
+        if keys:
+            self.meter.switch("pull")
+            self._answer(round_.pulled, keys, train=True)
 
     def close(self) -> None:
         super().close()
         if self._rail:
             self._rail.free()
 
-    def _reduce(self, name: str, round_: Round) -> tuple[Array, Array]:
-        if not (relay := self._relays.get(name)):
-            return self.routers[name].reduce(round_)
-        (counts, pulls), (keys, grads) = round_.traffic[name], self.routers[name].collect(round_)
-        if pulls != self._relayed[name]:  # usually they are the pulls of the last round
-            relay.ask(keys)
-            self._relayed[name] = pulls
-        return relay.reduce(grads, counts, round_.weights)
-
     def read_owned(self, name: str, keys: Array, train: bool) -> Array:
         """The weights of keys that this worker owns."""
-        return self.store.readers[name, NO_PULL].read(keys, create=train)
+        return self.store.readers[name, 0].read(keys, create=train)
 
-    def apply(self, name: str, keys: Array, grads: Array, step: Step) -> None:
-        """Update distinct keys that this worker owns."""
+    def apply(self, name: str, grads: Parts, weights: Sequence[float], step: Step) -> None:
+        """Update the rows that it last read."""
         self.meter.switch("update")
-        self.store.readers[name, NO_PULL].update_keys(keys, grads, step)
+        reader, merger = self.store.readers[name, 0], self.mergers[name]
+        # Row numbers identify rows as well as keys do, and spare a second lookup.
+        parts = merger.split(grads.array, grads.sizes, weights)
+        numbers, sums = merger.merge(reader.numbers.view(np.uint64), *parts)
+        with self.backend.graph():
+            reader.table.update(numbers.view(np.int64), sums, 1.0, step)
 
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        own, union, workers = sizes.rows(1), sizes.rows(at.workers), at.workers
-        update = (union.lookup_bytes + union.held_bytes) / workers + sizes.dense_held_bytes
-        local, nodes = workers // at.worker_nodes, at.worker_nodes
-        # Each leg: what a worker sends on it in all, and to how many ranks near and far.
-        legs: list[tuple[RowCounts, tuple[int, int] | None]] = [(own, None)]
-        if nodes > 1 and local > 1:
-            merged = RowCounts(*(count / local for count in sizes.rows(local)))
-            legs = [(own, (local - 1, 0)), (merged, (0, nodes - 1))]
+    def _to_owners(
+        self,
+        pulled: Mapping[str, Traffic],
+        grads: Mapping[str, Lane] = {},
+        weights: Sequence[float] = (),
+        meanwhile: Task = lambda: None,
+    ) -> tuple[dict[str, Array], Mapping[str, Lane]]:
+        """Returns the keys that came, and the last lanes of the gradients that went with them."""
+        keys = {name: self.routers[name].keys(traffic) for name, traffic in pulled.items()}
+        if self._rail:
+            self.transport.exchange(*grads.values(), *keys.values())
+            # Gradients first, while the relays still have their keys.
+            grads = {n: self._relays[n].grads(own.incoming, weights) for n, own in grads.items()}
+            dealt = [self._relays[name].deal(lane.incoming.array) for name, lane in keys.items()]
+            counts = zip(keys, counts_from(self._rail, dealt), strict=True)
+            keys = {name: self._relays[name].keys(own) for name, own in counts}
+        last = self._rail or self.transport
+        last.exchange(*grads.values(), *keys.values(), meanwhile=meanwhile)
+        return {name: lane.incoming.array for name, lane in keys.items()}, grads
 
-        def leg(size_bytes: float, peers: tuple[int, int] | None, touched: float) -> Stage:
-            if peers is None:
-                return all_to_all(sizes, at, size_bytes / workers, arrays=1, touched=touched)
-            return among(sizes, at, size_bytes, *peers, touched)
+    def _read(
+        self, pulled: Mapping[str, Traffic], keys: Mapping[str, Array], train: bool
+    ) -> dict[str, Array]:
+        self._found |= pulled if train else dict.fromkeys(pulled)
+        return {name: self.read_owned(name, own, train) for name, own in keys.items()}
 
-        relaying = own.merge_bytes * (len(legs) - 1)
-        stages = [
-            *(leg(rows.key_bytes, peers, 0) for rows, peers in legs),
-            Stage(Work(touched_bytes=legs[-1][0].lookup_bytes + relaying)),
-            *(leg(rows.weight_bytes, peers, 0) for rows, peers in legs),
-            computing(sizes),
-            dense_sum(sizes, at),
-            *(leg(rows.weight_bytes, peers, rows.merge_bytes) for rows, peers in legs),
-            Stage(Work(touched_bytes=update)),
-        ]
-        return Amounts(
-            stages, sizes.all_rows().held_bytes / workers + sizes.dense_copy_bytes + own.keyed_bytes
-        )
+    def _answer(
+        self, pulled: Mapping[str, Traffic], keys: Mapping[str, Array], train: bool
+    ) -> None:
+        rows = self._read(pulled, keys, train)
+        if self._rail:
+            lanes = {name: self._relays[name].rows(own) for name, own in rows.items()}
+            self._rail.exchange(*lanes.values())
+            rows = {n: self._relays[n].repeated(own.incoming.array) for n, own in lanes.items()}
+        self.transport.exchange(*(self.routers[n].rows(pulled[n], own) for n, own in rows.items()))

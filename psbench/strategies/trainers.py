@@ -11,13 +11,15 @@ import numpy as np
 from psbench.cluster.transport import Parts
 from psbench.strategies.base import Job, Pull, Strategy, Turn
 from psbench.strategies.collectives import (
-    NOTHING,
     Inbox,
     Operation,
     Round,
     Rounds,
     Router,
-    pull_from_owners,
+    Traffic,
+    are_same,
+    rows_of,
+    shares_of,
 )
 from psbench.strategies.wrappers import started
 from psbench.tables.backend import Buffer
@@ -48,7 +50,8 @@ class TrainerGroup(Strategy):
         self._inboxes = {t.name: Inbox(backend, t.dtype) for t in dense}
         self._scratch = {t.name: Buffer(backend, t.dtype) for t in job.tables}
         # By table, the leader's pull for the whole group, and the group's pulls that it serves.
-        self._group_pulls: dict[str, tuple[Pull, dict[int, int]]] = {}
+        self._group_pulls: dict[str, Pull] = {}
+        self._served: dict[str, Traffic] = {}
         self._dense_is_stale = True
         self._update = 0
 
@@ -63,12 +66,14 @@ class TrainerGroup(Strategy):
             self._routers[name].deal(pull)
 
     def finish_pull(self, pull: Pull) -> Params:
-        rows, keys = pull_from_owners(self._rounds, self._routers, pull)
-        return Params(self._dense, rows, keys)
+        self._rounds.hold(Operation.of(pull), shares_of(self._routers, pull))
+        return rows_of(self._routers, pull, self._dense)
 
     def commit(self, push: Push) -> None:
-        parts = {name: self._to_leader(len(grad)) for name, grad in push.grads.items()}
-        self._rounds.hold(Operation.STEP, parts, push.pulls, push)
+        pushed = {
+            n: (self._to_leader(g).sizes, push.pulls.get(n, 0)) for n, g in push.grads.items()
+        }
+        self._rounds.hold(Operation.STEP, {}, pushed, push)
 
     def stand_by(self) -> None:
         if self._leader:
@@ -91,8 +96,8 @@ class TrainerGroup(Strategy):
     def withheld(self) -> dict[str, Contents]:
         return self._leader.withheld() if self._leader else {}
 
-    def _to_leader(self, size: int) -> list[slice]:
-        return [slice(0, size)] + [NOTHING] * (self._transport.size - 1)
+    def _to_leader(self, array: Array) -> Parts:
+        return Parts.end_to_end(array, len(array) * (np.arange(self._transport.size) == 0))
 
     def _carry_out(self, round_: Round) -> None:
         if round_.operation == Operation.TURN:
@@ -111,29 +116,33 @@ class TrainerGroup(Strategy):
 
     def _pull(self, round_: Round) -> None:
         self.meter.switch("pull")
-        asked = {name: self._routers[name].ask(round_) for name in round_.traffic}
         values = {}
-        if self._leader:
-            for name, rows in self._pull_for_all(asked, round_).rows.items():
+        if params := self._pull_for_all(round_.pulled, round_.operation == Operation.PULL):
+            for name, rows in params.rows.items():
                 count, width = len(rows.inverse), rows.values.shape[1]
                 values[name] = self._scratch[name].empty(count, width)
                 self.backend.kernels.pool(*rows, None, None, values[name].reshape(count, 1, width))
         else:
             self.meter.switch("wait")
-        for name in asked:
-            self._routers[name].answer(round_, values.get(name))
+        pulled = round_.pulled.items()
+        self._transport.exchange(*(self._routers[n].rows(own, values.get(n)) for n, own in pulled))
         if self._dense_is_stale:
             for name in self._inboxes:
                 self._transport.broadcast(self._dense[name])
         self._dense_is_stale = False
 
-    def _pull_for_all(self, keys: dict[str, Array], round_: Round) -> Params:
-        assert self._leader is not None
-        replaced = {self._group_pulls.pop(name)[0] for name in keys.keys() & self._group_pulls}
-        for earlier in replaced - {pull for pull, _ in self._group_pulls.values()}:
+    def _pull_for_all(self, pulled: dict[str, Traffic], train: bool = True) -> Params | None:
+        lanes = {name: self._routers[name].keys(traffic) for name, traffic in pulled.items()}
+        self._transport.exchange(*lanes.values())
+        self._served |= pulled
+        if not self._leader:
+            return None
+        keys = {name: lane.incoming.array for name, lane in lanes.items()}
+        replaced = {self._group_pulls.pop(name) for name in keys.keys() & self._group_pulls}
+        for earlier in replaced - set(self._group_pulls.values()):
             earlier.close()
-        pull = self._leader.pull(keys, train=round_.operation != Operation.PEEK)
-        self._group_pulls |= {name: (pull, round_.traffic[name].pulls) for name in keys}
+        pull = self._leader.pull(keys, train)
+        self._group_pulls |= dict.fromkeys(keys, pull)
         params = pull.wait()
         if not keys:
             pull.close()
@@ -143,41 +152,42 @@ class TrainerGroup(Strategy):
 
     def _step(self, round_: Round) -> None:
         self.meter.switch("push")
-        if self._leader and self._dense_is_stale:
-            self._pull_for_all({}, round_)  # the leader may still hold the last step's means
+        if self._dense_is_stale:
+            self._pull_for_all({})  # the leader may still hold the last step's means
         merged = {}
-        for name, traffic in round_.traffic.items():
+        for name, traffic in round_.pushed.items():
             if name in self._routers:
-                keys, grads = self._routers[name].collect(round_)
+                if not are_same(traffic, self._served.get(name)):
+                    self._pull_for_all({name: traffic})
+                lane = self._routers[name].grads(traffic, round_.own)
             else:
-                own = round_.own.grads.get(name, self._dense[name][NOTHING])
-                parts = Parts(own, self._to_leader(len(own)))
-                keys, (grads, lane) = None, self._inboxes[name].lane(parts, traffic.counts)
-                self._transport.exchange(lane)
+                own = round_.own.grads.get(name, self._dense[name][:0])
+                lane = self._inboxes[name].lane(self._to_leader(own), traffic.counts)
+            self._transport.exchange(lane)
             if self._leader:
-                merged[name] = self._mean(name, keys, grads, round_)
+                merged[name] = self._mean(name, lane.incoming.array, round_)
         if self._leader:
-            ids = {name: pull.id for name, (pull, _) in self._group_pulls.items()}
+            ids = {name: pull.id for name, pull in self._group_pulls.items()}
             step = round_.lr_scale, round_.steps, round_.hyperparameters
             self._leader.commit(Push(merged, sum(round_.samples), *step, ids))
             while self._group_pulls:
-                self._group_pulls.popitem()[1][0].close()
-        self._dense_is_stale = True
+                self._group_pulls.popitem()[1].close()
+        self._dense_is_stale, self._served = True, {}
 
-    def _mean(self, name: str, keys: Array | None, grads: Array, round_: Round) -> Array:
+    def _mean(self, name: str, grads: Array, round_: Round) -> Array:
         pushers = [
             (grads[p], p, n)
-            for p, n in zip(slices(round_.traffic[name].counts), round_.samples, strict=True)
+            for p, n in zip(
+                slices(round_.pushed[name].counts.tolist()), round_.samples, strict=True
+            )
         ]
-        if keys is None:
+        if name not in self._routers:
             total = self._scratch[name].zeros(len(self._dense[name]))
             for grad, _, samples in filter(lambda pusher: len(pusher[0]), pushers):
                 grad *= samples
                 total += grad
         else:
-            if self._group_pulls.get(name, (None, None))[1] != round_.traffic[name].pulls:
-                self._pull_for_all({name: keys}, round_)
-            values, inverse = self._group_pulls[name][0].wait().rows[name]
+            values, inverse = self._group_pulls[name].wait().rows[name]
             total = self._scratch[name].zeros(*values.shape)
             for grad, part, samples in pushers:
                 bags = grad.reshape(len(grad), 1, grad.shape[1])

@@ -51,8 +51,8 @@ class Deduplicator:
         distinct, inverse = self._deduplicate(keys)
         return Padded(distinct, self._count), inverse
 
-    def by_shard(self, keys: Array, shards: int) -> tuple[Array, Array, list[slice]]:
-        """As `distinct`, shard after shard, with each shard's slice."""
+    def by_shard(self, keys: Array, shards: int) -> tuple[Array, Array, Array]:
+        """As `distinct`, shard after shard, with each shard's size on the host."""
         grouped, counts = self._grouped.empty(len(keys)), self._counts.empty(shards)
         with self._backend.graph():
             distinct, inverse = self._deduplicate(keys)
@@ -60,8 +60,8 @@ class Deduplicator:
             self._backend.kernels.split_by_shard(
                 distinct, self._count, inverse, scratch, grouped, counts
             )
-        parts = slices(self._backend.to_host(counts).tolist())
-        return grouped[: parts[-1].stop], inverse, parts
+        sizes = self._backend.to_host(counts).copy()
+        return grouped[: sizes.sum()], inverse, sizes
 
     def _deduplicate(self, keys: Array) -> tuple[Array, Array]:
         scratch = self._scratch.empty(1 << (2 * len(keys)).bit_length())
@@ -86,11 +86,17 @@ class Merger:
         `keys` lists all parts' keys end to end. If there are several, none repeats within a part.
         """
         distinct, inverse = self._deduplicator.distinct(keys)
-        sums = self._sums.empty(len(distinct), self._width)
+        return distinct, self.sums(len(distinct), inverse, grads, weights)
+
+    def sums(
+        self, rows: int, inverse: Array, grads: Sequence[Array], weights: Sequence[float]
+    ) -> Array:
+        """As `merge`, where each key's place among so many distinct ones is known."""
+        sums = self._sums.empty(rows, self._width)
         with self._backend.graph():
             self._backend.clear(sums)
             self._add(inverse, grads, weights, sums)
-        return distinct, sums
+        return sums
 
     def merge_padded(
         self, keys: Array, grads: Sequence[Array], weights: Sequence[float]
@@ -102,14 +108,14 @@ class Merger:
         self._add(inverse, grads, weights, sums)
         return distinct, sums
 
-    def merge_joined(
-        self, keys: Array, grads: Array, counts: Sequence[int], weights: Sequence[float]
-    ) -> tuple[Array, Array]:
-        """As `merge`, for parts of these sizes that lie end to end."""
+    def split(
+        self, grads: Array, sizes: Array, weights: Sequence[float]
+    ) -> tuple[Sequence[Array], Sequence[float]]:
+        """Parts of these sizes that lie end to end, and their weights, as `merge` takes them."""
         # One call does for equal weights. A GPU would add in any order, and set replicas apart.
         if self._backend.on_host and len(set(weights)) == 1:
-            return self.merge(keys, [grads], weights[:1])
-        return self.merge(keys, [grads[part] for part in slices(counts)], weights)
+            return [grads], weights[:1]
+        return [grads[part] for part in slices(sizes.tolist())], weights
 
     def _add(
         self, inverse: Array, grads: Sequence[Array], weights: Sequence[float], sums: Array

@@ -9,7 +9,7 @@ import numpy as np
 from psbench.tables.admission import sparse_table
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.dense import DenseTable
-from psbench.tables.keys import Deduplicator, Merger, joined
+from psbench.tables.keys import Deduplicator, Merger
 from psbench.tables.optimizers import Step
 from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import NO_PULL, ByPull, Contents, PaddedRows, Params, Push, Rows, TableSpec
@@ -63,19 +63,15 @@ class Dealt:
     """One pull of a table that lies elsewhere: its keys by shard, and room for their rows."""
 
     keys: Array  # distinct
-    parts: list[slice]  # of the keys and rows, by shard
-    pieces: list[list[slice]]  # of each shard's part
+    sizes: Array  # of each shard's part of the keys and rows
     rows: Rows
 
     def __init__(self, spec: TableSpec, backend: Backend) -> None:
         self._width, self._values = spec.width, Buffer(backend, spec.dtype)
         self._deduplicator = Deduplicator(backend)
 
-    def deal(self, keys: Array, shards: int, pieces: int = 1) -> Self:
-        """A shard is a range of hashes, so its pieces are the shards of a finer deal."""
-        self.keys, inverse, fine = self._deduplicator.by_shard(keys, shards * pieces)
-        self.pieces = [fine[start : start + pieces] for start in range(0, len(fine), pieces)]
-        self.parts = fine if pieces == 1 else list(map(joined, self.pieces))
+    def deal(self, keys: Array, shards: int) -> Self:
+        self.keys, inverse, self.sizes = self._deduplicator.by_shard(keys, shards)
         self.rows = Rows(self._values.empty(len(self.keys), self._width), inverse)
         return self
 

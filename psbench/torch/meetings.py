@@ -14,7 +14,6 @@ from psbench.cluster.transport import Lane, Parts, Transport
 from psbench.errors import InputError
 from psbench.strategies.base import Strategy
 from psbench.strategies.collectives import counts_from
-from psbench.tables.keys import slices
 from psbench_kernels import Array
 
 
@@ -100,9 +99,9 @@ class Meetings:
     def gathered(self, rows: Array) -> Array:
         """Within a meeting: all workers' rows, end to end."""
         outgoing = Parts.to_all(rows, self._shape[0])
-        counts = counts_from(self._transport, outgoing)
-        everyones = np.empty((sum(counts), *rows.shape[1:]), rows.dtype)
-        self._transport.exchange(Lane(outgoing, Parts(everyones, slices(counts))))
+        [counts] = counts_from(self._transport, [outgoing])
+        everyones = np.empty((counts.sum(), *rows.shape[1:]), rows.dtype)
+        self._transport.exchange(Lane(outgoing, Parts.end_to_end(everyones, counts)))
         return everyones
 
     def _require_one_subject(self, meeting: Meeting) -> int:

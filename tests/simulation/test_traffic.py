@@ -1,6 +1,7 @@
 """What strategies do to spare a slow network changes no result, and does spare it."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -76,12 +77,12 @@ def test_under_sharded_a_key_leaves_its_node_once(monkeypatch, nodes, each):
     keys, far = np.arange(300, dtype=np.uint64), []
     exchange = Transport.exchange
 
-    def counting(self, *lanes):
+    def counting(self, *lanes, **meanwhile):
         ranks = self._comm.members.ranks
         for outgoing, *_ in (lane for lane in lanes if lane.outgoing.array.dtype == np.uint64):
-            sizes = zip(ranks, outgoing.sizes(), strict=True)
+            sizes = zip(ranks, outgoing.sizes, strict=True)
             far.extend(n for rank, n in sizes if rank // each != ranks[self.rank] // each)
-        exchange(self, *lanes)
+        exchange(self, *lanes, **meanwhile)
 
     def work(cluster):
         job = bare_job(
@@ -97,6 +98,52 @@ def test_under_sharded_a_key_leaves_its_node_once(monkeypatch, nodes, each):
     monkeypatch.setattr(Transport, "exchange", counting)
     simulate(Hardware(nodes=nodes, ranks_per_node=each), work)
     assert sum(far) == (nodes - 1) * len(keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes", "each", "exchanges"),
+    [("sharded", 3, 1, 2), ("sharded", 2, 2, 4), ("heter", 1, 3, 2), ("allreduce", 3, 1, 2)],
+)
+def test_a_step_is_one_round_whatever_the_tables(monkeypatch, name, nodes, each, exchanges):
+    tables = [TableSpec(name=own, sparse=True, width=2) for own in "abc"]
+    counted = mock.create_autospec(Transport.exchange, side_effect=Transport.exchange)
+    monkeypatch.setattr(Transport, "exchange", counted)
+
+    def steps(strategy):
+        keys, calls = (dict.fromkeys("abc", np.uint64([n, 9])) for n in range(5)), []
+        for pull in held_back(map(strategy.pull, keys), strategy):
+            strategy.push({own: np.ones((2, 2), "f4") for own in "abc"}, pull, samples=1)
+            strategy.end_step()
+            strategy.workers.barrier()
+            calls.append(counted.call_count)
+            strategy.workers.barrier()
+        return (calls[3] - calls[0]) / 3 / strategy.workers.size
+
+    def work(cluster):
+        job = bare_job(cluster, cpu_backend(), name, tables, pass_steps=5)
+        return run_job(STRATEGIES[name], job, steps)[0]
+
+    assert simulate(Hardware(nodes=nodes, ranks_per_node=each), work)[0] == exchanges
+
+
+@pytest.mark.parametrize("name", [name for name, kind in STRATEGIES.items() if kind.synchronous])
+def test_a_pull_from_ahead_has_every_step_that_ended_before_its_wait(name):
+    def steps(strategy):
+        keys, grads = {"t": np.uint64([7])}, {"t": np.ones((1, 1), "f4")}
+        (second := strategy.pull(keys)).wait()
+        first, late = strategy.pull(keys), strategy.pull(keys)
+        strategy.push(grads, first, samples=1)
+        strategy.end_step()  # the late pull's rows may come now
+        if strategy.workers.rank == 0:  # and none come with a step that lacks some workers
+            strategy.push(grads, second, samples=1)
+        strategy.end_step()
+        return late.wait().rows["t"].values.item()
+
+    def work(cluster):
+        job = bare_job(cluster, cpu_backend(), name, [TableSpec(name="t", sparse=True, width=1)])
+        return run_job(STRATEGIES[name], job, steps)[0]
+
+    assert simulate(Hardware(ranks_per_node=3), work)[0] == -2
 
 
 @pytest.mark.parametrize("way", ["plain", "fetch"])
