@@ -1,4 +1,4 @@
-"""Gradients in fewer bytes.
+"""Gradients and rows in fewer bytes.
 
 A codec turns a float32 array into a payload of bytes, and back. It works where both lie, on the
 host or on a GPU, and the payload is the same in either place.
@@ -7,6 +7,8 @@ host or on a GPU, and the payload is the same in either place.
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -124,17 +126,29 @@ class NonZeros(Codec):
 CODECS: dict[str, type[Codec]] = {"fp16": Fp16, "bf16": Bf16, "topk": NonZeros}
 
 
+class Codecs(NamedTuple):
+    """By table, for what is compressed."""
+
+    grads: Mapping[str, Codec] = {}
+    rows: Mapping[str, Codec] = {}  # of training pulls; all others get what the tables hold
+
+
+def rounds_rows(text: str | None) -> bool:
+    return (text or "").endswith(":rows")
+
+
 def compression(text: str | None) -> tuple[str | None, float | None]:
     """The method, and for top-k the share that is sent."""
     if text is None:
         return None, None
     method, colon, share = text.partition(":")
     method = choose("compression", method, CODECS)
-    if method != "topk" and not colon:
+    if method != "topk" and (not colon or share == "rows"):
         return method, None
     is_share = re.fullmatch(r"\d*\.?\d+(e-\d+)?", share) and 0 < float(share) <= 1
     if method != "topk" or not is_share:
         raise InputError(
-            f"--compress {text} must be fp16, bf16, or topk:R with R above 0 and up to 1."
+            f"--compress {text} must be fp16, bf16, fp16:rows, bf16:rows, or topk:R with R above 0 "
+            "and up to 1."
         )
     return method, float(share)

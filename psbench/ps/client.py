@@ -1,13 +1,12 @@
 """A worker's connection to all servers."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from math import inf
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from psbench.cluster.codecs import Codec
+from psbench.cluster.codecs import Codecs
 from psbench.cluster.topology import Team
 from psbench.cluster.transport import Transfers, Transport
 from psbench.ps import (
@@ -81,7 +80,7 @@ class Client:
         tables: Sequence[TableSpec],
         backend: Backend,
         transport: Transport,
-        codecs: Mapping[str, Codec],
+        codecs: Codecs,
         team: Team,
         hyperparameters: int,
         synchronous: bool,
@@ -252,11 +251,13 @@ class Client:
         ).header(self._hyperparameters)
         self._sending.sent += header, message
         if message.kind != Kind.FIND:
-            for piece in chain.from_iterable(answers.values()):
-                transport.receive(piece, server, transfers)
+            codecs = self._codecs.rows if message.kind == Kind.PULL else {}
+            for name, pieces in answers.items():
+                for piece in pieces:
+                    transport.receive(piece, server, transfers, codecs.get(name))
         transport.send_header(header, server, transfers)
         for keys, parts in message.keys:
             transport.send(keys[parts[shard]], server, transfers)
         for name, pieces in grads.items():
             for piece in pieces:
-                transport.send(piece, server, transfers, self._codecs.get(name))
+                transport.send(piece, server, transfers, self._codecs.grads.get(name))

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from psbench.cluster.codecs import Codec
+from psbench.cluster.codecs import Codecs
 from psbench.cluster.transport import Transfers, Transport
 from psbench.ps import ABSENT, Kind, Request, blank_reply, in_table_order, pieces_of
 from psbench.tables.backend import Buffer
@@ -52,7 +52,7 @@ class Peer:
         rank: int,
         store: Store,
         transport: Transport,
-        codecs: Mapping[str, Codec],
+        codecs: Codecs,
         hyperparameters: int,
         synchronous: bool,
     ) -> None:
@@ -200,7 +200,7 @@ class Peer:
         if lazily:
             self._pieces_due[name] = dues
         for piece, due in zip(pieces, dues, strict=True):
-            self._transport.receive(grads[piece], self.rank, due, self._codecs.get(name))
+            self._transport.receive(grads[piece], self.rank, due, self._codecs.grads.get(name))
 
     def _send_weights(self, name: str, pieces: list[slice]) -> None:
         if name in self._store.dense:
@@ -218,8 +218,9 @@ class Peer:
                 if name in self._keys:
                     locate(self._keys[name][own], numbers[own])
                 table.read(numbers[own], weights[own])
+        codec = self._codecs.rows.get(name) if self.request.kind == Kind.PULL else None
         for piece in pieces:
-            self._send(weights[piece])
+            self._transport.send(weights[piece], self.rank, self.transfers, codec)
 
     def _send(self, array: Array) -> None:
         self._transport.send(array, self.rank, self.transfers)

@@ -1,9 +1,9 @@
 """The server's loop. Its kinds differ in when a push is applied and a reply released."""
 
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from psbench.cluster.codecs import Codec
+from psbench.cluster.codecs import Codecs
 from psbench.cluster.group import Group
 from psbench.cluster.transport import Listener, Transfers, Transport
 from psbench.ps import Kind
@@ -34,7 +34,7 @@ class Server:
         members: Group,
         servers: Group,
         transport: Transport,
-        codecs: Mapping[str, Codec],
+        codecs: Codecs,
         *,
         synchronous: bool,
         bound: float,

@@ -23,8 +23,12 @@ def train(
     model: Model,
     batches: Iterable[Batch],
     lr_scales: Iterable[float] = repeat(1.0),
+    goes_on: bool = False,
 ) -> None:
-    """One step for each batch, with a schedule's factor on the learning rate for each."""
+    """One step for each batch, with a schedule's factor on the learning rate for each.
+
+    If the training `goes_on`, the last push brings the dense weights back, as all others do.
+    """
     meter, scales = strategy.meter, iter(lr_scales)
     opening = ((batch, model.pull(strategy, batch)) for batch in batches)
     step = _whole_step(strategy, model)
@@ -40,9 +44,16 @@ def train(
                 model.end_step(strategy, next(scales))
                 pull.close()
             meter.enter("pull")
+    if goes_on:
+        fetch_dense(strategy)
     strategy.flush()
     strategy.backend.synchronize()
     meter.enter(None)
+
+
+def fetch_dense(strategy: Strategy) -> None:
+    with closing(strategy.pull_dense(train=False)) as pull:
+        pull.wait()
 
 
 def _whole_step(strategy: Strategy, model: Model) -> AbstractContextManager[None]:

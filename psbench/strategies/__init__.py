@@ -113,7 +113,11 @@ else:  # an ordinary field for each
 @dataclass(frozen=True, kw_only=True)
 class StrategyOptions(_Flags):
     title = _TITLE
-    compress: str | None = option(None, "fp16, bf16, or topk:R to send the largest share R.")
+    compress: str | None = option(
+        None,
+        "Gradients in fp16 or bf16, rows too with fp16:rows or bf16:rows, or topk:R to send "
+        "the largest share R.",
+    )
     # From --strategy-options or keywords. After `for_strategies`: typed, and without any flag's.
     options: Mapping[str, Any] = field(default_factory=dict)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple
 
-from psbench.cluster.codecs import CODECS, Codec, compression
+from psbench.cluster.codecs import CODECS, Codecs, compression, rounds_rows
 from psbench.cluster.devices import Devices
 from psbench.cluster.group import Group
 from psbench.cluster.meter import Meter
@@ -47,10 +47,13 @@ class Job:
         transport.one_rank_a_node = all(len(node) == 1 for node in self.team.worker_nodes)
         return transport
 
-    def codecs(self) -> dict[str, Codec]:
-        """For each table's gradients, if they are compressed."""
+    def codecs(self) -> Codecs:
         method, _ = compression(self.compress)
-        return {table.name: CODECS[method](table.counts) for table in self.tables} if method else {}
+        grads = (
+            {table.name: CODECS[method](table.counts) for table in self.tables} if method else {}
+        )
+        rows = [table.name for table in self.tables if table.sparse and rounds_rows(self.compress)]
+        return Codecs(grads, {name: grads[name] for name in rows})
 
 
 class Turn(NamedTuple):

@@ -178,13 +178,13 @@ class Router:
         own = self._keys.get(traffic.pulls.item(self._rank), self._no_keys)
         return self._keys_inbox.lane(own, traffic.counts)
 
-    def rows(self, traffic: Traffic, values: Array | None) -> Lane:
+    def rows(self, traffic: Traffic, values: Array | None, codec: Codec | None = None) -> Lane:
         """The weights of the keys that came go back."""
         own, pull = self._no_rows, traffic.pulls.item(self._rank)
         if pull != _ABSENT:
             own = self._keys[pull]._replace(array=self.pulls[pull].rows.values)
         values = self._no_rows.array if values is None else values
-        return Lane(Parts.end_to_end(values, traffic.counts), own)
+        return Lane(Parts.end_to_end(values, traffic.counts), own, codec)
 
     def grads(self, traffic: Traffic, push: Push) -> Lane:
         """Gradients go to their owners, in the order of their pulls' keys."""

@@ -54,7 +54,7 @@ class Lockstep(Strategy):
                 job.backend,
                 self.transport,
                 relays or owners or range(self.workers.size),
-                None if relays else self.codecs.get(name),
+                None if relays else self.codecs.grads.get(name),
             )
             for name, table in self.store.sparse.items()
         }
@@ -68,7 +68,9 @@ class Lockstep(Strategy):
         if job.overlap:
             aside = self.workers.subgroup(range(self.workers.size), self.workers.waiter)
             transport = job.transport(aside, collective=True)
-            self._early = EarlySums(transport, self.workers.helper(), self.codecs, self._zeros)
+            self._early = EarlySums(
+                transport, self.workers.helper(), self.codecs.grads, self._zeros
+            )
 
     @abstractmethod
     def step_sparse(self, round_: Round, step: Step, meanwhile: Task) -> None:
@@ -135,7 +137,7 @@ class Lockstep(Strategy):
         else:
             if own != (unit := max(round_.samples)):  # equal batches need no pass of their own
                 grads *= own / unit
-            summing = self.transport.start_allreduce(grads, self.codecs.get(name))
+            summing = self.transport.start_allreduce(grads, self.codecs.grads.get(name))
 
         def finish() -> None:
             self.meter.switch("push")

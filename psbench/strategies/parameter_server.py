@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import ClassVar
 
+from psbench.cluster.codecs import Codecs
 from psbench.ps import Kind
 from psbench.ps.client import Client, Reply
 from psbench.ps.server import Server
@@ -32,7 +33,7 @@ class ParameterServer(Strategy):
             job.team.members,
             job.team.servers,
             job.transport(job.team.members),
-            job.codecs() if cls.sends_gradients else {},
+            job.codecs() if cls.sends_gradients else Codecs(),
             synchronous=cls.synchronous,
             bound=math.inf if bound is None else bound,
             hyperparameters=job.hyperparameters,
@@ -41,7 +42,7 @@ class ParameterServer(Strategy):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        codecs = job.codecs() if self.sends_gradients else {}
+        codecs = job.codecs() if self.sends_gradients else Codecs()
         self.client = Client(
             *(job.tables, job.backend, job.transport(job.team.members), codecs, job.team),
             *(job.hyperparameters, self.synchronous),

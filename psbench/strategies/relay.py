@@ -53,10 +53,11 @@ class Relay:
         self._counts = counts
         return self._keys_inbox.lane(self._sent, counts)
 
-    def rows(self, values: Array) -> Lane:
+    def rows(self, values: Array, codec: Codec | None) -> Lane:
         """The weights of the keys that came go back."""
         distinct = self._distinct_rows.empty(len(self._sent.array), self._width)
-        return Lane(Parts.end_to_end(values, self._counts), self._sent._replace(array=distinct))
+        incoming = self._sent._replace(array=distinct)
+        return Lane(Parts.end_to_end(values, self._counts), incoming, codec)
 
     def repeated(self, distinct: Array) -> Array:
         """A row for each key that it was dealt."""

@@ -50,7 +50,7 @@ class Sharded(Lockstep):
             place, shape = node.index(workers.rank), (len(rails), len(nodes))
             self._rail = job.transport(workers.subgroup(rails[place], workers.waiter))
             self._relays = {
-                name: Relay(spec, job.backend, place, shape, self.codecs.get(name))
+                name: Relay(spec, job.backend, place, shape, self.codecs.grads.get(name))
                 for name, spec in specs.items()
             }
         self._found: dict[str, Traffic | None] = {}  # the pulls whose rows the owners still know
@@ -144,9 +144,11 @@ class Sharded(Lockstep):
     def _answer(
         self, pulled: Mapping[str, Traffic], keys: Mapping[str, Array], train: bool
     ) -> None:
-        rows = self._read(pulled, keys, train)
+        rows, codecs = self._read(pulled, keys, train), self.codecs.rows if train else {}
         if self._rail:
-            lanes = {name: self._relays[name].rows(own) for name, own in rows.items()}
+            lanes = {n: self._relays[n].rows(own, codecs.get(n)) for n, own in rows.items()}
             self._rail.exchange(*lanes.values())
             rows = {n: self._relays[n].repeated(own.incoming.array) for n, own in lanes.items()}
-        self.transport.exchange(*(self.routers[n].rows(pulled[n], own) for n, own in rows.items()))
+            codecs = {}  # within a node, a copy is quicker
+        back = (self.routers[n].rows(pulled[n], own, codecs.get(n)) for n, own in rows.items())
+        self.transport.exchange(*back)

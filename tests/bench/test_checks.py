@@ -14,6 +14,7 @@ from psbench.cluster.codecs import CODECS
 from psbench.errors import CannotRunError
 from psbench.ps.server import Server
 from psbench.strategies import STRATEGIES
+from psbench.strategies.base import Job
 from psbench.strategies.wrappers import TopK
 from psbench.tables.optimizers import Optimizer, Step
 from psbench_kernels import reference
@@ -143,6 +144,21 @@ def test_a_compressed_entry_is_checked_with_its_compression(
 
         monkeypatch.setattr(codec, "decode", coarse)
     assert f"ledger under {method[:4]}" in check(plan, placement).detail
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("name", ["sharded", "heter", "ps-sync", "ps-cached"])
+def test_rows_in_16_bits_are_checked(cluster, backend, monkeypatch, name):
+    plan = small_plan(cluster, backend, compress="fp16:rows", model="logistic")
+    placement = placed_or_skip(plan, STRATEGIES[name])
+    assert "rows arrive within their rounding" in check(plan, placement).detail
+
+    codecs = Job.codecs
+    coarse = dict.fromkeys(("narrow", "wide"), CODECS["bf16"]())
+    monkeypatch.setattr(Job, "codecs", lambda job: codecs(job)._replace(rows=coarse if job.compress else {}))
+    verdict = check(plan, placement)
+    assert not verdict.passed
+    assert "rows arrived further off" in verdict.detail
 
 
 @pytest.mark.parametrize("name", [n for n, kind in STRATEGIES.items() if not kind.synchronous])

@@ -30,7 +30,7 @@ def test_every_check_passes(backend, monkeypatch, name, optimizer):
         "model": rng.choice(["logistic", "fm"]),
         "optimizer": optimizer,
         "sparse_optimizer": rng.choice([None, None, *RULES]),
-        "compress": rng.choice([None, "fp16", "bf16", "topk:0.3"]),
+        "compress": rng.choice([None, "fp16", "bf16:rows", "topk:0.3"]),
         "ranks_per_trainer": rng.randint(1, 2),
         "servers": 1,
         "buffer_pushes": rng.randint(1, 5),

@@ -91,7 +91,7 @@ def test_under_sharded_a_key_leaves_its_node_once(monkeypatch, nodes, each):
         run_job(STRATEGIES["sharded"], job, lambda strategy: strategy.fetch({"t": keys}, True))
 
     def checked(cluster):
-        for compress in (None, "bf16"):
+        for compress in (None, "bf16:rows"):
             assert_passes(small_plan(cluster, cpu_backend(), compress=compress), "sharded")
 
     simulate(Hardware(nodes=nodes, ranks_per_node=each), checked)

@@ -1,8 +1,9 @@
 """Ledger: under SGD, the weights must end at the start minus all pushes.
 
 With whole numbers that holds exactly. Compressed gradients must balance to within their codec's
-rounding, counting what workers still hold back. Workers push to the same keys. Where updates may
-race, each writes only keys of its own, but all insert the same keys at once and read each other's.
+rounding, counting what workers still hold back, and compressed rows must arrive within it. Workers
+push to the same keys. Where updates may race, each writes only keys of its own, but all insert the
+same keys at once and read each other's.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from psbench.bench.checks.tables import (
     for_checking,
     require_same_keys,
 )
-from psbench.cluster.codecs import CODECS, compression
+from psbench.cluster.codecs import CODECS, compression, rounds_rows
 from psbench.runtime.loop import held_back
 from psbench.runtime.placement import Placement, run_job
 from psbench.strategies.base import Job, Pull, Strategy
@@ -83,7 +84,7 @@ def check_ledger(placement: Placement) -> str:
     buffered = placement.kind.pushes_per_update(job.options)
     withheld: list[dict[str, Contents]] = []
 
-    def work(strategy: Strategy) -> list[str]:
+    def work(strategy: Strategy) -> list[tuple[str, bool]]:
         groups = strategy.workers.allgather(group)
         samples = math.lcm(*groups) // group if buffered > 1 else 1  # so that pushes weigh the same
         for step, (pull, grads) in enumerate(scripted_pulls(strategy, script)):
@@ -95,17 +96,24 @@ def check_ledger(placement: Placement) -> str:
                 take_step(strategy, _pull(strategy, script.keys[:1], True), {}, samples)
         strategy.flush()
         withheld.extend(_gathered(strategy, 1 / (sharers * buffered) if method else 1))
-        reading = _digest(_read(strategy, np.unique(script.keys), train=False))
+        exact, alike = _read(strategy, np.unique(script.keys), train=False), True
+        if method:
+            precision = CODECS[method].precision * rounds_rows(placement.compress)
+            trained_on = _read(strategy, np.unique(script.keys), train=True)
+            alike = all(np.allclose(trained_on[n], own, precision, 0) for n, own in exact.items())
         strategy.flush()
-        return strategy.workers.allgather(reading)
+        return strategy.workers.allgather((_digest(exact), alike))
 
     readings, held = run_job(placement.kind, job, work, keep=True)
     actual = assemble(job, held)
     if placement.is_first_worker:
         start, expected = _expected(job, script, workers)
         require_same_keys(actual, expected)
-        if set(readings or []) != {_digest({name: t.weights for name, t in actual.items()})}:
+        digests, alike = zip(*readings or [], strict=True)
+        if set(digests) != {_digest({name: t.weights for name, t in actual.items()})}:
             raise Mismatch("ledger: after a flush, a worker did not read what the tables hold")
+        if not all(alike):
+            raise Mismatch(f"ledger under {method}: rows arrived further off than their rounding")
         for changes in withheld:
             add_withheld(actual, changes)
         for name, table in expected.items():
@@ -124,7 +132,8 @@ def check_ledger(placement: Placement) -> str:
     if withheld:
         balance = "balances with what workers still hold"
     pushes = f"{workers * STEPS} {method} pushes" if method else f"{workers * STEPS} pushes"
-    return f"ledger of {pushes} {balance}, with no key lost or doubled"
+    rows = "; rows arrive within their rounding" * rounds_rows(placement.compress)
+    return f"ledger of {pushes} {balance}, with no key lost or doubled{rows}"
 
 
 def scripted_pulls(strategy: Strategy, script: Script) -> Iterator[tuple[Pull, dict[str, Array]]]:
