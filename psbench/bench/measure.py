@@ -18,7 +18,7 @@ from psbench.errors import CannotRunError, PsbenchError
 from psbench.models.base import Model
 from psbench.record import Census, Point
 from psbench.runtime import shrinking
-from psbench.runtime.loop import gathered_logits, train, turns
+from psbench.runtime.loop import fetch_dense, gathered_logits, train, turns
 from psbench.runtime.placement import Placement, Session
 from psbench.strategies.base import Strategy
 from psbench_kernels import Array
@@ -115,13 +115,17 @@ def measure(
         size, every = placement.global_batch, plan.settings.shrink_interval or 2**62
         if cluster.leads_process:
             release_pages()
+        # Under every strategy, a leg starts and ends with the dense weights on the workers. So a
+        # stop costs no transfer that an unbroken training would have overlapped with a push.
+        fetch_dense(strategy)
         strategy.workers.barrier()
         began_s, started = time.perf_counter(), clock.now_s()
         while start < stop:
             due = (start // every + 1) * every
             end = min(due + (start - due) % size, stop)  # a shrink splits no update
             bounds, start = turns(strategy, offset + start, offset + end, size), end
-            train(strategy, model, (plan.dataset.samples(*at, placement.backend) for at in bounds))
+            batches = (plan.dataset.samples(*at, placement.backend) for at in bounds)
+            train(strategy, model, batches, goes_on=end == stop)
             if end >= due:
                 session.shrink_now()
         strategy.workers.barrier()

@@ -155,7 +155,9 @@ def test_rows_in_16_bits_are_checked(cluster, backend, monkeypatch, name):
 
     codecs = Job.codecs
     coarse = dict.fromkeys(("narrow", "wide"), CODECS["bf16"]())
-    monkeypatch.setattr(Job, "codecs", lambda job: codecs(job)._replace(rows=coarse if job.compress else {}))
+    monkeypatch.setattr(
+        Job, "codecs", lambda job: codecs(job)._replace(rows=coarse if job.compress else {})
+    )
     verdict = check(plan, placement)
     assert not verdict.passed
     assert "rows arrived further off" in verdict.detail

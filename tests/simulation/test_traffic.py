@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_passes, bare_job, measured, random_rows, small_plan
+from psbench.bench.measure import measure
 from psbench.cluster.hardware import Hardware
 from psbench.cluster.simulated import simulate
 from psbench.cluster.transport import Transport
@@ -35,6 +36,20 @@ def test_rows_in_pieces_give_the_same_weights_sooner(monkeypatch, name, optimize
     whole = simulate(Hardware(nodes=4, **SLOW), work)[0]
     assert in_pieces.loss == whole.loss
     assert in_pieces.seconds < 0.8 * whole.seconds  # simulated, and all of it on the wire
+
+
+@pytest.mark.parametrize("name", ["ps-sync", "allreduce"])
+def test_stops_for_evaluation_cost_no_time_on_the_wire(monkeypatch, name):
+    monkeypatch.setattr("psbench.ps._LEAST_PIECE_BYTES", 1024)
+
+    def work(cluster):
+        plan = small_plan(cluster, cpu_backend(), model="deepfm", global_batch=24, batch_size=None)
+        placement = plan.place(name, STRATEGIES[name])
+        stops = [96], [24, 48, 72, 96]
+        return [measure(plan, placement, plan.model(), own, 0).seconds for own in stops]
+
+    unbroken, stopped = simulate(Hardware(nodes=2, spare_nodes=2, **SLOW), work)[0]
+    assert stopped == pytest.approx(unbroken, rel=0.1)  # simulated
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 2])
