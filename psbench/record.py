@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -296,6 +296,26 @@ class TableFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Work:
+    """What the model's forward and backward passes take, as counted."""
+
+    flops: Amount  # for each sample
+    touched_bytes: Amount  # likewise
+    launches: Count = 12  # of kernels in a step; those of a built-in model are fused
+    keeps_dense: bool = False  # whether synchronous workers hold and update its dense weights
+
+    @classmethod
+    def of(cls, tables: Sequence[TableFacts]) -> "Work":
+        """If each dense weight multiplies once for each sample, as in a perceptron.
+
+        A key's row is read and pooled, and then read by the next layer; likewise backwards.
+        """
+        weights = sum(table.row_bytes for table in tables if not table.sparse) / 4
+        keyed_bytes = sum(table.keys_per_sample * table.row_bytes for table in tables)
+        return cls(flops=6 * weights, touched_bytes=8 * keyed_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sweep:
     """Where a run stands in a sweep."""
 
@@ -349,6 +369,7 @@ class Record(_JsonFile):
     sweep: Sweep | None = None
     own_optimizer: bool = False  # whether the model brought one, in place of the config's
     tables: list[TableFacts] = field(default_factory=list)  # once complete
+    work: Work | None = None  # likewise
     simulation_error: SimulationError | None = None  # if any of its figures is simulated
     graph_failure: str | None = None  # why some rank could not capture a CUDA graph
 
@@ -420,11 +441,35 @@ class CommResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Link:
+    """Between the first two nodes."""
+
+    bits_per_s: Annotated[float, Meta(gt=0, le=1e15)]  # while all ranks of one send
+    latency_s: Amount  # half a round trip
+
+
+@dataclass(frozen=True, kw_only=True)
 class CommRecord(_JsonFile):
     comm_schema: int = 1
     cluster: ClusterFacts
     optimizer: str
     results: list[CommResult]
+    link: Link | None = None
+
+    @classmethod
+    def read_profile(cls, path: Path) -> "CommRecord":
+        """One that has timed a link."""
+        remedy = "Make one on two nodes or more, with: psbench comm --out FILE.json"
+        try:
+            record = msgspec.json.decode(path.read_bytes(), type=cls)
+        except (OSError, msgspec.DecodeError) as error:
+            raise InputError(f"cannot read the profile {path}: {error}. {remedy}") from error
+        if record.comm_schema > cls.comm_schema:
+            raise InputError(f"{path} has comm_schema {record.comm_schema}. Upgrade psbench.")
+        timed = (min(r.size_bytes, r.workers, r.seconds, r.mpi_seconds) > 0 for r in record.results)
+        if not (record.link and 1 < record.cluster.nodes <= record.cluster.ranks and all(timed)):
+            raise InputError(f"the profile {path} has timed no link between nodes. {remedy}")
+        return record
 
 
 def _parts(stored: Any) -> Iterator[dict[str, Any]]:

@@ -40,8 +40,9 @@ class MeasuringOptions(Options):
     simulate: str | None = option(
         None,
         "A cluster to simulate, without mpirun: nodes=16,ranks-per-node=4,bandwidth=25gbit,"
-        "latency=20us. Further keys: spare-nodes, jitter, switch, protocol, speed, shared-cores "
-        "and schedule. none: do not even simulate a core for each rank.",
+        "latency=20us. Further keys: spare-nodes, gpus-per-node, gpu, step, profile, jitter, "
+        "switch, protocol, speed, shared-cores and schedule. none: do not even simulate a core "
+        "for each rank.",
         group=COMMON,
     )
     repeats: int = option(3, "Measurements of each strategy. A budget adds more.", least=1)
@@ -84,8 +85,8 @@ class RunSettings(MeasuringOptions, Settings):
         super().__post_init__()
         if "batch_size" in self.searched and self.global_batch:
             raise InputError("--global-batch fixes the batch: take batch_size out of --search.")
-        if self.hardware and "cuda" in (self.device, self.server_device):
-            raise InputError("--simulate has no GPUs: use --device cpu, and its key speed.")
+        if self.hardware and self.needs_gpus and not self.hardware.gpus_per_node:
+            raise InputError("--simulate has no GPUs: add its key gpus-per-node.")
         if self.hardware and (self.threads or 1) > 1:
             raise InputError("--simulate gives each rank one core: drop --threads.")
 

@@ -18,16 +18,17 @@ from typing import Any
 import numpy as np
 
 from psbench.bench.recording import cluster_facts
-from psbench.cluster.devices import choose_devices
+from psbench.cluster.clock import clock
 from psbench.cluster.group import Group
-from psbench.cluster.topology import Cluster
+from psbench.cluster.simulated.gpus import devices_for
+from psbench.cluster.topology import Cluster, Roles
 from psbench.cluster.transport import Lane, Parts
 from psbench.data.source import LONG_S, time_left
 from psbench.errors import InputError, duration
 from psbench.ps import Kind
 from psbench.ps.client import Reply
 from psbench.ps.server import Server
-from psbench.record import CommRecord, CommResult
+from psbench.record import CommRecord, CommResult, Link
 from psbench.runtime.placement import Placement, place, required
 from psbench.runtime.settings import Settings
 from psbench.strategies import STRATEGIES
@@ -43,6 +44,8 @@ _WEIGHTS = -1  # the sender of the pattern that servers hold
 Ways = dict[str, Callable[[int], None]]
 _VALUE_BYTES = 4
 _TRIAL_S, _MOST_TIMES = 0.05, 2000  # a trial repeats its operation for about this long
+_SIMULATED_TIMES = 2
+_LINK_BYTES, _LINK_MESSAGES, _PINGS = 2**22, 4, 32  # of each rank, in a trial
 _COPIES = 12  # of the largest size, for each rank: an upper bound on buffers and patterns
 
 
@@ -189,6 +192,68 @@ class Allgather(_Collective):
             self._transport.exchange(lane)
 
 
+class AllToAll(_Collective):
+    """Each rank sends every rank a part of its array, as sharded sends rows."""
+
+    def __init__(self, placement: Placement, values: int) -> None:
+        super().__init__(placement, values)
+        rank, size = self._workers.rank, self._workers.size
+        parts = even_slices(values, size)
+        self._own, self._sizes = parts[rank], np.array([part.stop - part.start for part in parts])
+        own = self._sizes[rank]
+        host = Parts.end_to_end(np.full(size * own, 0, np.float32), np.full(size, own))
+        self._incoming = host._replace(array=self._backend.to_device(host.array.copy()))
+        comm, buffers = (
+            self._workers.comm,
+            (Parts.end_to_end(self._host, self._sizes).flat(), host.flat()),
+        )
+        plain = partial(self._plain, comm.Alltoallv, comm.Ialltoallv, buffers)
+        self.ways: Ways = {"psbench": self._through, "mpi": plain}
+
+    def wrong_values(self) -> int:
+        values, size = len(self._host), self._workers.size
+        self._array = self._backend.to_device(pattern(values, self._workers.rank))
+        self._through(1)
+        expected = np.add.outer(np.arange(size), pattern(values, 0)[self._own]).ravel()
+        return _differing(self._backend.to_host(self._incoming.array), expected)
+
+    def _through(self, times: int) -> None:
+        lane = Lane(Parts.end_to_end(self._array, self._sizes), self._incoming)
+        for _ in range(times):
+            self._transport.exchange(lane)
+
+
+def _link(cluster: Cluster, repeats: int) -> Link | None:
+    """Collective. Ranks of the first two nodes talk in pairs, by plain MPI."""
+    if len(nodes := cluster.nodes + cluster.spare_nodes) == 1:
+        return None
+    pairs = min(len(nodes[0]), len(nodes[1]))
+    group = cluster.team(Roles((*nodes[0][:pairs], *nodes[1][:pairs]))).members
+
+    def round_trip_s(talking: int, size_bytes: int, messages: int, times: int) -> float:
+        """So many messages go one way, and a byte comes back."""
+        assert group is not None
+        comm, peer = group.comm, (group.rank + pairs) % group.size
+        first, second = (comm.Isend, comm.Irecv)[:: 1 if group.rank < pairs else -1]
+        arrays, trials_s = np.ones((messages, size_bytes), np.uint8), []
+        for _ in range(1 + repeats):  # the first connects
+            group.barrier()
+            started_s = clock.now_s()
+            for _ in range(times if group.rank % pairs < talking else 0):
+                _finish(group, [first(array, peer) for array in arrays])
+                _finish(group, [second(arrays[0, :1], peer)])
+            trials_s.append(max(group.allgather(clock.now_s() - started_s)) / times)
+        return median(trials_s[1:])
+
+    own = None
+    if group:
+        ping_s = round_trip_s(1, 1, 1, _PINGS)
+        stream_s = round_trip_s(pairs, _LINK_BYTES, _LINK_MESSAGES, 1)
+        own = 8 * pairs * _LINK_MESSAGES * _LINK_BYTES / stream_s, ping_s / 2
+    bits_per_s, latency_s = cluster.everyone.first_true(own)
+    return Link(bits_per_s=bits_per_s, latency_s=latency_s)
+
+
 def _finish(group: Group, requests: list[Any]) -> None:
     """Plain MPI at its best: it blocks on a core of its own, and polls on a shared one."""
     if group.waiter.spin:
@@ -201,8 +266,12 @@ def _differing(found: Array, expected: Array) -> int:
     return int(np.count_nonzero(found != expected))
 
 
-Timed = RoundTrip | DenseSum | Allgather
-_COLLECTIVES: dict[str, Callable[..., Timed]] = {"allreduce": DenseSum, "allgather": Allgather}
+Timed = RoundTrip | DenseSum | Allgather | AllToAll
+_COLLECTIVES: dict[str, Callable[..., Timed]] = {
+    "allreduce": DenseSum,
+    "allgather": Allgather,
+    "alltoall": AllToAll,
+}
 OPERATIONS = ("push", "pull", "push+pull", *_COLLECTIVES)
 
 
@@ -217,7 +286,7 @@ def benchmark(
     """Collective."""
     if cluster.size < 2:
         raise InputError("comm needs ranks to talk: start 2 or more (mpirun -n).")
-    devices = choose_devices(cluster, settings)
+    devices = devices_for(cluster, settings)
     devices.announce(cluster)
     backend, results = devices.backend(cluster.rank), list[CommResult]()
     needed = _COPIES * max(sizes) * len(cluster.host)
@@ -256,7 +325,8 @@ def benchmark(
             )
             gc.collect()  # an operation's ways refer back to it, and so keep its buffers
     facts = cluster_facts(cluster, devices)
-    return CommRecord(cluster=facts, optimizer=settings.optimizer, results=results)
+    link = _link(cluster, repeats)
+    return CommRecord(cluster=facts, optimizer=settings.optimizer, results=results, link=link)
 
 
 def _measured(
@@ -268,14 +338,15 @@ def _measured(
 
     def trial(way: Callable[[int], None], times: int) -> float:
         members.barrier()
-        started = time.perf_counter()
+        started = clock.now_s()
         way(times)
         placement.backend.synchronize()
-        return max(members.allgather(time.perf_counter() - started)) / times
+        return max(members.allgather(clock.now_s() - started)) / times
 
     for way in operation.ways.values():  # connects, compiles, and touches every buffer
         trial(way, 2)
-    times = min(math.ceil(_TRIAL_S / trial(operation.ways["psbench"], 2)), _MOST_TIMES)
+    most = _SIMULATED_TIMES if placement.cluster.simulated else _MOST_TIMES
+    times = min(math.ceil(_TRIAL_S / trial(operation.ways["psbench"], 2)), most)
     seconds: dict[str, list[float]] = {name: [] for name in operation.ways}
     for repeat in range(repeats):
         for name in list(seconds)[:: -1 if repeat % 2 else 1]:  # no way always goes first

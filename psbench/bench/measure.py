@@ -10,6 +10,7 @@ import numpy as np
 
 from psbench import machine
 from psbench.bench import RunPlan
+from psbench.bench.pacing import OnSimulatedGpu, gpu_sample_s
 from psbench.bench.stragglers import Straggler
 from psbench.cluster.clock import clock
 from psbench.cluster.meter import Meter, Tally
@@ -104,7 +105,9 @@ def measure(
     rows, repeats = len(plan.dataset.train), plan.settings.repeats
     # Each round starts elsewhere.
     offset = repeat * rows // repeats if repeat < repeats else int(repeat * _GOLDEN % 1 * rows)
+    sample_s = gpu_sample_s(plan, placement)
     job = plan.job(placement, model, seed, meter=Meter(most_spans, placement.backend.clock()))
+    model = OnSimulatedGpu(model, sample_s) if sample_s else model
     cluster, roles = plan.cluster, placement.team.roles
     straggler = Straggler.parse(plan.settings.straggler, cluster.size)
     model = straggler.slowing(model, placement.backend, cluster.rank, seed)

@@ -30,7 +30,7 @@ from psbench.errors import counted
 from psbench.files import replacing
 from psbench.metric import AUC
 from psbench.record import ClusterFacts, DataFacts, Record, Result
-from psbench.runtime.footprint import table_facts
+from psbench.runtime.footprint import model_facts
 
 _MOST_SPANS = 1_000_000  # in a file: about 80 MB
 _SHORT_RUN_S = 0.5
@@ -81,6 +81,8 @@ def record_of(
             results[at] = replace(results[at], recipe=lines)
     failures = (run.graph_failure for entry in entries for run in entry.measurements)
     graph_failure = next(filter(None, failures), None)
+    ran = complete and any(entry.runs for entry in entries)
+    tables, work = model_facts(plan) if ran else ([], None)
     return Record(
         started=started.isoformat(timespec="seconds"),
         complete=complete,
@@ -116,7 +118,8 @@ def record_of(
         else None,
         graph_failure=graph_failure,
         results=results,
-        tables=table_facts(plan) if complete and any(entry.runs for entry in entries) else [],
+        tables=tables,
+        work=work,
     )
 
 
@@ -188,13 +191,20 @@ def _of_the_gpus(plan: RunPlan) -> Iterator[str]:
     yield from devices.warnings
     if devices.kind == "cuda-sim":
         yield "The GPU is simulated, so these speeds mean nothing."
+    if plan.cluster.simulated and ranks:
+        counted_too = "" if plan.cluster.simulated.step else "the model and "
+        yield (
+            f"The times of {counted_too}the tables are counted from the data sheet of the "
+            f"{devices.model}, and were never compared with a real one. Take them as rough."
+        )
     if ranks > devices.gpus:
         yield (
             f"{ranks} ranks take turns on {counted(devices.gpus, 'GPU')}, which says little about "
             "scaling. Give each worker a GPU."
         )
     if ranks > 1 and not devices.direct:
-        yield "GPU buffers were staged through the host. Use a CUDA-aware MPI."
+        remedy = "Try --cuda-aware on" if plan.cluster.simulated else "Use a CUDA-aware MPI"
+        yield f"GPU buffers were staged through the host. {remedy}."
     if plan.copies_batches:
         yield (
             "The data did not fit on the GPU, so each batch was copied there on the clock. "

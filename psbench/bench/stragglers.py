@@ -1,16 +1,15 @@
 """Slowing chosen ranks' compute, as a slower or busier machine would."""
 
 import re
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 
+from psbench.bench.pacing import Paced
 from psbench.cluster.clock import clock
 from psbench.data.batch import Batch
 from psbench.errors import InputError
 from psbench.models.base import Model
-from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend
 from psbench.tables.spec import Params
 from psbench_kernels import Array
@@ -49,32 +48,14 @@ class Straggler:
         return _Slowed(model, backend, self, np.random.default_rng([seed, rank]))
 
 
-class _Slowed(Model):
+class _Slowed(Paced):
     """Sleeps after a gradient. Spinning would slow the ranks that share its core as well."""
 
     def __init__(
         self, model: Model, backend: Backend, straggler: Straggler, rng: np.random.Generator
     ) -> None:
-        self._model, self._backend, self._straggler, self._rng = model, backend, straggler, rng
-        self.tables, self._owed_s = model.tables, 0.0
-
-    def attached(self, strategy: Strategy) -> AbstractContextManager[None]:
-        return self._model.attached(strategy)
-
-    def pull(self, strategy: Strategy, batch: Batch) -> Pull:
-        return self._model.pull(strategy, batch)
-
-    def end_step(self, strategy: Strategy, lr_scale: float) -> None:
-        self._model.end_step(strategy, lr_scale)
-
-    def initial_weights(self, seed: int) -> dict[str, Array]:
-        return self._model.initial_weights(seed)
-
-    def keys(self, batch: Batch) -> dict[str, Array]:
-        return self._model.keys(batch)
-
-    def logits(self, params: Params, batch: Batch) -> Array:
-        return self._model.logits(params, batch)
+        super().__init__(model)
+        self._backend, self._straggler, self._rng, self._owed_s = backend, straggler, rng, 0.0
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Array, dict[str, Array]]:
         if self._rng.random() >= self._straggler.chance:

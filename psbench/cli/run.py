@@ -164,18 +164,22 @@ def doctor(given: dict[str, Any]) -> None:
 class CommOptions(Options):
     title = COMMON
     sizes: str = option("64,64KB,1MB,16MB", "Of the whole array, with commas between.")
-    operations: str = option("push,pull,push+pull,allreduce,allgather", "Which ones to time.")
+    operations: str = option(
+        "push,pull,push+pull,allreduce,allgather,alltoall", "Which ones to time."
+    )
     repeats: int = option(7, "Trials of each, interleaved with plain MPI's.", least=1)
-    out: str | None = option(None, "A .json file for the results.")
+    out: str | None = option(None, "A .json file for the results, and the site's profile.")
+    simulate: str | None = option(None, "A cluster to simulate, as for run.")
 
 
 @with_flags(flags_of(CommOptions) | {"optimizer": Settings.declared()["optimizer"]} | _SHARED)
 def comm(given: dict[str, Any]) -> None:
-    """Time push, pull, allreduce and allgather by size, beside plain MPI on the same ranks."""
+    """Time pushes, pulls and collectives by size, beside plain MPI on the same ranks."""
     flags = taken(CommOptions, given)
     settings = Settings.of(**given)
     sizes = [_size_bytes(size) for size in listed(flags.sizes) or [""]]
-    with on_all_ranks(settings.timeout) as (cluster, progress):
+
+    def work(cluster: Cluster, progress: Progress) -> bool:
         from psbench.bench.comm import OPERATIONS, benchmark
 
         names = [choose("operation", name, OPERATIONS) for name in listed(flags.operations) or [""]]
@@ -192,7 +196,9 @@ def comm(given: dict[str, Any]) -> None:
 
         # All wait: a launcher may kill the rest once one rank exits with 1.
         cluster.everyone.on_first(show)
-    if any(result.wrong_values for result in record.results):
+        return any(result.wrong_values for result in record.results)
+
+    if on_ranks(hardware_of(flags.simulate), settings.timeout, work):
         raise typer.Exit(1)
 
 

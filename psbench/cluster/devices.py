@@ -41,7 +41,7 @@ class DeviceOptions(Options):
 class Devices:
     """The default has no GPU."""
 
-    kind: str = "cpu"  # or cuda, or cuda-sim
+    kind: str = "cpu"  # or cuda, cuda-sim (Numba's simulator) or simulated-gpu (ours)
     model: str | None = None
     gpu_of: dict[int, str] = field(default_factory=dict)  # by rank; the same GPU has the same name
     number: int | None = None  # of this rank's GPU, among those that it sees
@@ -79,9 +79,13 @@ class Devices:
     def gpus(self) -> int:
         return len(set(self.gpu_of.values()))
 
+    @cached_property
+    def host(self) -> Backend:
+        return cpu_backend()
+
     def backend(self, rank: int) -> Backend:
         if rank not in self.gpu_of:
-            return cpu_backend()
+            return self.host
         from psbench.tables.gpu import GpuBackend
 
         return GpuBackend()
@@ -111,7 +115,7 @@ class Devices:
 
 def choose_devices(cluster: Cluster, settings: DeviceOptions, chosen: int | None = None) -> Devices:
     """Collective. Gives each rank its GPU, unless it has `chosen` one, if there are any."""
-    if settings.device == "cpu" or cluster.simulated:
+    if settings.device == "cpu":
         return Devices()
     driver, number, lack, own = ask_driver(), None, None, None
     try:

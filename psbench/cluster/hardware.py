@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from psbench.cluster.cards import CARDS
 from psbench.config import BITS_PER_S, SECONDS, choose, listed, quantity, whole_number
 from psbench.errors import InputError, counted
 
@@ -39,6 +40,10 @@ _READERS: dict[str, Callable[[str, str], Any]] = {
     "nodes": partial(whole_number, least=1, most=MOST_RANKS),
     "ranks_per_node": partial(whole_number, least=1, most=MOST_RANKS),
     "spare_nodes": partial(whole_number, least=0, most=MOST_RANKS),
+    "gpus_per_node": partial(whole_number, least=0, most=64),
+    "gpu": partial(choose, known=CARDS),
+    "step": partial(quantity, units=SECONDS),
+    "profile": lambda what, text: text,
     "bandwidth": partial(quantity, units=BITS_PER_S),
     "latency": partial(quantity, units=SECONDS),
     "jitter": partial(quantity, units=SECONDS),
@@ -58,6 +63,10 @@ class Hardware:
     nodes: int = 1
     ranks_per_node: int = 1
     spare_nodes: int = 0  # further nodes, which only servers can use
+    gpus_per_node: int = 0  # of the nodes that are not spare
+    gpu: str = "a100"
+    step: float | None = None  # the model's time for a batch on that GPU, if it is known
+    profile: str | None = None  # a file of `psbench comm`, which replaces the next two
     bandwidth: float = 25e9  # bits a second, in each direction of a link
     latency: float = 20e-6  # one way
     jitter: float = 0.0  # the most by which a message is later still
@@ -66,6 +75,9 @@ class Hardware:
     speed: float = 1.0  # of a core, in cores of this machine
     shared_cores: int | None = None  # of all ranks together; otherwise each has its own
     schedule: int | None = None  # a seed that decides every cost and delay, in place of the above
+    # Only `predict` sets these.
+    cores_per_node: int | None = None  # if there are fewer than ranks
+    scale: int = 1  # each array stands for one that is so many times as large
 
     @classmethod
     def parse(cls, text: str) -> "Hardware":
@@ -80,16 +92,26 @@ class Hardware:
             if (name := _name(key)) in values:
                 raise InputError(f"--simulate gives {key.strip()} twice. Remove one.")
             values[name] = _READERS[name](f"--simulate {key.strip()}", value.strip())
+        if "profile" in values and values.keys() & {"bandwidth", "latency"}:
+            raise InputError("the profile of --simulate has a bandwidth and a latency: drop yours.")
+        if values.keys() & {"gpu", "step"} and not values.get("gpus_per_node"):
+            raise InputError("--simulate describes a GPU, but has none: add gpus-per-node.")
+        # A rank for each GPU, and as many that can serve.
+        values.setdefault("ranks_per_node", 2 * values.get("gpus_per_node", 0) or 1)
         return cls(**values)
 
     def __post_init__(self) -> None:
         if not (self.bandwidth and self.switch):
             raise InputError("the bandwidth and the switch of --simulate must be above 0.")
-        if self.ranks > MOST_RANKS:
-            raise InputError(
-                f"--simulate asks for {self.ranks:,} ranks, and takes at most {MOST_RANKS:,}. For "
-                "more, simulate fewer and give the records to psbench predict."
-            )
+        if self.gpus_per_node > self.ranks_per_node:
+            raise InputError("each GPU of --simulate needs a rank: raise ranks-per-node.")
+
+    @property
+    def pooled_cores(self) -> int | None:
+        """That all ranks share, unless each has its own."""
+        if self.cores_per_node and self.cores_per_node < self.ranks_per_node:
+            return self.cores_per_node * (self.nodes + self.spare_nodes)
+        return self.shared_cores
 
     @property
     def ranks(self) -> int:
@@ -100,8 +122,9 @@ class Hardware:
         if self.nodes + self.spare_nodes == 1:
             return None
         parts = {
-            f"{self.bandwidth / 1e9:g} Gbit/s": True,
-            f"{self.latency * 1e6:g} µs": True,
+            f"{self.bandwidth / 1e9:g} Gbit/s": not self.profile,
+            f"{self.latency * 1e6:g} µs": not self.profile,
+            f"as measured in {self.profile}": self.profile,
             f"{self.jitter * 1e6:g} µs of jitter": self.jitter,
             f"a switch of {self.switch / 1e9:g} Gbit/s": self.switch < math.inf,
             "RDMA": self.protocol == "rdma",

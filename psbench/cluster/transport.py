@@ -19,7 +19,7 @@ from psbench_kernels import Array
 
 _MOST_UPLOADING_BYTES = 2**28  # beyond this, waiting is cheaper than pinning more
 _LONG_BYTES = 2**16
-_DATA_TAG, _HEADER_TAG = 1, 2
+_DATA_TAG, HEADER_TAG = 1, 2
 _IN_PLACE = None  # to mpi4py, the same as its constant
 
 
@@ -144,7 +144,7 @@ class Listener:
         self._requests = [group.request_class() for _ in range(group.size)]
 
     def listen(self, header: Array, peer: int) -> None:
-        self._requests[peer] = self._comm.Irecv(header, peer, _HEADER_TAG)
+        self._requests[peer] = self._comm.Irecv(header, peer, HEADER_TAG)
 
     def heard(self) -> list[int]:
         """The ranks whose header has come since the last call."""
@@ -196,10 +196,10 @@ class Transport:
 
     def send_header(self, header: Array, peer: int, transfers: Transfers) -> None:
         self.meter.sent(header.nbytes)
-        transfers.requests.append(self._comm.Isend(header, peer, _HEADER_TAG))
+        transfers.requests.append(self._comm.Isend(header, peer, HEADER_TAG))
 
     def receive_header(self, header: Array, peer: int, transfers: Transfers) -> None:
-        transfers.requests.append(self._comm.Irecv(header, peer, _HEADER_TAG))
+        transfers.requests.append(self._comm.Irecv(header, peer, HEADER_TAG))
 
     def post(self) -> None:
         """Hand MPI what has queued."""

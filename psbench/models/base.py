@@ -1,7 +1,7 @@
 """What a model offers the training loop, and the parts that the built-in models share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,6 +12,7 @@ import numpy as np
 from psbench.data.batch import Batch
 from psbench.data.objectives import BINARY, Objective
 from psbench.data.vocabulary import Vocabulary
+from psbench.record import Work
 from psbench.strategies.base import Pull, Strategy
 from psbench.tables.backend import Backend, Buffer
 from psbench.tables.ctr import Ctr
@@ -47,6 +48,10 @@ class Model(Protocol):
 
     def end_step(self, strategy: Strategy, lr_scale: float) -> None:
         strategy.end_step(lr_scale)
+
+    def counted(self, usual: Work, forward: Callable[[], int]) -> Work:
+        """Its work, if it knows better. `forward` predicts some samples, and returns how many."""
+        return usual
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         """Of the dense tables, on the host."""

@@ -122,4 +122,4 @@ def pieces_of(spec: TableSpec, size: int, synchronous: bool) -> list[slice]:
     """Of a shard with so many dense weights. A table of whole tensors is updated whole."""
     if not synchronous or spec.framework_optimizer or (spec.usage_flags and not spec.mean):
         return [slice(0, size)]
-    return even_slices(size, piece_count(size * np.dtype(spec.dtype).itemsize))
+    return even_slices(size, piece_count(spec.scale * size * np.dtype(spec.dtype).itemsize))

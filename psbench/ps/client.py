@@ -100,7 +100,9 @@ class Client:
             if not spec.sparse
         }
         # Asynchronous workers fill both directions without pieces, by pulling ahead.
-        self._link_bytes_per_s = team.link_bytes_per_s if synchronous and backend.on_host else inf
+        self._link_bytes_per_s = (
+            team.link_bytes_per_s if synchronous and not backend.is_gpu else inf
+        )
         self._pulls = ByPull(lambda name: Pieced(specs[name], backend))
         self._changed = {
             t.name: (Buffer(backend, np.uint64), Buffer(backend, t.dtype))

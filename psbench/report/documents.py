@@ -13,7 +13,8 @@ from markupsafe import Markup
 from psbench.errors import InputError
 from psbench.files import as_cell, printable
 from psbench.predict.buying import Advice
-from psbench.report import forecasts, terminal, verdict
+from psbench.report import advice as words
+from psbench.report import terminal, verdict
 from psbench.report.study import Study, outcome
 
 _MOST_DRAWN = 24  # runs, and series, that get plots; a page of more would be slow to make and open
@@ -29,7 +30,7 @@ def html(study: Study) -> str:
 
 
 def advice_page(advice: Advice) -> str:
-    return _page("advice.html", advice=advice, forecasts=forecasts)
+    return _page("advice.html", advice=advice, words=words)
 
 
 def _page(template: str, **values: Any) -> str:

@@ -6,7 +6,6 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import zip_longest
 from statistics import median
 from typing import Any
@@ -21,6 +20,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentForm
 from psbench.files import printable
 from psbench.predict.buying import Advice
 from psbench.record import Record, Result
+from psbench.report.advice import titles
 from psbench.report.study import Run, Study, outcome
 from psbench.report.terminal import PHASES
 from psbench.report.verdict import ranking, scope
@@ -227,26 +227,28 @@ def scaling(axes: Axes, axis: str, runs: list[Run], figure: str) -> None:
 
 def cost_against_time(axes: Axes, advice: Advice) -> None:
     """A line for each strategy and kind of node, through its numbers of nodes."""
-    lines: dict[tuple[str, object], list[Any]] = {}
-    for offer in advice.known:
-        kind = offer.prediction.strategy, replace(offer.site, nodes=0)
-        lines.setdefault(kind, []).append(offer)
-    for (name, _), offers in lines.items():
-        shade, first = colour(name), name not in axes.get_legend_handles_labels()[1]
-        hours, costs = [offer.hours for offer in offers], [offer.cost for offer in offers]
-        axes.plot(hours, costs, color=shade, lw=1.4, label=name if first else None)
-        faces = ["white" if offer.extrapolated else shade for offer in offers]
-        axes.scatter(hours, costs, 18, faces, edgecolors=shade, zorder=3)
     lifted: Any = {"xytext": (4, 3), "textcoords": "offset points", "size": 8}
+    for offers in advice.lines():
+        name, gpus = offers[0].prediction.strategy, offers[0].prediction.gpu_bytes
+        label = None if name in axes.get_legend_handles_labels()[1] else name
+        hours, costs = [offer.hours for offer in offers], [offer.cost or np.nan for offer in offers]
+        axes.plot(
+            hours, costs, "s-" if gpus else "o-", color=colour(name), lw=1.2, ms=3, label=label
+        )
     for named in advice.shortlist():
-        if named.hours and named.cost:
+        if named.cost:
             axes.annotate(str(named.nodes), (named.hours, named.cost), **lifted)
+    if (choice := advice.choice) and choice.cost:
+        axes.plot(
+            *np.outer([choice.hours, choice.cost], choice.doubt), color=_INK, lw=6, alpha=0.15
+        )
     if deadline_s := advice.job.deadline_s:
         axes.axvline(deadline_s / 3600, color=_INK, lw=0.8, ls=":", label="deadline")
-    axes.set(xscale="log", yscale="log", xlabel="hours to the target, predicted")
-    axes.set_ylabel("cost" if advice.job.price else "node-hours")
+    axes.set(xscale="log", xlabel="hours to the target, predicted", ylabel=titles(advice)[-2])
+    if any(offer.cost for offer in advice.known):
+        axes.set_yscale("log")
     for axis in axes.xaxis, axes.yaxis:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_locator(LogLocator(subs=(1, 3)))
         axis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     _finish(axes)

@@ -318,7 +318,8 @@ def print_comm(record: CommRecord) -> None:
             f"{result.wrong_values:,}",
         )
     say(
-        f"Measured: {cluster.ranks} ranks on {counted(cluster.nodes, 'node')} with "
+        f"{'Simulated' if cluster.simulated else 'Measured'}: {cluster.ranks} ranks on "
+        f"{counted(cluster.nodes, 'node')} with "
         f"{counted(cluster.cores, 'core')}, device {cluster.device}, {cluster.mpi}"
         + (f", network: {cluster.network}" if cluster.network else "")
     )
@@ -330,5 +331,11 @@ def print_comm(record: CommRecord) -> None:
         f"updating ms: with the servers' averaging and {record.optimizer} update. "
         "wrong: values that differed in a separate check."
     )
+    if link := record.link:
+        say(
+            f"Between two nodes: {link.bits_per_s / 1e9:.3g} Gbit/s, and "
+            f"{link.latency_s * 1e6:.3g} µs one way. The file of --out is a profile for --simulate "
+            "and predict."
+        )
     if wrong := sum(result.wrong_values for result in record.results):
         say(f"psbench: {wrong:,} values arrived wrong. Run psbench doctor.", stderr=True)

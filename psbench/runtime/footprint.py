@@ -4,17 +4,19 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from psbench import machine
+from psbench.cluster.cards import CARDS
 from psbench.cluster.devices import Devices
 from psbench.data.batch import Batch
 from psbench.data.dataset import release_pages
 from psbench.errors import CannotRunError
 from psbench.models.base import Model
-from psbench.record import TableFacts
+from psbench.record import TableFacts, Work
 from psbench.runtime.loop import in_batches, predict
 from psbench.runtime.placement import Placement, Session
 from psbench.runtime.plan import Plan
@@ -25,6 +27,7 @@ from psbench.tables.backend import cpu_backend
 from psbench.tables.keys import even_slices
 from psbench.tables.sparse import MAX_LOAD
 from psbench.tables.spec import TableSpec
+from psbench.tables.store import Holding
 from psbench_kernels import Array
 from psbench_kernels.hashing import mix
 
@@ -80,19 +83,22 @@ def table_bytes(plan: Plan[Any], placement: Placement, keys: dict[str, int]) -> 
     job = plan.job(placement, plan.model(backend), plan.settings.seed)
     job = replace(job, initial_rows=None)
     keys = keys | {t.name: sum(rows for _, rows in t.members) for t in job.tables if t.members}
-    sizes = {spec.name: held_row_bytes(spec) * keys.get(spec.name, 1) for spec in job.tables}
-    sizes = {
-        name: own + WAITING_BYTES * keys.get(name + _WAITING, 0) for name, own in sizes.items()
-    }
+
+    def size_bytes(spec: TableSpec) -> float:
+        waiting = keys.get(spec.name + _WAITING, 0)
+        return held_row_bytes(spec) * keys.get(spec.name, 1) + WAITING_BYTES * waiting
+
     roles, free_bytes = placement.team.roles, backend.free_bytes()
-    own_bytes = float(sum(sizes.values()) if placement.team.members else 0)
+    own_bytes = sum(map(size_bytes, job.tables)) if placement.team.members else 0.0
     if len(roles.workers + roles.servers) > 1:
-        own_bytes = cluster.everyone.agree(
-            partial(_held_bytes, placement, job, sizes), CannotRunError
-        )
+        held = cluster.everyone.agree(partial(_held, placement, job), CannotRunError)
+        own_bytes = sum(own.share * size_bytes(own.spec) for own in held)
     host = cluster.places[cluster.rank].host
     memory = host if backend.on_host else placement.devices.gpu_of[cluster.rank]
     ranks = cluster.everyone.allgather([memory, round(own_bytes), free_bytes])
+    if cluster.simulated and placement.devices.gpu_of:  # its tables need room in both
+        card = [str(cluster.rank), round(own_bytes * backend.is_gpu)]
+        ranks += cluster.everyone.allgather([*card, CARDS[cluster.simulated.gpu].memory_bytes])
     needs: Counter[str] = Counter()
     for name, size, _ in ranks:
         needs[name] += size
@@ -106,23 +112,45 @@ def table_bytes(plan: Plan[Any], placement: Placement, keys: dict[str, int]) -> 
     return max(needs.values())
 
 
-def _held_bytes(placement: Placement, job: Job, sizes: dict[str, float]) -> float:
+class Held(NamedTuple):
+    spec: TableSpec
+    share: float  # of the table
+    on_gpu: bool
+
+
+def _held(placement: Placement, job: Job) -> list[Held]:
     """Only the strategy knows who holds what, so it is started, and stopped at once."""
     with Session(placement.kind, job) as session:
         session.run(lambda strategy: None)
-        if not (holding := session.holding):
-            return 0.0
-        held = holding.store.tables.keys() & sizes.keys()
-        sharers = max(map(len, placement.team.worker_nodes)) if holding.shared else 1
-        return sum(sizes[name] / holding.shards.get(name, (0, 1))[1] for name in held) / sharers
+        return held_in(session)
 
 
-def table_facts(plan: Plan[Any]) -> list[TableFacts]:
-    """Collective. Only the first rank gets them."""
-    plan = replace(plan, checking=True, devices=Devices())
-    plan = plan.but(compress=None, server_device="auto")
-    placement = plan.place("single", _Spy)
-    return plan.cluster.everyone.on_first(partial(_table_facts, plan, placement)) or []
+def held_in(session: Session) -> list[Held]:
+    """This rank's tables."""
+    holdings = [Holding(store) for store in (session.strategy.copies if session.strategy else [])]
+    sharers = max(map(len, session.job.team.worker_nodes))
+    return [
+        Held(
+            table.spec,
+            1 / holding.shards.get(name, (0, 1))[1] / (sharers if holding.shared else 1),
+            table.on_gpu,
+        )
+        for holding in filter(None, [session.holding, *holdings])
+        for name, table in holding.store.tables.items()
+    ]
+
+
+def model_facts(plan: Plan[Any]) -> tuple[list[TableFacts], Work]:
+    """Collective. They are counted once for a task."""
+    if "facts" not in plan.task._learned:
+        everyone, plan = plan.cluster.everyone, replace(plan, checking=True, devices=Devices())
+        plan = plan.but(compress=None, server_device="auto")
+        if plan.cluster.simulated:
+            plan = replace(plan, backend=cpu_backend())
+        facts = everyone.on_first(partial(_model_facts, plan, plan.place("single", _Spy)))
+        plain = everyone.broadcast(msgspec.to_builtins(facts))
+        plan.task._learned["facts"] = msgspec.convert(plain, tuple[list[TableFacts], Work])
+    return plan.task._learned["facts"]
 
 
 class _Spy(Single):
@@ -137,7 +165,7 @@ class _Spy(Single):
         self._seen += [(name, self.backend.to_host(own).copy()) for name, own in pull.keys.items()]
 
 
-def _table_facts(plan: Plan[Any], placement: Placement) -> list[TableFacts]:
+def _model_facts(plan: Plan[Any], placement: Placement) -> tuple[list[TableFacts], Work]:
     model, rows = plan.model(), plan.dataset.train
     job = replace(plan.job(placement, model, plan.settings.seed), initial_rows=None)
     sparse = {spec.name for spec in job.tables if spec.sparse}
@@ -149,7 +177,7 @@ def _table_facts(plan: Plan[Any], placement: Placement) -> list[TableFacts]:
         met.add(rows.slice(first, last))
         for name, least in met.least.items():
             counts.setdefault(name, []).append(_distinct(least))
-    return [
+    tables = [
         TableFacts(
             name=spec.name,
             sparse=spec.sparse,
@@ -162,6 +190,13 @@ def _table_facts(plan: Plan[Any], placement: Placement) -> list[TableFacts]:
         )
         for spec in job.tables
     ]
+
+    def forward() -> int:
+        few = rows.slice(0, min(len(rows), _SPIED_BATCH))
+        _Spy(job).keys_of(model, few)
+        return len(few)
+
+    return tables, model.counted(Work.of(tables), forward)
 
 
 def held_row_bytes(spec: TableSpec) -> float:

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self
 
-from psbench.cluster.devices import Devices, choose_devices
+from psbench.cluster.devices import Devices
+from psbench.cluster.simulated.gpus import devices_for
 from psbench.cluster.topology import Cluster
 from psbench.data.batch import Batch
 from psbench.data.dataset import Dataset
@@ -30,7 +31,7 @@ from psbench.runtime.settings import (
     learning_rates,
 )
 from psbench.strategies.base import Job, Strategy
-from psbench.tables.backend import Backend
+from psbench.tables.backend import Backend, cpu_backend
 from psbench.tables.optimizers import Optimizer
 from psbench_kernels import Array
 
@@ -55,9 +56,12 @@ class Plan(Generic[AnySettings]):
 
     def model(self, backend: Backend | None = None, dtype: str = "float32") -> Model:
         settings, dataset = self.settings, self.dataset
+        backend = backend or self.backend
+        if backend.is_gpu and backend.on_host:  # simulated: the model's time is counted as a whole
+            backend = cpu_backend()
         design = Design(
             example=dataset.train,
-            backend=backend or self.backend,
+            backend=backend,
             dtype=dtype,
             width=settings.width,
             ctr=settings.ctr_rule(),
@@ -104,7 +108,7 @@ def make_plan(
     cluster: Cluster, settings: AnySettings, dataset: Dataset | None = None
 ) -> Plan[AnySettings]:
     """Collective. `settings` must have known names."""
-    devices = choose_devices(cluster, settings)
+    devices = devices_for(cluster, settings)
     task: Task = BuiltIn()
     if settings.model and ":" in settings.model:
         devices, dataset, task = _own_model_where_it_runs(cluster, settings, devices, dataset)

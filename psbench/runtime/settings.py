@@ -30,7 +30,7 @@ _EXCLUSIVE = (
 )
 _NEED_DATA = (*FileOptions.declared(), "test_data")
 _INTERVALS_A_RUN = 12  # at least, so that a short run is like a long one
-_GPU_FACTOR = 16  # on batches, and on samples
+GPU_FACTOR = 16  # on batches, and on samples
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 32
 _STEPS_PER_EPOCH = 16  # at least, for a synchronous strategy on a small file
 _BATCHES_TO_TIME = 2304
@@ -184,7 +184,7 @@ def learning_rates(settings: Settings, global_batch: int) -> tuple[float, float]
 
 
 def _scale(settings: DeviceOptions) -> int:
-    return _GPU_FACTOR if settings.device == "cuda" else 1
+    return GPU_FACTOR if settings.device == "cuda" else 1
 
 
 def _batch_size(settings: Settings, rows: int, ranks: int) -> int:

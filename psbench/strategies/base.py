@@ -17,8 +17,7 @@ from psbench.ps.server import Server
 from psbench.tables.backend import Backend
 from psbench.tables.bounds import Bounds
 from psbench.tables.spec import Contents, Params, Push, TableSpec
-from psbench.tables.store import Holding
-from psbench.traffic import Amounts, Layout, Sizes
+from psbench.tables.store import Holding, Store
 from psbench_kernels import Array
 
 
@@ -200,8 +199,6 @@ class Strategy(ABC):
     # Its options, beside those that it inherits: each a default, or an `Option`. An `Option` of a
     # built-in strategy is a flag too. An instance finds the user's values in `options`.
     defaults: ClassVar[Mapping[str, Any]] = {}
-    # For `predict`: the strategy whose measured costs stand in, where a record lacks its own.
-    priced_like: ClassVar[str | None] = None
 
     @classmethod
     def roles(cls, cluster: Cluster, settings: RoleOptions) -> Roles:
@@ -241,16 +238,12 @@ class Strategy(ABC):
         """Within how many steps a worker exchanges a row with the servers, if it keeps any."""
         return None
 
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        """For `predict`, which leaves out a strategy without it: what one step of all takes."""
-        raise NotImplementedError
-
     def __init__(self, job: Job) -> None:
         assert job.team.workers is not None
         self.workers: Group = job.team.workers
         self.backend, self.meter, self.options = job.backend, job.meter, dict(job.options)
         self.holding: Holding | None = None  # the tables or shards that this worker holds
+        self.copies: list[Store] = []  # whole tables that it keeps besides
         self.lookahead = 1  # how many steps' pulls it wants open at a time
         self.ahead = Stage.OPENED  # how far a pull goes before anyone waits for it
         self.open_pulls: list[Pull] = []

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from psbench.config import Option
 from psbench.ps import Kind
-from psbench.strategies.base import Interval, Job, Pull, Strategy
+from psbench.strategies.base import Interval, Job, Pull
 from psbench.strategies.downpour import Downpour
 from psbench.tables.bounds import Bounds
 from psbench.tables.cache import Lookup, RowCache
@@ -23,7 +23,6 @@ class Cached(Downpour):
         "cache_steps": Interval(help="ps-cached: the most steps that a row is kept.", usual=128),
         "cache_mb": Option(64, "ps-cached: the memory of a worker's cache.", least=1, most=65_536),
     }
-    amounts = staticmethod(Strategy.amounts)  # predict has no model of a cache
 
     @classmethod
     def row_bound(cls, options: Mapping[str, Any]) -> int | None:

@@ -12,14 +12,12 @@ from psbench.config import Option, listed
 from psbench.ps import Kind
 from psbench.ps.client import Reply
 from psbench.strategies.base import Interval, Job, Pull, TableNames
-from psbench.strategies.ps_async import AsynchronousServer, asynchronous_amounts
+from psbench.strategies.ps_async import AsynchronousServer
 from psbench.tables.spec import Params, Push
-from psbench.traffic import Amounts, Layout, Sizes
 
 
 class Downpour(AsynchronousServer):
     delays_dense = True
-    priced_like = "ps-async"
     defaults: ClassVar = {
         "merge_steps": Interval(help="downpour: steps summed into a dense push.", usual=13),
         "pull_every": Option(1, "downpour: dense pushes between dense pulls.", least=1),
@@ -84,8 +82,3 @@ class Downpour(AsynchronousServer):
         self._summed, self._steps_summed = set(), 0
         samples = max(push.samples, 1) if sums else push.samples
         return push._replace(grads={**push.grads, **sums}, samples=samples)
-
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        pushes = 1 / sizes.options["merge_steps"]
-        return asynchronous_amounts(sizes, at, pushes, pushes / sizes.options["pull_every"])

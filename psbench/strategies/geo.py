@@ -24,7 +24,6 @@ from psbench.tables.bounds import Bounds
 from psbench.tables.keys import Deduplicator
 from psbench.tables.spec import NO_PULL, Contents, Params, Push
 from psbench.tables.store import Store
-from psbench.traffic import HASH_BYTES, Amounts, Layout, Sizes, computing, round_trip, with_buffers
 from psbench_kernels import Array
 
 
@@ -93,6 +92,7 @@ class Geo(ParameterServer):
         self._period = self.options["geo_steps"]
         self._own = Store.private(job.tables, job.backend)
         self._base = Store.private([table.plain() for table in job.tables], job.backend)
+        self.copies = [self._own, self._base]
         self._touched: dict[str, list[Array]] = {name: [] for name in self._own.sparse}
         # The keys of each table's pulls, and which pulls have come since the last exchange.
         self._pulled: dict[tuple[str, int], Array] = {}
@@ -192,20 +192,3 @@ class Geo(ParameterServer):
                 self._base.readers[name, NO_PULL].add(delta)
                 touched.clear()
         return deltas
-
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        """An exchange is spread over the steps between two."""
-        steps, workers, dense = sizes.options["geo_steps"], at.workers, sizes.dense_bytes
-        own, sent, changed = sizes.rows(1), sizes.rows(steps), sizes.rows(steps * workers)
-        trade = sent.lookup_bytes + changed.lookup_bytes + 2 * dense
-        local = own.lookup_bytes + own.held_bytes + sizes.dense_held_bytes + 3 * trade / steps
-        serve = workers * (trade + workers * sent.keys * HASH_BYTES) / steps
-        up, down = (sent.keyed_bytes + dense) / steps, (changed.keyed_bytes + dense) / steps
-        stages = [computing(sizes, local), *round_trip(sizes, at, up, serve, down, 1 / steps)]
-        amounts, whole = (
-            with_buffers(sizes, at, stages, changed.keyed_bytes, dense_copies=2),
-            sizes.all_rows(),
-        )
-        copies = 2 * whole.held_bytes + sizes.dense_copy_bytes  # its own weights, and their base
-        return amounts._replace(worker_bytes=amounts.worker_bytes + copies)

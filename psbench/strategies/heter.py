@@ -35,7 +35,7 @@ class Heter(Sharded):
         assert job.team.workers is not None
         self._nodes = job.team.worker_nodes
         self._node = next(node for node in self._nodes if job.team.workers.rank in node)
-        super().__init__(job, owners=self._node, home=cpu_backend())
+        super().__init__(job, owners=self._node, home=job.devices.host)
         self.lookahead, self.ahead = self.options["pass_steps"], Stage.OPENED
         tables, backend = self.store.sparse.items(), job.backend
         self._passes = {name: PassTable(table, backend) for name, table in tables}

@@ -43,6 +43,8 @@ class Hogwild(Strategy):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        if job.backend.is_gpu and job.backend.on_host:
+            raise CannotRunError("it needs all its ranks on one GPU, which is not simulated")
         self._memory = (Windows if job.backend.on_host else GpuWindows)(self.workers)
         try:
             self._counters = self._memory.counters(3)

@@ -14,7 +14,6 @@ from psbench.strategies.ps_sync import SynchronousServer
 from psbench.tables.backend import Task
 from psbench.tables.optimizers import Step
 from psbench.tables.spec import Params, Push
-from psbench.traffic import Amounts, Layout, Sizes, Stage, Work, dense_sum
 
 
 def _sparse_part(job: Job) -> Job:
@@ -23,7 +22,6 @@ def _sparse_part(job: Job) -> Job:
 
 class Hybrid(Lockstep):
     uses_servers = True
-    priced_like = "ps-sync"
 
     @classmethod
     def server(cls, job: Job) -> Server:
@@ -76,10 +74,3 @@ class Hybrid(Lockstep):
     def pause(self) -> None:
         self.flush()
         self._servers.pause()
-
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        sparse = SynchronousServer.amounts(sizes, at, dense=False)
-        dense = [dense_sum(sizes, at), Stage(Work(touched_bytes=sizes.dense_held_bytes))]
-        worker_bytes = sparse.worker_bytes + sizes.dense_copy_bytes
-        return Amounts([*sparse.stages, *dense], worker_bytes, sparse.server_bytes)

@@ -13,7 +13,6 @@ from psbench.ps import Kind
 from psbench.ps.client import Reply
 from psbench.strategies.base import Job, Pull, Stage, Steps, Turn
 from psbench.strategies.parameter_server import ParameterServer
-from psbench.traffic import Amounts, Layout, Sizes, computing, round_trip, with_buffers
 
 # Pulling ahead doubles the staleness. With many workers, that costs more than the time it saves.
 _FEW_WORKERS = 4
@@ -78,10 +77,6 @@ class AsynchronousServer(ParameterServer):
         rank, size = self.workers.rank, self.workers.size
         return deque(rank + n * size for n in range(1 + self._steps_ahead))
 
-    @staticmethod
-    def amounts(sizes: Sizes, at: Layout) -> Amounts:
-        return asynchronous_amounts(sizes, at, pushes=1, pulls=1)
-
 
 class BoundedServer(AsynchronousServer):
     """Stale synchronous parallel (Ho et al., NeurIPS 2013): a worker that is too far ahead of the
@@ -90,22 +85,7 @@ class BoundedServer(AsynchronousServer):
     defaults: ClassVar = {
         "staleness": Steps(3, "Steps by which a ps-ssp worker may lead the slowest.", least=0)
     }
-    priced_like = "ps-async"  # and takes as much, since equal workers never reach the bound
 
     @classmethod
     def lead_bound(cls, options: Mapping[str, Any]) -> int | None:
         return options["staleness"]
-
-
-def asynchronous_amounts(sizes: Sizes, at: Layout, pushes: float, pulls: float) -> Amounts:
-    """The dense table is pushed and pulled in these shares of the steps."""
-    own, pushed, pulled = sizes.rows(1), pushes * sizes.dense_bytes, pulls * sizes.dense_bytes
-    serve = own.held_bytes + pushes * sizes.dense_held_bytes + own.lookup_bytes + pulled
-    stages = round_trip(
-        sizes, at, own.keyed_bytes + pushed, at.workers * serve, own.weight_bytes + pulled
-    )
-    summing = sizes.dense_bytes if pushes < 1 else 0
-    ahead = AsynchronousServer.options_for(sizes.options, at.workers)["pull_ahead"]
-    return with_buffers(
-        sizes, at, [computing(sizes, summing), *stages], own.keyed_bytes, dense_copies=2
-    )._replace(steps_in_flight=1 + ahead)

@@ -31,7 +31,6 @@ class BufferingServer(Server):
 
 class Buffered(AsynchronousServer):
     server_class = BufferingServer
-    priced_like = "ps-async"
     defaults: ClassVar = {
         "buffer_pushes": Option(
             None,

@@ -42,6 +42,7 @@ class TrainerGroup(Strategy):
         self._transport = job.transport(job.team.trainer, collective=True)
         self._leader = started(kind, leaders_job(job)) if self._transport.rank == 0 else None
         self.holding = self._leader.holding if self._leader else None
+        self.copies = self._leader.copies if self._leader else []
         self._rounds = Rounds(job, self._transport, self._carry_out)
         sparse = [table for table in job.tables if table.sparse]
         dense = [table for table in job.tables if not table.sparse]

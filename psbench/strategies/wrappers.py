@@ -18,7 +18,7 @@ class Wrapper(Strategy):
     def __init__(self, job: Job, inner: Strategy) -> None:
         super().__init__(job)
         self.inner, self.holding, self.open_pulls = inner, inner.holding, inner.open_pulls
-        self.lookahead, self.ahead = inner.lookahead, inner.ahead
+        self.lookahead, self.ahead, self.copies = inner.lookahead, inner.ahead, inner.copies
 
     def next_turn(self) -> Turn:
         return self.inner.next_turn()
@@ -99,6 +99,7 @@ class TopK(Wrapper):
         super().__init__(job, inner)
         self._share, self._tables = share, {table.name: table for table in job.tables}
         self._held = Store.private([t.plain(init_scale=0) for t in job.tables], job.backend)
+        self.copies = [*inner.copies, self._held]
         self._sizes = Buffer(job.backend, np.int32)
         self._scratch = job.backend.xp.empty(SCRATCH, np.int64)
         self._keys: dict[tuple[str, int], Array] = {}

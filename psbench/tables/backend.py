@@ -32,6 +32,7 @@ class Backend:
     name = "cpu"
     xp: Any = np
     on_host = True
+    is_gpu = False  # a simulated one is on the host too
 
     def __init__(self, kernels: ModuleType, fuses: bool = False) -> None:
         """If it `fuses`, DeepFM runs on `kernels.deepfm`, and otherwise on the general kernels."""

@@ -19,7 +19,7 @@ class DenseTable:
         memory: Array | None = None,
     ) -> None:
         """Holds `part` of the weights, in `memory` (zeroed, `[1, row width]`) if given."""
-        self.spec, self._backend = spec, backend
+        self.spec, self._backend, self.on_gpu = spec, backend, backend.is_gpu
         self._part = part or slice(0, spec.width)
         self._optimizer = spec.optimizer.for_dense()
         size = self._part.stop - self._part.start

@@ -13,7 +13,7 @@ from psbench_kernels.cuda.clock import Clock
 class GpuBackend(Backend):
     name = "cuda-sim" if device.SIMULATED else "cuda"
     xp = device.xp
-    on_host = False
+    on_host, is_gpu = False, True
 
     def __init__(self) -> None:
         super().__init__(cuda, fuses=True)

@@ -34,7 +34,7 @@ class SparseTable:
     """
 
     def __init__(self, spec: TableSpec, backend: Backend) -> None:
-        self.spec, self._backend = spec, backend
+        self.spec, self._backend, self.on_gpu = spec, backend, backend.is_gpu
         self.updates = self._most_rows = 0
         self.dropped = Counter[str]()
         self._uses = backend.xp.zeros((0, USAGE_WIDTH), spec.dtype)

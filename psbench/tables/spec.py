@@ -43,6 +43,7 @@ class TableSpec:
     mean: bool = False
     # For a sparse table that holds embeddings of fixed sizes: each one's name and number of rows.
     members: tuple[tuple[str, int], ...] = ()
+    scale: int = 1  # in a simulated miniature, how many dense weights each stands for
 
     @property
     def counts(self) -> int:

@@ -4,20 +4,23 @@ import random
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 from psbench.data import batch as data
 from psbench.data.vocabulary import Vocabulary
 from psbench.errors import CannotRunError, InputError, PsbenchError, gist
 from psbench.models import task
 from psbench.models.base import Design, Model
+from psbench.record import Work
 from psbench.runtime.placement import Placement
 from psbench.runtime.trees import tree_of
 from psbench.strategies.base import Pull, Strategy
@@ -33,6 +36,7 @@ from psbench.torch.stepping import step_all
 from psbench.torch.whole_batch import batch_norms, has_hooks
 from psbench_kernels import Array
 
+_LAUNCHES_A_MODULE = 6  # forwards, backwards and in the optimizer, with what lies between modules
 # How PyTorch and CuPy complain of a tensor that is not with the others.
 _MISPLACED = re.compile("(same|expected) device|can't convert cuda|CPU arrays cannot")
 
@@ -88,6 +92,17 @@ class TaskModel(Model):
                 )
 
         return {"initial_rows": rows, "overlap": True} | link.job_options
+
+    def counted(self, usual: Work, forward: Callable[[], int]) -> Work:
+        """The backward pass is taken to be twice the forward one."""
+        with FlopCounterMode(display=False) as counter:
+            samples = forward()
+        return replace(
+            usual,
+            flops=3 * counter.get_total_flops() / samples,
+            launches=_LAUNCHES_A_MODULE * len(list(self._module.modules())),
+            keeps_dense=self._link.local,
+        )
 
     def initial_weights(self, seed: int) -> dict[str, Array]:
         return self._link.initial_weights()

@@ -1,4 +1,4 @@
-"""What to buy, from records whose curves are made up so that the right answer is known."""
+"""What to buy. Speeds and needs are made up, so that the right answer is known."""
 
 import json
 from dataclasses import replace
@@ -6,96 +6,134 @@ from dataclasses import replace
 import pytest
 
 from helpers import invoke
-from predict.test_predict import RECORD
+from predict.test_predict import CTR, RECORD
 from psbench.errors import InputError
-from psbench.predict import Calibration, forecast
 from psbench.predict.buying import Advice, RealJob
-from psbench.record import Point
-from psbench.traffic import Site
+from psbench.predict.calibration import Step
+from psbench.predict.learning import Factor
+from psbench.predict.machines import candidates, read_machines
+from psbench.predict.speed import Doubt, Forecast, Prediction
+from psbench.report import advice as words
 
-[ALLREDUCE] = [result for result in RECORD.results if result.strategy == "allreduce"]
-JOB = RealJob(samples=5e9, price=2.0)
+MACHINES = """
+[[machine]]
+name = "<b>ours"
+owned = 4
+cores = 2
+memory = "100GB"
+price = 0.5
+
+[[machine]]
+name = "GPU nodes"
+most = 2
+cores = 2
+gpus = 1
+gpu = "h100"
+memory = "1TB"
+price = 10
+"""
+JOB = RealJob(samples=3.6e9)
 
 
-def needing(workers, samples, **changes):
-    """A record in which allreduce reaches the target after so many samples. None is a miss."""
-    blank = {"loss": 0.5, "validation_score": None, "validation_loss": None}
-    last = Point(samples=samples or 10**7, seconds=1, score=0.75 if samples else 0.6, **blank)
-    curve = [Point(samples=0, seconds=0, score=0.5, **blank), last]
-    result = replace(
-        ALLREDUCE,
-        **{"workers": workers, "global_batch": 1024 * workers} | changes,
-        repeats=[replace(ALLREDUCE.repeats[0], curve=curve)],
+class Needs:
+    def factor(self, strategy, batch, staleness, samples):
+        return None if strategy == "geo" else Factor(1, 1 + staleness, 2 + 2 * staleness, False)
+
+    def basis(self, samples):
+        return ""
+
+
+def machines(tmp_path, text=MACHINES):
+    (path := tmp_path / "machines.toml").write_text(text, newline="")
+    return read_machines(path)
+
+
+def advice(tmp_path, job=JOB, servers_speed=0.5):
+    """A node makes 100,000 samples a second, or a million with a GPU. The tables take 150 GB."""
+    clusters, forecasts = list(candidates(machines(tmp_path), 150e9)), []
+    for site, *_ in clusters:
+        nodes, gpus = site.hardware.nodes, site.hardware.gpus_per_node
+        sharded = Prediction(
+            **{"strategy": "sharded", "workers": nodes, "servers": 0, "staleness": 0},
+            **{"samples_per_s": nodes * (1e6 if gpus else 1e5), "doubts": {"step": Doubt(0.5, 1)}},
+            **{"node_bytes": 0 if gpus else 150e9 / nodes, "gpu_bytes": gpus * 150e9 / nodes},
+            **{"spare_node_bytes": 0, "network_share": 0, "update_samples": 1},
+            **{"own_costs": True, "synchronous": True},
+        )
+        speed = 2 * servers_speed * sharded.samples_per_s
+        served = replace(sharded, strategy="ps-async", servers=1, staleness=1, samples_per_s=speed)
+        unknown = replace(served, strategy="geo", samples_per_s=1e9)
+        predictions = [sharded, served, unknown]
+        forecasts.append(Forecast(site=site, step=Step(1, 1, "cpu"), predictions=predictions))
+    return Advice(job, CTR, Needs(), clusters, forecasts)
+
+
+def test_the_choice_is_the_cheapest_that_fits_and_is_in_time(tmp_path):
+    free = advice(tmp_path)
+    assert (free.choice.machines, free.choice.prediction.strategy) == (("<b>ours",), "sharded")
+    assert (free.choice.nodes, free.choice.hours, free.choice.cost) == (4, 2.5, 5)
+    assert words.conclusions(free)[0] == (
+        "Choose sharded on 4 of <b>ours: about 2.5 hours (1.2 to 5.0), for a cost of 5.0 "
+        "(2.5 to 10)."
     )
-    cluster = replace(RECORD.cluster, ranks=workers)
-    return replace(RECORD, target=0.75, results=[result], cluster=cluster)
+    assert "If an hour of GPU nodes cost under 5.0, and not 10," in " ".join(words.changes(free))
+    assert "no run shows the samples they need: geo" in " ".join(words.notes(free))
+    hurried = advice(tmp_path, replace(JOB, deadline_s=2000))
+    assert (hurried.choice.machines, hurried.choice.nodes) == (
+        ("GPU nodes",),
+        2,
+    )  # one is too small
+    assert next(words.changes(hurried)).startswith("It may miss the deadline")
+    assert "on machines that you own is sharded on 4" in " ".join(words.conclusions(hurried))
+    late = advice(tmp_path, replace(JOB, deadline_s=1))
+    assert words.conclusions(late)[0].startswith("No cluster meets the deadline. The fastest is")
 
 
-RECORDS = [needing(8, 100_000), needing(32, 400_000)]
+@pytest.mark.parametrize(("speed", "said"), [(0.5, "2.0 times the cost"), (0.97, "That is a tie")])
+def test_servers_are_compared_with_the_winner(tmp_path, speed, said):
+    lines = words.conclusions(advice(tmp_path, servers_speed=speed))
+    [line] = [line for line in lines if line.startswith("The best with parameter servers is ps-a")]
+    assert said in line
 
 
-def advice(job=JOB, records=RECORDS, strategies=("allreduce",)):
-    calibration = Calibration(*records, rows=job.rows)
-    sites = [Site(nodes=nodes, bits_per_s=25e9, latency_s=2e-5) for nodes in (8, 16, 32, 64)]
-    return Advice(job, calibration, [forecast(calibration, site, strategies) for site in sites])
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
+    messy = MACHINES.replace("[machine]", "[Machine]").replace("memory", "Memory")
+    messy = (
+        messy.replace('"h100"', '"H100"').replace("100GB", "100 gb").replace("= 10\n", '= "10"\n')
+    )
+    assert machines(tmp_path, "\ufeff" + messy.replace("\n", "\r\n")) == machines(tmp_path)
 
 
-def test_hours_and_cost_follow_the_samples_that_runs_needed():
-    offers = advice().offers
-    assert [offer.samples_factor for offer in offers] == pytest.approx([1, 2, 4, 8])
-    assert [offer.extrapolated for offer in offers] == [False, False, False, True]
-    for offer in offers:
-        hours = offer.samples_factor * 5e9 / offer.prediction.samples_per_s / 3600
-        assert (offer.hours, offer.cost) == pytest.approx((hours, hours * offer.site.nodes * 2))
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("price = 10", "", "machine 2 of .* needs a price"),
+        ("price = 10", "prise = 10", "Did you mean price"),
+        ("price = 10", "price = nan", "machine 2 of .* is wrong"),
+        ("gpus = 1", "", "both gpus and gpu"),
+        ('"h100"', '"h1000"', "unknown GPU"),
+        ('"100GB"', '"100"', "a number and a unit"),
+        ('"GPU nodes"', '"<b>ours"', "one name"),
+        ("[[machine]]", "[machine]", "as TOML"),
+        ("[[machine]]", "[[node]]", "each start with"),
+    ],
+)
+def test_a_wrong_file_is_refused_by_its_cause(tmp_path, old, new, expected):
+    with pytest.raises(InputError, match=expected):
+        machines(tmp_path, MACHINES.replace(old, new))
 
 
-def test_the_cheapest_is_in_time_and_the_fastest_is_soonest():
-    flat = [needing(8, 100_000), needing(64, 100_000)]
-    free = advice(records=flat)
-    assert free.cheapest is free.offers[0]
-    assert free.fastest.hours == min(offer.hours for offer in free.offers) < free.cheapest.hours
-    hurried = advice(replace(JOB, deadline_s=3599 * free.cheapest.hours), flat)
-    assert hurried.cheapest.hours < free.cheapest.hours
-    assert hurried.cheapest.cost > free.cheapest.cost
-    assert advice(replace(JOB, deadline_s=1), flat).cheapest is None
-
-
-def test_only_shards_fit_a_table_larger_than_a_node():
-    job = replace(JOB, rows=2e9, node_bytes=16e9)  # of 157 bytes each
-    offers = advice(job, strategies=["allreduce", "sharded"]).offers
-    fitting = [(offer.prediction.strategy, offer.nodes) for offer in offers if offer.fits]
-    assert fitting == [("sharded", 32), ("sharded", 64)]
-
-
-def test_a_miss_and_an_unmeasured_strategy_are_never_recommended():
-    found = advice(records=[RECORDS[0], needing(32, None)], strategies=["sharded", "allreduce"])
-    assert found.fastest is found.cheapest
-    listed = [(offer.prediction.strategy, bool(offer.hours)) for offer in found.shortlist()]
-    assert listed == [("allreduce", True), ("sharded", False)]
-
-
-def test_records_of_two_jobs_are_refused():
-    with pytest.raises(InputError, match="differ in --width"):
-        Calibration(RECORD, replace(RECORD, config=RECORD.config | {"width": 8}))
-
-
-def test_rows_are_refused_for_a_model_without_sparse_tables():
-    dense = replace(RECORD, tables=[table for table in RECORD.tables if not table.sparse])
-    with pytest.raises(InputError, match="this run had none"):
-        Calibration(dense, rows=2e9)
-
-
-def test_the_command_names_both_and_draws_a_page(tmp_path, capsys):
-    for number, record in enumerate(RECORDS):
-        replace(record, data=replace(record.data, name="<b>x")).write(tmp_path / f"{number}.json")
-    flags = tmp_path, "--samples", "5e9", "--price", 2, "--deadline", "30d", "--ranks-per-node", 8
-    invoke("predict", *flags, "--html", page := tmp_path / "buy.html")
+def test_the_command_names_a_choice_and_draws_a_page(tmp_path, capsys):
+    machines(tmp_path, MACHINES.replace("owned = 4", "owned = 1").replace("most = 2", "most = 1"))
+    RECORD.write(record := tmp_path / "r.json")
+    flags = record, "--samples", "5e9", "--strategies", "ps-sync"
+    page = tmp_path / "buy.html"
+    invoke("predict", *flags, "--machines", tmp_path / "machines.toml", "--html", page)
     text = " ".join(capsys.readouterr().out.split())
-    for words in ("Predicted, not measured", "Cheapest in time: allreduce on 1 node", "Fastest: "):
-        assert words in text
-    assert "extrapolated: no run" in text
+    for said in ("Predicted, not measured", "Choose ps-sync on 1 of", "with servers on 1 of"):
+        assert said in text
     assert "hours to the target, predicted" in page.read_text()
-    assert "<b>x" not in page.read_text()
-    invoke("predict", *flags, "--json")
-    printed = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
-    assert printed["cheapest"]["nodes"] == 1
+    assert "<b>ours" not in page.read_text()
+    invoke("predict", *flags, "--nodes", 1, "--ranks-per-node", 2, "--price", 2, "--json")
+    best = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["cheapest"]
+    assert best["cost_range"][0] < best["cost"] == pytest.approx(2 * best["hours"])

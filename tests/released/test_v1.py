@@ -42,6 +42,8 @@ def test_every_flag_is_there_with_its_default():
     commands = typer.main.get_command(app).commands
     for command, flags in strict_json(V1 / "flags.json").items():
         flags.pop("--target-auc", None)
+        for renewed in ("--strategies", "--operations"):  # as the changelog says
+            flags.pop(renewed, None)
         defaults = {flag.opts[0]: flag.default or None for flag in commands[command].params}
         assert {flag: defaults[flag] for flag in flags} == {f: d or None for f, d in flags.items()}
 
@@ -60,7 +62,9 @@ def test_the_config_file_runs_the_same_job(tmp_path):
 def test_the_record_opens_and_predicts_in_the_same_form(capsys):
     assert invoke("report", V1 / "record.json") == 0
     assert "downpour" in capsys.readouterr().out
-    invoke("predict", V1 / "record.json", "--nodes", "2,8", "--json")
+    # One rank cannot have servers, and on so slow a link two do better with them.
+    flags = "--nodes", "1,2", "--ranks-per-node", 1, "--latency", "100ms"
+    invoke("predict", V1 / "record.json", *flags, "--strategies", "allreduce,ps-ssp", "--json")
     assert key_paths(strict_json(V1 / "predict.json")) <= key_paths(
         json.loads(capsys.readouterr().out)
     )

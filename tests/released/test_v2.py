@@ -53,7 +53,7 @@ def test_the_record_gives_the_same_table_and_the_same_form_of_prediction(tmp_pat
         for column in without_auc(old) - {"record"}:
             assert new[column] == old[column], column
     capsys.readouterr()
-    invoke("predict", V2 / "record.json", "--nodes", 2, "--samples", "1e6", "--json")
+    invoke("predict", V2 / "record.json", "--nodes", 1, "--samples", "1e6", "--json")
     predicted = json.loads(capsys.readouterr().out)
     assert without_auc(key_paths(strict_json(V2 / "predict.json"))) <= key_paths(predicted)
 

@@ -46,6 +46,15 @@ def test_messages_take_the_textbook_time(text, routes, expected_s):
     assert arrival_s(text, routes) == pytest.approx(expected_s, rel=0.07, abs=0.02)
 
 
+def test_a_rank_can_await_any_call_of_its_second_thread():
+    def work(cluster):
+        thread = cluster.everyone.helper()
+        calls = [thread.submit(lambda: clock.sleep(1)) for _ in range(3)]
+        return [call.result() or round(clock.now_s()) for call in calls]
+
+    assert simulate(Hardware(), work) == [[1, 2, 3]]
+
+
 def test_jitter_delays_by_at_most_its_value():
     assert 0.05 < arrival_s("nodes=2,jitter=1000ms", [(0, 1)], size=1) < 1.02
 
@@ -113,9 +122,12 @@ def test_a_mistake_is_named_and_does_not_hang(work, expected):
         ("bandwidth=25", "such as 10mbit"),
         ("bandwidth=0gbit", "above 0"),
         ("speed=nan", "Give a factor"),
+        ("gpu=a100", "add gpus-per-node"),
+        ("gpus-per-node=4,ranks-per-node=2", "needs a rank"),
+        ("profile=p.json,latency=1us", "drop yours"),
         ("nodes=600,ranks-per-node=2", "at most 1,024"),
     ],
 )
 def test_bad_hardware_is_refused(text, expected):
     with pytest.raises(InputError, match=expected):
-        Hardware.parse(text)
+        simulate(Hardware.parse(text), print)

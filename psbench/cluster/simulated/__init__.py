@@ -1,6 +1,7 @@
 """A cluster in one process: each rank runs its real code in a thread, on a virtual clock.
 
-`scheduler` has the threads and their clocks, `network` the links, and `communicator` MPI's calls.
+`scheduler` has the threads and their clocks, `network` the links, `communicator` MPI's calls, and
+`collectives` what those take. `gpus` and `counting` stand in for cards.
 """
 
 import json
@@ -21,10 +22,11 @@ import numpy as np
 from psbench import machine
 from psbench.cluster.ending import explained
 from psbench.cluster.group import Group, Waiter
-from psbench.cluster.hardware import Hardware
+from psbench.cluster.hardware import MOST_RANKS, Hardware
 from psbench.cluster.rollcall import RollCall
+from psbench.cluster.simulated.collectives import Load
 from psbench.cluster.simulated.communicator import Communicator, Members
-from psbench.cluster.simulated.network import Load, Network, Request, wait_until
+from psbench.cluster.simulated.network import Network, Request, wait_until
 from psbench.cluster.simulated.scheduler import Actor, Scheduler, local
 from psbench.cluster.topology import Cluster, Place
 from psbench.errors import InputError, PsbenchError
@@ -38,13 +40,18 @@ def simulate(
     hardware: Hardware, work: Callable[[Cluster], Outcome], timeout_s: float = math.inf
 ) -> list[Outcome]:
     """What `work` returns on each rank. The first failure on any ends all, and is raised here."""
+    if hardware.ranks > MOST_RANKS:
+        raise InputError(
+            f"--simulate asks for {hardware.ranks:,} ranks, and takes at most {MOST_RANKS:,}. For "
+            "more, simulate fewer and give the records to psbench predict."
+        )
     scheduler, actors, outcomes = Scheduler(hardware), list[Actor](), dict[int, Outcome]()
     world = Members(Network(hardware, scheduler, actors), range(hardware.ranks))
     places = [
         Place(
             node=rank - rank % hardware.ranks_per_node,
             host="simulation",  # all have this machine's memory and files
-            cores=list(range(hardware.shared_cores)) if hardware.shared_cores else [rank],
+            cores=list(range(hardware.pooled_cores)) if hardware.pooled_cores else [rank],
             launcher_cores=0,
             quota=None,
         )
@@ -70,6 +77,11 @@ def simulate(
     raise PsbenchError(
         f"simulated rank {scheduler.failed_rank} failed: {explained(error)}"
     ) from error
+
+
+def network_busy_s(cluster: Cluster) -> tuple[float, float]:
+    """`Network.busy_s` of a simulated cluster."""
+    return cast(Communicator, cluster.everyone.comm).members.network.busy_s()
 
 
 def measured_error() -> SimulationError:
@@ -107,13 +119,13 @@ class _Group(Group):
         """Decoded once for all ranks, which would otherwise cost their number squared."""
 
         def combine(given: list[str]) -> tuple[list[Any], Load]:
-            load = self._own.members.gathering(sum(map(len, given)))
+            load = self._own.costs.gathering(sum(map(len, given)))
             return [list(map(json.loads, given))] * self.size, load
 
         return list(self._own.meet("allgather", json.dumps(value), combine).Wait())
 
     def shared_memory(self, size_bytes: int) -> tuple[Array, Callable[[], None]]:
-        load = self._own.members.passing()
+        load = self._own.costs.passing()
 
         def combine(_: object) -> tuple[list[Array], Load]:
             return [np.frombuffer(mmap.mmap(-1, size_bytes), np.uint8)] * self.size, load
@@ -152,12 +164,13 @@ class _Helper(Executor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         actor, earlier, future = local.actor, self._last, _Future()
-        self._last = future.request
+        self._last = ended = Request(math.inf)  # a request can wake only one thread
 
         def work() -> None:
             earlier.Wait()
             future.request.outcome = fn(*args, **kwargs)
-            future.request.finish(local.actor.now_s())
+            future.request.finish(at_s := local.actor.now_s())
+            ended.finish(at_s)
 
         actor.tick()
         actor.scheduler.spawn(actor.rank, actor.at_s, work)

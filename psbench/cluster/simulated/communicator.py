@@ -1,6 +1,6 @@
 """The part of mpi4py's communicator that strategies use, over the simulated network.
 
-A collective is worked out once, when its last rank joins, and takes the time of MPICH's algorithm.
+A collective is worked out once, when its last rank joins, and takes what `collectives` says.
 """
 
 import copy
@@ -14,16 +14,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from psbench.cluster.hardware import SHARED_MEMORY
-from psbench.cluster.simulated.network import ENVELOPE_BYTES, Load, Network, Post, Request
+from psbench.cluster.simulated.collectives import Load, Mpi, Nccl
+from psbench.cluster.simulated.network import Network, Post, Request
 from psbench.cluster.simulated.scheduler import local
+from psbench.cluster.transport import HEADER_TAG
 from psbench.errors import CannotRunError, PsbenchError
 from psbench_kernels import Array
 
-_SHORT_BYTES = 2048  # up to here, MPICH's allreduce sends the whole array in every hop
-_BRUCK_BYTES = 256  # up to here, its all-to-all passes blocks on, in few hops
-# Of a link, when all send to all: acknowledgements queue behind data. From plain MPI on netlab.
-_TCP_SHARE = 0.9
 _REDUCTIONS: dict[str, Any] = {"SUM": operator.add, "MAX": np.maximum, "MIN": np.minimum}
 
 # From what each rank gave: what each gets, and what moving that takes.
@@ -33,54 +30,10 @@ Combine = Callable[[list[Any]], tuple[Sequence[Any] | None, Load]]
 class Members:
     """What the ranks of one communicator share."""
 
-    def __init__(self, network: Network, ranks: Sequence[int]) -> None:
+    def __init__(self, network: Network, ranks: Sequence[int], library: type[Mpi] = Mpi) -> None:
         self.network, self.ranks = network, ranks
-        _, self._node, on_node = np.unique(
-            list(map(network.node_of, ranks)), return_inverse=True, return_counts=True
-        )
-        self.nodes, self.per_node = len(on_node), int(on_node.max())
+        self.costs = library(network.hardware, ranks, network.profile)
         self.meetings: dict[int, dict[int, tuple[str, Any, Request]]] = {}
-
-    def passing(
-        self, hops: int = 1, size_bytes: float = 0, link_bytes: float | None = None
-    ) -> Load:
-        """So many hops for each doubling of the ranks, in which each rank sends so much in all."""
-        far_hops, all_hops = (hops * (n - 1).bit_length() for n in (self.nodes, len(self.ranks)))
-        cpu_s = SHARED_MEMORY.of(size_bytes * (all_hops > far_hops), all_hops - far_hops)
-        cpu_s += self.network.far.of(size_bytes * (far_hops > 0), far_hops)
-        return Load(2 * cpu_s, far_hops, size_bytes if link_bytes is None else link_bytes)
-
-    def summing(self, size_bytes: int) -> Load:
-        if size_bytes <= _SHORT_BYTES:
-            return self.passing(1, size_bytes * math.log2(len(self.ranks)))
-        # Those beyond a power of two first send their whole array, and get the whole sum last.
-        senders = self.nodes if self.nodes > 1 else len(self.ranks)
-        whole = 1 << (senders.bit_length() - 1)
-        return self.passing(2, (2 * (whole - 1) / whole + 2 * (whole < senders)) * size_bytes)
-
-    def gathering(self, total_bytes: int) -> Load:
-        own_bytes = total_bytes * (1 - 1 / len(self.ranks))
-        return self.passing(1, own_bytes, total_bytes * (1 - 1 / self.nodes))
-
-    def swapping(self, own_bytes: int) -> Load:
-        ranks = len(self.ranks)
-        if own_bytes > _BRUCK_BYTES * ranks:
-            return self.exchanging(np.full((ranks, ranks), own_bytes / ranks))
-        passed = own_bytes / 2 * math.log2(ranks)
-        return self.passing(1, passed, passed * self.per_node)
-
-    def exchanging(self, pair_bytes: Array) -> Load:
-        """From each rank to each, all at once."""
-        far = self._node[:, None] != self._node
-        cpu_s = np.where(
-            far, *(own.of(pair_bytes, pair_bytes > 0) for own in (self.network.far, SHARED_MEMORY))
-        )
-        np.fill_diagonal(cpu_s, SHARED_MEMORY.of(pair_bytes.diagonal(), 0) / 2)
-        on_wire = far * (pair_bytes + ENVELOPE_BYTES * (pair_bytes > 0))
-        busiest = max(np.bincount(self._node, on_wire.sum(axis)).max() for axis in (0, 1))
-        if self.nodes > 2 and self.network.hardware.protocol == "tcp":
-            busiest /= _TCP_SHARE
-        return Load(float((cpu_s.sum(0) + cpu_s.sum(1)).max()), int(far.any()), float(busiest))
 
 
 def _blocking(start: Callable[..., Request]) -> Callable[..., None]:
@@ -93,7 +46,8 @@ def _blocking(start: Callable[..., Request]) -> Callable[..., None]:
 class Communicator:
     def __init__(self, members: Members, rank: int) -> None:
         self.members, self.rank, self.size = members, rank, len(members.ranks)
-        self._calls = 0
+        self.costs, self._calls = members.costs, 0
+        self._scale = members.network.hardware.scale  # of all but headers and counts
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -134,21 +88,25 @@ class Communicator:
         actor.mark()
         return request
 
-    def Split(self, color: int = 0, key: int = 0) -> "Communicator":
+    def Split(self, color: int = 0, key: int = 0, library: type[Mpi] = Mpi) -> "Communicator":
         def combine(given: list[tuple[int, int]]) -> tuple[list[Communicator], Load]:
             groups: dict[int, list[int]] = {}
             for rank in sorted(range(self.size), key=lambda rank: given[rank][1]):
                 groups.setdefault(given[rank][0], []).append(rank)
             made: dict[int, Communicator] = {}
             for ranks in groups.values():
-                members = Members(self.members.network, [self.members.ranks[r] for r in ranks])
+                in_world = [self.members.ranks[rank] for rank in ranks]
+                members = Members(self.members.network, in_world, library)
                 made |= {rank: Communicator(members, place) for place, rank in enumerate(ranks)}
-            return [made[rank] for rank in range(self.size)], self.members.passing()
+            return [made[rank] for rank in range(self.size)], self.costs.passing()
 
         return self.meet("Split", (color, key), combine).Wait()
 
     def Dup(self) -> "Communicator":
         return self.Split()
+
+    def over_nccl(self) -> "Communicator":
+        return self.Split(library=Nccl)
 
     def Free(self) -> None:
         """Python collects it."""
@@ -156,7 +114,8 @@ class Communicator:
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Post:
         began_s, members = time.perf_counter(), self.members
         route = members.ranks[self.rank], members.ranks[dest]
-        return Post(began_s, _bytes(buf), (members, self.rank, dest, tag), route)
+        scale = 1 if tag == HEADER_TAG else self._scale
+        return Post(began_s, _bytes(buf), (members, self.rank, dest, tag), route, scale)
 
     def Irecv(self, buf: Any, source: int = -1, tag: int = 0) -> Post:
         began_s = time.perf_counter()
@@ -178,13 +137,13 @@ class Communicator:
             post.Wait()
 
     def Ibarrier(self) -> Request:
-        return self.meet("Barrier", None, lambda _: (None, self.members.passing()))
+        return self.meet("Barrier", None, lambda _: (None, self.costs.passing()))
 
     def Ibcast(self, buf: Any, root: int = 0) -> Request:
         def combine(given: list[memoryview]) -> tuple[None, Load]:
             for data in given[:root] + given[root + 1 :]:
                 data[:] = given[root]
-            return None, self.members.passing(1, len(given[root]))
+            return None, self.costs.broadcasting(self._scale * len(given[root]))
 
         return self.meet("Bcast", _bytes(buf), combine)
 
@@ -195,7 +154,7 @@ class Communicator:
             total = reduce(operation, (sent for sent, _ in given))
             for _, received in given:
                 received[...] = total
-            return None, self.members.summing(total.nbytes)
+            return None, self.costs.summing(self._scale * total.nbytes)
 
         sent = sendbuf if isinstance(sendbuf, np.ndarray) else recvbuf  # or it is in place
         return self.meet("Allreduce", (sent, recvbuf), combine)
@@ -208,7 +167,7 @@ class Communicator:
             for _, received in given:
                 if received is not None:
                     _bytes(received)[: len(whole)] = whole
-            return None, self.members.gathering(len(whole))
+            return None, self.costs.gathering(len(whole))
 
         if isinstance(recvbuf, tuple | list) and len(recvbuf) > 2:
             self.__getattr__("Allgatherv with displacements or a datatype")
@@ -219,7 +178,7 @@ class Communicator:
             blocks = np.stack([sent.reshape(self.size, -1) for sent, _ in given], axis=1)
             for own, (_, received) in zip(blocks, given, strict=True):
                 received.reshape(own.shape)[...] = own
-            return None, self.members.swapping(sendbuf.nbytes)
+            return None, self.costs.swapping(sendbuf.nbytes)
 
         return self.meet("Alltoall", (sendbuf, recvbuf), combine)
 
@@ -237,7 +196,7 @@ class Communicator:
             for into, ats, column in zip(received, places, by_receiver, strict=True):
                 for data, at, size, start in zip(sent, ats.tolist(), *column, strict=True):
                     into[at : at + size] = data[start : start + size]
-            return None, self.members.exchanging(pair_bytes)
+            return None, self.costs.exchanging(self._scale * pair_bytes)
 
         return self.meet("Alltoallv", (sendbuf, recvbuf), combine)
 
@@ -264,29 +223,29 @@ class Communicator:
     send = _blocking(isend)
 
     def allgather(self, sendobj: Any) -> list[Any]:
-        return self._objects("allgather", sendobj, self.members.gathering, lambda given: given)
+        return self._objects("allgather", sendobj, self.costs.gathering, lambda given: given)
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
         part = (lambda given: given) if self.rank == root else (lambda _: None)
-        return self._objects("gather", sendobj, self.members.gathering, part)
+        return self._objects("gather", sendobj, self.costs.gathering, part)
 
     def bcast(self, obj: Any = None, root: int = 0) -> Any:
         own = obj if self.rank == root else None
-        return self._objects("bcast", own, self.members.gathering, operator.itemgetter(root))
+        return self._objects("bcast", own, self.costs.gathering, operator.itemgetter(root))
 
     def scatter(self, sendobj: Any = None, root: int = 0) -> Any:
         own = sendobj if self.rank == root else None
-        return self._objects("scatter", own, self.members.gathering, lambda g: g[root][self.rank])
+        return self._objects("scatter", own, self.costs.gathering, lambda g: g[root][self.rank])
 
     def alltoall(self, sendobj: Sequence[Any]) -> list[Any]:
         def load(total_bytes: int) -> Load:
-            return self.members.swapping(total_bytes // self.size)
+            return self.costs.swapping(total_bytes // self.size)
 
         return self._objects("alltoall", sendobj, load, lambda g: [own[self.rank] for own in g])
 
     def allreduce(self, sendobj: Any, op: Any = None) -> Any:
         def load(total_bytes: int) -> Load:
-            return self.members.summing(total_bytes // self.size)
+            return self.costs.summing(total_bytes // self.size)
 
         operation = self._reduction(op)
         return self._objects("allreduce", sendobj, load, lambda given: reduce(operation, given))

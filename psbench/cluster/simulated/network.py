@@ -9,16 +9,15 @@ import random
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from psbench.cluster.hardware import PROTOCOLS, SHARED_MEMORY, Hardware
+from psbench.cluster.simulated.collectives import ENVELOPE_BYTES, NODE_LATENCY_S, Load, Profile
 from psbench.cluster.simulated.scheduler import Actor, Scheduler, local
 from psbench.errors import PsbenchError
 
 _CHUNK_BYTES, _CHUNKS_AT_MOST = 2**16, 32
-ENVELOPE_BYTES = 100  # the headers of MPI, TCP, IP and Ethernet
 _EAGER_BYTES = 2**13  # a longer send ends only once it is received, as MPI allows
-_NODE_LATENCY_S = 0.5e-6
 
 
 class Request:
@@ -44,6 +43,10 @@ class Request:
         return self.outcome
 
     wait = Wait
+
+    @staticmethod
+    def Waitall(requests: Sequence["Request"]) -> None:
+        wait_until(lambda: Request.Testall(requests), "the other ranks")
 
     @staticmethod
     def Testall(requests: Sequence["Request"]) -> bool:
@@ -127,12 +130,17 @@ class Post(Request):
     mate: "Post"
 
     def __init__(
-        self, began_s: float, data: Any, channel: object, route: tuple[int, int] | None
+        self,
+        began_s: float,
+        data: Any,
+        channel: object,
+        route: tuple[int, int] | None,
+        scale: int = 1,
     ) -> None:
         """The time since `began_s` is the simulator's, and stays off the rank's clock."""
         self.done_s, self.outcome, self.watch, actor = math.inf, None, None, local.actor
         self.data, self.channel, self.route = data, channel, route  # a receive has no route
-        self.size_bytes = self.left_bytes = len(data or b"")
+        self.size_bytes = self.left_bytes = scale * len(data or b"")
         self.posted_s = began_s - actor.marked_s - actor.excused_s
         actor.outbox.append(self)
         actor.excused_s += time.perf_counter() - began_s
@@ -144,22 +152,19 @@ class _Flow(deque[Post]):
     share: float  # of the link, beside other flows
 
 
-class Load(NamedTuple):
-    """What a collective takes."""
-
-    cpu_s: float  # of the busiest rank
-    hops: int  # between nodes, one after another
-    link_bytes: float  # through the busiest link, each way
-
-
 class Network:
     def __init__(self, hardware: Hardware, scheduler: Scheduler, ranks: list[Actor]) -> None:
+        self.profile = Profile.of(hardware)
+        hardware = self.profile.applied_to(hardware) if self.profile else hardware
         self.hardware, self._scheduler, self._ranks = hardware, scheduler, ranks
         self._per_node, self.far = hardware.ranks_per_node, PROTOCOLS[hardware.protocol]
         self._byte_s, self._switch_byte_s = 8 / hardware.bandwidth, 8 / hardware.switch
         nodes = hardware.nodes + hardware.spare_nodes
         self._out_free_s, self._in_free_s, self._switch_free_s = [0.0] * nodes, [0.0] * nodes, 0.0
         self._random = random.Random(0)
+        # For how long each node's link has carried something each way, and each rank was in MPI.
+        self._out_s, self._in_s = [0.0] * nodes, [0.0] * nodes
+        self._collectives_s, self._algorithms_s = [0.0] * hardware.ranks, [0.0] * hardware.ranks
         self._flows: dict[object, _Flow] = {}  # by route, while a long message is on it
         # By channel, the sends or else the receives that have no mate yet.
         self._unmatched: dict[object, list[Post]] = defaultdict(list)
@@ -168,15 +173,25 @@ class Network:
     def node_of(self, rank: int) -> int:
         return rank // self._per_node
 
+    def busy_s(self) -> tuple[float, float]:
+        """So far: the time of the busiest link, or of one rank's collectives if that is more; and
+        of those that depend on their algorithm."""
+        return max(*self._out_s, *self._in_s, *self._collectives_s), max(self._algorithms_s)
+
     def collective_s(self, at_s: float, ranks: Sequence[int], load: Load) -> float:
         """When it ends, if the last of these ranks joins it then."""
+        alone_s = load.alone_s(self.hardware)
         nodes, hardware = {self.node_of(rank) for rank in ranks}, self.hardware
         cpu_s = load.cpu_s / hardware.speed
         for rank in ranks:
-            self._ranks[rank].busy_s += cpu_s
-        end_s = at_s + cpu_s * max(1, len(ranks) / (hardware.shared_cores or len(ranks)))
+            # Its wire time can overlap a rank's other work, but its CPU time cannot.
+            actor = self._ranks[rank]
+            actor.at_s, actor.busy_s = max(actor.at_s, at_s) + cpu_s, actor.busy_s + cpu_s
+            self._collectives_s[rank] += alone_s
+            self._algorithms_s[rank] += alone_s * load.by_algorithm
+        end_s = at_s + cpu_s * max(1, len(ranks) / (hardware.pooled_cores or len(ranks)))
         if not load.hops:
-            return end_s + _NODE_LATENCY_S
+            return end_s + NODE_LATENCY_S
         end_s = max(end_s, self._occupy(at_s, nodes, load.link_bytes + load.hops * ENVELOPE_BYTES))
         # A hop waits for the latest of as many messages as there are nodes.
         jitter_s = hardware.jitter * len(nodes) / (len(nodes) + 1)
@@ -209,7 +224,7 @@ class Network:
                 if scheduler.schedule:
                     at_s += scheduler.drawn_s()
                 if near:
-                    scheduler.at(at_s + _NODE_LATENCY_S, self._copy, post)
+                    scheduler.at(at_s + NODE_LATENCY_S, self._copy, post)
                 else:
                     scheduler.at(at_s, self._leave, post)
             queue = unmatched[post.channel]
@@ -263,6 +278,7 @@ class Network:
         node, hardware = send.route[0] // self._per_node, self.hardware
         at_s = max(at_s, self._out_free_s[node])
         self._out_free_s[node] = left_s = at_s + (size + ENVELOPE_BYTES) * self._byte_s
+        self._out_s[node] += left_s - at_s
         at_s += hardware.latency
         # A connection keeps its order, so what counts is how late its last chunk is.
         if hardware.jitter and not send.left_bytes:
@@ -278,6 +294,7 @@ class Network:
         self._switch_free_s = switched_s + (size + ENVELOPE_BYTES) * self._switch_byte_s
         through_s = max(switched_s, self._in_free_s[node]) + (size + ENVELOPE_BYTES) * self._byte_s
         self._in_free_s[node] = through_s
+        self._in_s[node] += (size + ENVELOPE_BYTES) * self._byte_s
         receiver.spend(at_s, self.far.of(size, last))
         if last:
             _arrive(send, at_s, max(through_s, self._switch_free_s, receiver.at_s))
@@ -296,13 +313,13 @@ def _arrive(send: Post, sent_s: float, arrived_s: float) -> None:
 def _deliver(send: Post, receive: Post, arrived_s: float) -> None:
     if send.data is None:
         receive.outcome = send.outcome
-    elif send.size_bytes > len(receive.data):
+    elif len(send.data) > len(receive.data):
         raise PsbenchError(
-            f"a message of {send.size_bytes:,} bytes met a receive for {len(receive.data):,}. "
+            f"a message of {len(send.data):,} bytes met a receive for {len(receive.data):,}. "
             "Make the ranks agree on their sizes and order."
         )
     else:
-        receive.data[: send.size_bytes] = send.data
+        receive.data[: len(send.data)] = send.data
     receive.finish(max(arrived_s, receive.posted_s))
     if send.done_s == math.inf:
         send.finish(max(arrived_s, receive.posted_s))

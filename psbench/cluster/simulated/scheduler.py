@@ -50,6 +50,7 @@ class Actor:
         self.baton = threading.Lock()
         self.baton.acquire()
         self.slowness = scheduler.slowness()
+        self.most_work_s = math.inf  # that one tick can put on its clock
         self._cpu = time.thread_time
         self._marked_cpu_s = self.marked_s = self.excused_s = 0.0
         self.random_states: list[Any] = []
@@ -63,7 +64,7 @@ class Actor:
     def tick(self) -> None:
         """Its own work ends here, and goes on its clock."""
         scheduler = self.scheduler
-        worked_s = max(self._cpu() - self._marked_cpu_s - self.excused_s, 0.0)
+        worked_s = min(max(self._cpu() - self._marked_cpu_s - self.excused_s, 0), self.most_work_s)
         if scheduler.failure:
             raise _Stopped
         if scheduler.schedule:
@@ -73,6 +74,17 @@ class Actor:
         if self.outbox:
             scheduler.dispatch(self, before_s)
         self.busy_s += self.at_s - before_s
+
+    def instead(self, seconds: float) -> None:
+        """Its work since the last tick takes this long."""
+        self.at_s += seconds
+        self.busy_s += seconds
+        self.mark()
+
+    def charge(self, seconds: float) -> None:
+        """It works for this long."""
+        self.tick()
+        self.instead(seconds)
 
     def now_s(self) -> float:
         self.tick()
@@ -115,7 +127,7 @@ class Scheduler:
     def __init__(self, hardware: Hardware) -> None:
         self._speed = hardware.speed
         self.schedule = None if hardware.schedule is None else random.Random(hardware.schedule)
-        self.cores_free_s = [0.0] * (hardware.shared_cores or 0)  # a heap
+        self.cores_free_s = [0.0] * (hardware.pooled_cores or 0)  # a heap
         self.failure: BaseException | None = None
         self.failed_rank: int | None = None
         # Carries out an actor's outbox, which it filled since this time.
