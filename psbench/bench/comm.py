@@ -203,10 +203,8 @@ class AllToAll(_Collective):
         own = self._sizes[rank]
         host = Parts.end_to_end(np.full(size * own, 0, np.float32), np.full(size, own))
         self._incoming = host._replace(array=self._backend.to_device(host.array.copy()))
-        comm, buffers = (
-            self._workers.comm,
-            (Parts.end_to_end(self._host, self._sizes).flat(), host.flat()),
-        )
+        comm = self._workers.comm
+        buffers = Parts.end_to_end(self._host, self._sizes).flat(), host.flat()
         plain = partial(self._plain, comm.Alltoallv, comm.Ialltoallv, buffers)
         self.ways: Ways = {"psbench": self._through, "mpi": plain}
 

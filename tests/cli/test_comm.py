@@ -40,10 +40,10 @@ def test_exactly_the_spoiled_values_are_counted(tmp_path):
         "push+pull": 4,
         "allreduce": 3,
         "allgather": 3,
-        "alltoall": 3,
+        "alltoall": 1,  # only one rank gets that part
     }
     assert [len(result["trials_s"]) for result in results] == [3, 2, 3, 2, 2, 2]
-    assert "17 values arrived wrong" in done.stderr
+    assert "15 values arrived wrong" in done.stderr
 
 
 @pytest.mark.parametrize("sizes", ["", "0", "4XB", "0.5", "5GiB"])
