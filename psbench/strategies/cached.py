@@ -21,7 +21,7 @@ from psbench_kernels import Array
 class Cached(Downpour):
     defaults: ClassVar = {
         "cache_steps": Interval(help="ps-cached: the most steps that a row is kept.", usual=128),
-        "cache_mb": Option(64, "ps-cached: the memory of a worker's cache.", least=1, most=65_536),
+        "cache_mb": Option(80, "ps-cached: the memory of a worker's cache.", least=1, most=65_536),
     }
 
     @classmethod

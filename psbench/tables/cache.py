@@ -17,7 +17,7 @@ from psbench.tables.keys import Deduplicator
 from psbench.tables.spec import Rows, TableSpec
 from psbench_kernels import Array
 
-_HINTS_A_ROW = 16  # a key whose hint another has taken is only fetched again
+_HINTS_A_ROW = 8  # a key whose hint another has taken is only fetched again
 
 
 class Lookup(NamedTuple):
