@@ -18,7 +18,8 @@ from psbench.predict.speed import MOST_PER_NODE, Site
 
 SCHEMA, MOST_NODES = 1, 4096
 _MOST_MACHINES, _USUALLY_OFFERED = 8, 64
-_SERVER_NODES_A_NODE, _MOST_SERVERS_A_NODE, _ROOM = 2, 8, 1.5
+_SERVER_NODES_A_NODE, _MOST_SERVERS_A_NODE, _ROOM = 2, 16, 1.5
+_RANKS_A_GPU = 4  # all but one can serve
 
 Nodes = Annotated[int, Meta(ge=1, le=MOST_NODES)]
 
@@ -91,7 +92,7 @@ def _machine(table: Any, path: Path, place: int) -> Machine:
         table = {choose(f"key in {where}:", key, keys): value for key, value in table.items()}
         own = msgspec.convert(table, _Listed, strict=False)
     except msgspec.ValidationError as error:
-        raise InputError(f"{where} is wrong: {error}. See docs/planning.md.") from error
+        raise InputError(f"{where} is wrong: {error}. See docs/simulating.md.") from error
     faults = {
         "a price for one hour, or else owned = HOW_MANY": own.price is None and not own.owned,
         "both gpus and gpu, or neither": bool(own.gpus) != bool(own.gpu),
@@ -103,7 +104,7 @@ def _machine(table: Any, path: Path, place: int) -> Machine:
     if needed := next((text for text, fault in faults.items() if fault), None):
         raise InputError(f"{where} needs {needed}.")
     hardware = Hardware(
-        ranks_per_node=min(own.cores, 2 * own.gpus or own.cores),
+        ranks_per_node=min(own.cores, _RANKS_A_GPU * own.gpus or own.cores),
         gpus_per_node=own.gpus,
         gpu=choose(f"GPU in {where}:", own.gpu or Hardware.gpu, CARDS),
         bandwidth=quantity(f"the bandwidth of {where}", own.bandwidth or "25gbit", BITS_PER_S),

@@ -10,7 +10,7 @@ from psbench.runtime.placement import Placement
 from psbench.tables.sparse import MAX_LOAD, capacity_for
 
 # Python, NumPy, Numba and MPI; a framework besides; and CUDA's context with its libraries.
-_RANK_BYTES, _FRAMEWORK_BYTES, _CONTEXT_BYTES = 0.2e9, 0.25e9, 1e9
+_RANK_BYTES, _FRAMEWORK_BYTES, _CONTEXT_BYTES = 0.21e9, 0.2e9, 1e9
 _ENTRY_BYTES = 16
 _GPU_GROWTH = 2.5  # a table on a GPU grows by half, and is copied
 _DENSE_COPIES = 4  # in a framework: weights, gradients and an optimizer's state

@@ -90,6 +90,7 @@ def conclusions(advice: Advice) -> list[str]:
 def changes(advice: Advice) -> Iterator[str]:
     if not (choice := advice.choice):
         return
+    sure = None
     if choice.in_time and choice.hours * choice.doubt.high > choice.deadline_h:
         sure = advice.best(lambda own: own.hours * own.doubt.high <= own.deadline_h)
         remedy = "No cluster is sure to meet it."
@@ -97,7 +98,7 @@ def changes(advice: Advice) -> Iterator[str]:
             remedy = f"To be sure, take {_named(advice, sure)}: {_outlook(advice, sure)}."
         yield f"It may miss the deadline. {remedy}"
     sooner = advice.best(lambda own: own.hours < _SOONER * choice.hours)
-    if sooner:
+    if sooner and sooner is not sure:
         yield f"If you need it sooner, take {_named(advice, sooner)}: {_outlook(advice, sooner)}."
     rival = advice.best(lambda own: own.in_time and own.cluster.machine != choice.cluster.machine)
     if rival and choice.cost and (machine := rival.cluster.machine).price:
