@@ -54,7 +54,8 @@ def report(
     ] = None,
 ) -> None:
     """Make reports from one record or many. Without a file to write, print the verdict."""
-    from psbench.report import documents, terminal
+    from psbench.predict.learning import is_of_learning
+    from psbench.report import documents, learning, terminal
 
     paths = [path for path in (html, markdown, csv, picture) if path]
     if picture and picture.suffix.lower() not in (".svg", ".png"):
@@ -73,7 +74,8 @@ def report(
 
         documents.save(picture, overview(study, picture.suffix.lower()[1:]))
     if not paths and len(study.runs) == 1:
-        terminal.print_record(study.runs[0].record)
+        record = study.runs[0].record
+        (learning.print_learning if is_of_learning(record) else terminal.print_record)(record)
     elif not paths:
         terminal.print_study(study)
 

@@ -4,12 +4,12 @@ from psbench.files import printable
 from psbench.record import Record, crossing
 from psbench.report.terminal import console, ruled, say
 
-_SHARES = (16, 4, 1)  # the targets are one worker's scores after so small a part of its run
+_SHARES = (16, 4, 1)  # the targets are one worker's scores after one such part of its run
 
 
 def print_learning(record: Record) -> None:
     metric, alone = record.metric, record.results[0].repeats[0].curve
-    end = next(point.samples for point in alone if metric.reaches(point.score, record.target))
+    end = max(alone, key=lambda point: metric.merit(point.validation_score)).samples
     points = (next(p for p in alone if p.samples * part >= end) for part in _SHARES)
     targets = list(dict.fromkeys(point.score for point in points))
     table = ruled("run", "batch", "staleness", "lr", *(printable(metric.at(t)) for t in targets))

@@ -118,7 +118,10 @@ def test_learn_finds_each_rate_and_replaces_what_short_runs_show(flags, tmp_path
         (8, 32),
     ]
     assert record.results[1].lr > max(0.1, record.results[2].lr)
-    assert "delay-32" in capsys.readouterr().out
+    table = capsys.readouterr().out
+    invoke("report", out)
+    assert "delay-32" in table
+    assert capsys.readouterr().out == table
     assert (is_of_learning(record), is_of_learning(RELEASED)) == (True, False)
     assert "psbench learn wrote this record" in verdict(record)
     alone, both = (Learning([record, *more]) for more in ([], [RELEASED]))
