@@ -1,4 +1,4 @@
-"""sharded on 64 simulated ranks at 25 Gbit/s, beside 8 times its speed on 8."""
+"""sharded on 64 simulated ranks at 25 Gbit/s, beside its speed on 8, and beside single."""
 
 import pytest
 
@@ -11,12 +11,12 @@ from psbench.strategies import STRATEGIES
 STEPS, ROUNDS = 48, 3
 
 
-def speed(ranks, each):
+def speed(ranks, each, name="sharded", steps=STEPS):
     def work(cluster):
-        plan = benchmark_plan(cluster, samples=STEPS * 1024 * ranks, eval_rows=1024)
-        placement = plan.place("sharded", STRATEGIES["sharded"])
+        plan = benchmark_plan(cluster, samples=steps * 1024 * ranks, eval_rows=1024)
+        placement = plan.place(name, STRATEGIES[name])
         trial_speed(plan, placement, 1)
-        return trial_speed(plan, placement, STEPS)
+        return trial_speed(plan, placement, steps)
 
     return simulate(Hardware(nodes=ranks // each, ranks_per_node=each), work)[0]
 
@@ -29,3 +29,16 @@ def test_sharded_from_8_to_64_ranks(benchmark, capsys, each):
     shares = spread([many / few / 8 for few, many in rounds])
     with capsys.disabled():
         print(f"\nWith {each} on each node, 64 ranks have {shares} of 8 times the speed of 8.")
+
+
+def test_sharded_on_64_ranks_beside_single(benchmark, capsys):
+    rounds = []
+
+    def on_the_same_samples():
+        rounds.append((speed(1, 1, "single", 64 * STEPS), speed(64, 4)))
+
+    benchmark.pedantic(on_the_same_samples, rounds=ROUNDS)
+    assert all(many > one for one, many in rounds)
+    shares = spread([many / one / 64 for one, many in rounds])
+    with capsys.disabled():
+        print(f"\n64 ranks on 16 nodes have {shares} of 64 times the speed of single on one core.")
