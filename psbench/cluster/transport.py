@@ -227,7 +227,8 @@ class Transport:
         return True
 
     def wait(self, transfers: Transfers, what: str) -> None:
-        self._waiter.until(partial(self.done, transfers), what)
+        if transfers.requests or self._queued or self._unsized:  # servers often ask again
+            self._waiter.until(partial(self.done, transfers), what)
 
     def exchange(self, *lanes: Lane, meanwhile: Task = lambda: None) -> None:
         """Every rank sends to every rank, all at once, and does something else `meanwhile`.
