@@ -6,6 +6,7 @@ it follows a power of the batch or the staleness, and another of one worker's sa
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import product
 from statistics import median
 from typing import NamedTuple
 
@@ -95,17 +96,19 @@ class Learning:
 
         None if nothing shows how the strategy learns there.
         """
-        sizes = {_name(strategy): batch * (1 + staleness)}
+        # Each cause of an excess: its runs, its size among them, and a factor on their excess.
+        causes = [(_name(strategy), batch * (1 + staleness), 1.0)]
         if _is_plain(strategy):
-            sizes = {"batch": batch * (batch > self._batch), "delay": batch * staleness}
-        sizes = {name: size for name, size in sizes.items() if size}
-        if not all(self._runs.get(name) for name in sizes):
+            causes = [("batch", batch, 1)] if batch > self._batch else []
+            if staleness:  # a delay costs as many updates at any batch
+                causes.append(("delay", self._batch * staleness, batch / self._batch))
+        if not all(self._runs.get(name) for name, _, _ in causes):
             return None
-        factors, beyond = [], False
-        for case in _CASES:
-            parts = [self._excess(self._runs[n], size, samples, case) for n, size in sizes.items()]
-            factors.append(1 + case.noise * sum(excess for excess, _ in parts) / samples)
-            beyond = len(parts) > 1 or any(own for _, own in parts)  # no run had both
+        factors, beyond = [1.0] * len(_CASES), len(causes) > 1  # no run had both
+        for (name, size, scale), (place, case) in product(causes, enumerate(_CASES)):
+            excess, is_beyond = self._excess(self._runs[name], size, samples, case)
+            factors[place] += case.noise * scale * excess / samples
+            beyond |= is_beyond
         return Factor(min(factors), factors[1], max(factors), beyond)
 
     def basis(self, samples: float) -> str:

@@ -55,6 +55,13 @@ def test_batches_between_and_beyond_the_runs():
     assert known.factor("ps-async", 8, 5, 1e6) is None
 
 
+def test_a_delay_costs_as_many_updates_at_a_larger_batch():
+    delays = (run("ps-async", 8, n, lambda _, n=n: 1000 * n**2) for n in (4, 32))
+    found = learning(run("sharded", 64), *delays).factor("ps-buffered", 64, 4, 1e6)
+    assert found.likely == pytest.approx(1 + 8 * 16_000 / 1e6, rel=0.01)
+    assert found.extrapolated
+
+
 def test_a_run_that_reached_nothing_costs_at_least_all_its_samples():
     lost = run("ps-async", 8, 20, lambda _: 1e6, targets=1)
     lost.repeats[0].curve[-1] = replace(lost.repeats[0].curve[-1], score=0.5)
