@@ -1,5 +1,7 @@
 """DeepFM on fused kernels. The weights and results are those of the general model, `Additive`."""
 
+import numpy as np
+
 from psbench.data.batch import Batch
 from psbench.data.objectives import BINARY, Number
 from psbench.models.additive import Additive
@@ -11,6 +13,8 @@ from psbench_kernels import Array
 from psbench_kernels.reference.deepfm import HIDDEN, TOP
 
 _LINE = 8  # values, to which cuBLAS likes a matrix's rows aligned
+_EXAMPLE_SAMPLES = 1024
+_SAMPLES_A_ROW = 6  # so many samples of a slot cost as much as one distinct row
 
 
 class CpuDeepFm(Additive):
@@ -18,71 +22,63 @@ class CpuDeepFm(Additive):
 
     def __init__(self, design: Design) -> None:
         super().__init__(design, linear=True, pairs=True, hidden=(HIDDEN, TOP))
-        backend, slots = design.backend, design.example.slots
-        self._first = backend.kernels.deepfm.FirstLayer(backend, design.dtype, slots, design.width)
-        self._hidden, self._tops, self._top_grads, self._features = design.buffers(4)
+        backend, example = design.backend, design.example
+        costs = _slot_costs(example.slice(0, min(len(example), _EXAMPLE_SAMPLES)))
+        self._network = backend.kernels.deepfm.Network(backend, design.dtype, costs, design.width)
+        [self._features], self._has_counts = design.buffers(1), design.ctr is not None
+
+    def keys(self, batch: Batch) -> dict[str, Array]:
+        if self._goes_by_slot(batch):
+            return {TABLE: batch.keys.reshape(len(batch), batch.slots).T.ravel()}
+        return super().keys(batch)
 
     def logits(self, params: Params, batch: Batch) -> Array:
-        if not self._first.suits(batch.offsets, batch.values):
+        if not self._network.suits(batch.offsets, batch.values):
             return super().logits(params, batch)
-        weights = self._views(params.dense["dense"])
-        logits, _, _, tops = self._forward(weights, params, batch)
-        self._add_head(weights, tops, logits)
+        self._forward(params, batch)
+        self._network.predict(logits := self._logits.empty(len(batch)))
         return logits
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Loss, dict[str, Array]]:
-        if not self._first.suits(batch.offsets, batch.values):
+        if not self._network.suits(batch.offsets, batch.values):
             return super().gradients(params, batch)
-        assert self._deep is not None
-        xp, weights, grads = self._xp, self._views(params.dense["dense"]), self._named_grads
-        logits, features, hidden, top_grads = self._forward(weights, params, batch)
-        loss = Loss(self._objective, logits, batch, self._backend)
+        self._forward(params, batch)
+        logits, logit_grads = self._logits.empty(len(batch)), self._logit_grads.empty(len(batch))
+        loss, labels = Loss(self._objective, logits, batch, self._backend), None
         if self._objective == BINARY and batch.weights is None:
-            logit_grads = self._logit_grads.empty(len(batch))
-            self._kernels.deepfm.head(
-                *(top_grads, weights["deep1.bias"], weights["head"], logits, batch.labels),
-                *(logit_grads, grads["deep1.bias"], grads["head"], grads["bias"]),
-            )
+            labels = batch.labels
         else:
-            tops = top_grads
-            self._add_head(weights, tops, logits)
+            self._network.predict(logits)
             logit_grads = self._loss_backward(loss)
-            top_grads = self._head_backward(weights, "head", tops, logit_grads, self._top_grads)
-            self._kernels.relu_backward(tops, top_grads)
-            xp.matmul(self._deep.ones(len(batch)), top_grads, out=grads["deep1.bias"])
-        xp.matmul(logit_grads, features, out=grads["linear"])
-        xp.matmul(hidden.T, top_grads, out=grads["deep1.weight"])
-        upstream = self._upstream.empty(*hidden.shape)
-        xp.matmul(top_grads, weights["deep1.weight"].T, out=upstream)
-        self._kernels.relu_backward(hidden, upstream)
-        xp.matmul(self._deep.ones(len(batch)), upstream, out=grads["deep0.bias"])
-        xp.matmul(features.T, upstream, out=grads["deep0.weight"][self._embedded :])
-        layer_grads = grads["deep0.weight"][: self._embedded]
-        row_grads = self._slots.blank_grads(params, batch)
-        self._first.backward(upstream, logit_grads, layer_grads, *self._slots.columns(row_grads))
+        row_grads = self._slots.blank_grads(params, batch, overwritten=True)
+        outputs = self._dense_grads, *self._slots.columns(row_grads)
+        self._network.backward(labels, logits, logit_grads, *outputs)
         return loss, {"dense": self._dense_grads, TABLE: row_grads}
 
-    def _add_head(self, weights: dict[str, Array], tops: Array, logits: Array) -> None:
-        self._kernels.bias_relu(tops, weights["deep1.bias"])
-        logits += self._xp.matmul(tops, weights["head"], out=self._term.empty(len(tops)))
+    def _goes_by_slot(self, batch: Batch) -> bool:
+        """Keys that are pulled slot after slot have their rows side by side. So the thread that
+        reads and updates a share of the rows is the one that computes with them."""
+        return (
+            batch.offsets is None
+            and not self._has_counts
+            and self._network.suits(None, batch.values)
+        )
 
-    def _forward(
-        self, weights: dict[str, Array], params: Params, batch: Batch
-    ) -> tuple[Array, ...]:
-        """The logits without the perceptron's term, the features, the first layer's outputs, and
-        the second's products."""
-        xp, samples, layer = self._xp, len(batch), weights["deep0.weight"]
-        features = self._features.empty(samples, self._slots.features)
+    def _forward(self, params: Params, batch: Batch) -> None:
+        features = self._features.empty(len(batch), self._slots.features)
         self._slots.fill_features(params, batch, features)
-        logits = xp.matmul(features, weights["linear"], out=self._logits.empty(samples))
-        logits += weights["bias"]
-        hidden = self._hidden.empty(samples, HIDDEN)
-        xp.matmul(features, layer[self._embedded :], out=hidden)
         values, inverse = params.rows[TABLE]
-        rows = *self._slots.columns(values), (inverse, batch.offsets, batch.values)
-        self._first.forward(*rows, layer[: self._embedded], weights["deep0.bias"], hidden, logits)
-        tops = xp.matmul(hidden, weights["deep1.weight"], out=self._tops.empty(samples, TOP))
-        return logits, features, hidden, tops
+        if self._goes_by_slot(batch):
+            inverse = inverse.reshape(batch.slots, len(batch)).T
+        bags = inverse, batch.offsets, batch.values
+        self._network.forward(*self._slots.columns(values), bags, features, params.dense["dense"])
+
+
+def _slot_costs(rows: Batch) -> Array:
+    bags = np.arange(len(rows) * rows.slots)
+    slots = (bags if rows.offsets is None else bags.repeat(np.diff(rows.offsets))) % rows.slots
+    firsts = np.unique(rows.keys, return_index=True)[1]
+    return np.bincount(slots[firsts], minlength=rows.slots) + 1 + len(rows) // _SAMPLES_A_ROW
 
 
 class GpuDeepFm(Additive):

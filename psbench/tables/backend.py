@@ -56,10 +56,6 @@ class Backend:
     def synchronize(self) -> None:
         """Return once all work issued so far is done."""
 
-    def aside(self, task: Task) -> Task:
-        """It may start on another thread. Once the result has been called, it is done."""
-        return task
-
     def clock(self) -> Any:
         """For a meter, if work is queued and done later."""
         return None
@@ -117,9 +113,6 @@ class ThreadedBackend(Backend):
     def __init__(self, kernels: ModuleType) -> None:
         super().__init__(kernels, fuses=True)
         self.matmul = kernels.threads.matmul
-
-    def aside(self, task: Task) -> Task:
-        return self.kernels.threads.aside(task)
 
 
 def cpu_backend() -> Backend:

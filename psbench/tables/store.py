@@ -1,6 +1,6 @@
 """The tables that one process holds, read and updated in place."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -115,25 +115,15 @@ class Store:
         Within a graph, a wait for their count would cut it in two. There the distinct keys, their
         rows and so their gradients are padded, with anything.
         """
-        return self.locate(keys, create, pull)()
-
-    def locate(self, keys: Mapping[str, Array], create: bool, pull: int) -> Callable[[], Params]:
-        """The half of a pull that reads no weights. Calling the result does the other half."""
-        found, pads = {}, create and self.backend.in_graph()
+        params, pads = Params(self.dense_weights(), {}, {}), create and self.backend.in_graph()
         for name, wanted in keys.items():
-            deduplicator = self._deduplicators[name, pull]
-            found[name] = deduplicator.padded(wanted) if pads else deduplicator.distinct(wanted)
-            self.readers[name, pull].locate(found[name][0], create)
-
-        def read() -> Params:
-            params = Params(self.dense_weights(), {}, {})
-            for name, (distinct, inverse) in found.items():
-                params.keys[name], count = unpacked(distinct)
-                rows = self.readers[name, pull].located(), inverse
-                params.rows[name] = Rows(*rows) if count is None else PaddedRows.of(*rows, count)
-            return params
-
-        return read
+            deduplicator, reader = self._deduplicators[name, pull], self.readers[name, pull]
+            distinct, inverse = (deduplicator.padded if pads else deduplicator.distinct)(wanted)
+            reader.locate(distinct, create)
+            params.keys[name], count = unpacked(distinct)
+            rows = reader.located(), inverse
+            params.rows[name] = Rows(*rows) if count is None else PaddedRows.of(*rows, count)
+        return params
 
     def next_step(
         self, samples: int, lr_scale: float, hyperparameters: tuple[float, ...] = ()

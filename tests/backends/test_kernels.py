@@ -220,38 +220,38 @@ def test_optimizer_steps(tuned, rule, seed, touched, width, dtype):
     assert_close(results[1], results[0])
 
 
-def deepfm_ends(backend, layout, seed, samples, width, dtype):
-    """All that the first layer and the head write, on this backend."""
-    rng, deepfm, slots = np.random.default_rng(seed), backend.kernels.deepfm, 3
+def deepfm_passes(backend, layout, samples, width, dtype):
+    """All that the fused network writes, on this backend."""
+    rng, slots, features = np.random.default_rng(0), 3, 2
 
     def normal(*shape):
-        return backend.to_device(rng.normal(0, 0.3, shape).astype(dtype))
+        return rng.normal(0, 0.3, shape).astype(dtype)
 
-    bags = random_bags(rng, layout, samples, slots)
-    layer = deepfm.FirstLayer(backend, dtype, slots, width)
-    bags = tuple(part if part is None else backend.to_device(part) for part in bags)
-    if not layer.suits(*bags[1:]):
+    inverse, *rest = random_bags(rng, "one" if layout == "by slot" else layout, samples, slots)
+    inverse = np.asfortranarray(inverse.reshape(samples, slots)) if layout == "by slot" else inverse
+    network = backend.kernels.deepfm.Network(backend, dtype, np.ones(slots), width)
+    if not network.suits(*rest):
         return None
     rows, row_grads = normal(5, width + 1), normal(5, width + 1)
-    weights, weight_grads = normal(slots * width, HIDDEN), normal(slots * width, HIDDEN)
-    hidden, logits, tops = normal(samples, HIDDEN), normal(samples), normal(samples, TOP)
-    labels = backend.to_device(rng.integers(0, 2, samples).astype(np.float32))
-    grads = normal(samples), normal(TOP), normal(TOP), normal(1)
-    layer.forward(rows[:, :-1], rows[:, -1:], bags, weights, normal(HIDDEN), hidden, logits)
-    deepfm.head(tops, normal(TOP), normal(TOP), logits, labels, *grads)
-    upstream = normal(samples, HIDDEN)
-    layer.backward(upstream, grads[0], weight_grads, row_grads[:, :-1], row_grads[:, -1:])
-    written = hidden, logits, tops, *grads, weight_grads, row_grads
-    return np.concatenate([backend.to_host(array).ravel() for array in written])
+    size = (slots * width + features + 1 + TOP) * HIDDEN + 2 * TOP + features + 1
+    inputs = (inverse, *rest), normal(samples, features), normal(size)
+    network.forward(rows[:, :-1], rows[:, -1:], *inputs)
+    network.predict(predicted := normal(samples))
+    written = [predicted]
+    for labels in (rng.integers(0, 2, samples).astype(np.float32), None):
+        outputs = normal(samples), normal(samples), normal(size)
+        network.backward(labels, *outputs, row_grads[:, :-1], row_grads[:, -1:])
+        written += [*outputs, row_grads.copy()]
+    return np.concatenate(written, axis=None)
 
 
-@pytest.mark.parametrize("layout", ["one", "ragged", "valued"])
+@pytest.mark.parametrize("layout", ["one", "by slot", "ragged", "valued"])
 @pytest.mark.parametrize(("width", "dtype"), [(3, np.float64), (16, np.float32)])
 @pytest.mark.parametrize("samples", [0, 1, 37])
-def test_deepfm_ends(layout, samples, width, dtype):
-    case = layout, 0, samples, width, dtype
-    actual = deepfm_ends(cpu_backend(), *case)
+def test_the_passes_of_deepfm(layout, samples, width, dtype):
+    case = layout, samples, width, dtype
+    actual = deepfm_passes(cpu_backend(), *case)
     if actual is None:  # left to the general kernels
-        assert layout != "one"
+        assert layout in ("ragged", "valued")
     else:
-        assert_close(actual, deepfm_ends(reference_backend(), *case))
+        assert_close(actual, deepfm_passes(reference_backend(), *case))

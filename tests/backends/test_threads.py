@@ -36,16 +36,15 @@ def rows_with(keys, rng):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_has_the_same_gradients(name, keys):
     backend, batch, found = cpu_backend(), rows_with(keys, np.random.default_rng(0)), []
-    for count in (1, 3):
+    for count in (1, 3, 3):
         model = MODELS[name](Design(batch, backend, "float32", 16))
         store = Store.private(model.tables, backend)
         store.set_dense(model.initial_weights(0))
         with threads.limited_to(count):
             found.append(model.gradients(store.pull(model.keys(batch), create=True), batch)[1])
-    fused = name == "deepfm" and keys != "bags"  # the others' products round as BLAS cuts them
-    for table, alone in found[0].items():
-        slack = 0 if fused else 1e-5 * np.abs(alone).max()
-        np.testing.assert_allclose(found[1][table], alone, rtol=0, atol=slack)
+    np.testing.assert_equal(*found[1:])
+    for table, alone in found[0].items():  # sums round as the threads cut them
+        np.testing.assert_allclose(found[1][table], alone, rtol=0, atol=1e-5 * np.abs(alone).max())
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -117,7 +117,7 @@ def test_a_gradient_needs_an_open_training_pull_of_its_table(cluster, backend, n
     run_job(STRATEGIES[name], bare_job(cluster, backend, name, TABLES, {"dense": np.ones(3)}), work)
 
 
-def test_finding_the_next_rows_on_a_spare_thread_changes_no_result(cluster, backend):
+def test_threads_change_no_result_of_small_batches(cluster, backend):
     plans = (small_plan(cluster, backend, samples=3000, threads=count) for count in (1, 3))
     alone, helped = (measured(plan, "single").curve[-1] for plan in plans)
     assert helped.loss == alone.loss

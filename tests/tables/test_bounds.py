@@ -124,9 +124,9 @@ def test_a_capacity_that_is_never_reached_changes_nothing(make_backend, optimize
 def test_a_key_that_was_found_before_its_admission_reads_its_row(backend):
     store = store_with(backend, admit_after=2)
     step(store, [7])
-    read = store.locate({"t": np.uint64([7])}, True, pull=1)
+    (reader := store.readers["t", 1]).locate(np.uint64([7]))
     step(store, [7])
-    assert read().rows["t"].values.tolist() == [[1, 1, 1]]
+    assert reader.located().tolist() == [[1, 1, 1]]
 
 
 def test_a_waiting_key_takes_under_14_bytes(backend):

@@ -1,7 +1,7 @@
 """Running the parts of a kernel's work side by side, on a rank's cores.
 
-Each result has one thread that computes it, in the order that a lone thread would. So the number
-of threads changes no bit of a kernel's output.
+Each result of a table's kernel has one thread that computes it, in the order that a lone thread
+would. A model's sums round by the number of threads, and by nothing else.
 """
 
 import ctypes
@@ -57,10 +57,6 @@ class _Helper:
         self._given = 0
         threading.Thread(target=self._serve, args=(place,), daemon=True).start()
 
-    @property
-    def idle(self) -> bool:
-        return self._outcomes.sent[0] == self._given
-
     def start(self, task: Task) -> Callable[[], None]:
         """Calling the result waits for the task, and raises what it raised."""
         failures: list[Exception] = []
@@ -99,10 +95,11 @@ class _Crew(threading.local):
         self.size = 1
         self.helpers: list[_Helper] = []
 
-    def idle(self) -> list[_Helper]:
-        while len(self.helpers) < self.size - 1:
+    def ready(self, count: int) -> list[_Helper]:
+        count = min(count, self.size - 1)
+        while len(self.helpers) < count:
             self.helpers.append(_Helper(len(self.helpers) + 1))
-        return [helper for helper in self.helpers[: self.size - 1] if helper.idle]
+        return self.helpers[:count]
 
 
 _crew = _Crew()
@@ -121,9 +118,7 @@ def limited_to(threads: int) -> Iterator[None]:
 
 
 def parts_for(work: int, least: int = LEAST_VALUES) -> int:
-    if work < 2 * least or _crew.size == 1:
-        return 1
-    return min(1 + len(_crew.idle()), work // least)
+    return max(min(_crew.size, work // least), 1)
 
 
 def cuts(size: int, parts: int) -> list[slice]:
@@ -131,18 +126,12 @@ def cuts(size: int, parts: int) -> list[slice]:
 
 
 def together(tasks: Sequence[Task]) -> None:
-    """Returns once all are done. This thread does those that find no idle helper."""
-    helpers = _crew.idle()[: len(tasks) - 1] if len(tasks) > 1 else []
+    """Returns once all are done. A task's place decides its thread, which keeps its data cached."""
+    helpers = _crew.ready(max(len(tasks) - 1, 0))
     own = len(tasks) - len(helpers)
     started = [helper.start(task) for helper, task in zip(helpers, tasks[own:], strict=True)]
     for task in (*tasks[:own], *started):
         task()
-
-
-def aside(task: Task) -> Task:
-    """Start it, if a helper is idle. Once the result has been called, it is done."""
-    idle = _crew.idle()
-    return idle[-1].start(task) if idle else task
 
 
 def by_rows(*names: str, least: int = LEAST_VALUES) -> Callable[[Function], Function]:
@@ -169,11 +158,8 @@ def by_rows(*names: str, least: int = LEAST_VALUES) -> Callable[[Function], Func
 
 
 def matmul(first: Array, second: Array, out: Array) -> Array:
-    """NumPy's, by parts of the result. BLAS's own threads would spin on the cores of ours.
-
-    BLAS may round by a part's shape, so the parts depend on the limit alone, not on who is idle.
-    """
-    parts = min(_crew.size, first.size * second.shape[-1] // _LEAST_PRODUCTS, len(out))
+    """NumPy's, by parts of the result. BLAS's own threads would spin on the cores of ours."""
+    parts = min(parts_for(first.size * second.shape[-1], _LEAST_PRODUCTS), len(out))
     if parts < 2 or second.ndim < 2 or first.ndim < 2:
         return np.matmul(first, second, out=out)
     if second.ndim > 2:

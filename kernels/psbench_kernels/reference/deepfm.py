@@ -1,7 +1,4 @@
-"""DeepFM's two ends, which a backend may each compute in a pass or two.
-
-Between them lie one matrix product and its gradients, which BLAS does.
-"""
+"""DeepFM as a whole, which a backend may compute in a few passes."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,81 +13,75 @@ HIDDEN, TOP = 64, 32  # the outputs of the first and the second layer
 Bags = tuple[Array, Array | None, Array | None]  # inverse, offsets and values, as `pool` takes them
 
 
-class FirstLayer:
-    """All that DeepFM does with its rows. It keeps from `forward` what `backward` needs."""
+class Network:
+    """It keeps from `forward` what the other two passes need."""
 
-    def __init__(self, backend: HasArrays, dtype: DTypeLike, slots: int, width: int) -> None:
-        self._slots, self._width = slots, width
+    def __init__(self, backend: HasArrays, dtype: DTypeLike, costs: Array, width: int) -> None:
+        """`costs` has each slot's share of the work."""
+        self._slots, self._width = len(costs), width
 
     def suits(self, offsets: Array | None, values: Array | None) -> bool:
         """Whether it can take such bags. Without offsets, each holds one key."""
         return True
 
     def forward(
-        self,
-        rows: Array,
-        linear: Array,
-        bags: Bags,
-        weights: Array,
-        bias: Array,
-        hidden: Array,
-        logits: Array,
+        self, rows: Array, linear: Array, bags: Bags, features: Array, weights: Array
     ) -> None:
-        """Add the keys' `linear` weights, and the dot products of all pairs of slots, to `logits`.
+        """`weights` are flat, as `_layers` cuts them, and `linear` has one column.
 
-        `hidden` holds the dense features' products, and becomes the layer's outputs. `weights` is
-        `[slots * width, HIDDEN]`, and `linear` has one column.
+        Without offsets, the inverse may be `[samples, slots]` in Fortran's order.
         """
-        samples = len(logits)
-        self._bags, self._weights = bags, weights
+        samples, bags = len(features), (bags[0].ravel(), *bags[1:])
+        self._bags, self._features, self._weights = bags, features, weights
+        first, bias, second, top_bias, head, of_features, logit_bias = self._layers(weights)
         self._pooled = np.empty((samples, self._slots, self._width), rows.dtype)
         self._sums = np.empty((samples, self._width), rows.dtype)
         terms = np.empty((samples, self._slots, 1), rows.dtype)
         pool(rows, *bags, self._pooled)
         pool(linear, *bags, terms)
-        logits += terms.sum(axis=(1, 2))
-        interact(self._pooled, self._sums, logits)
-        hidden += self._pooled.reshape(samples, len(weights)) @ weights
-        bias_relu(hidden, bias)
+        embedded = self._pooled.reshape(samples, self._slots * self._width)
+        self._inputs = np.hstack([embedded, features])
+        bias_relu(hidden := self._inputs @ first, bias)
+        bias_relu(tops := hidden @ second, top_bias)
+        self._hidden, self._tops = hidden, tops
+        self._logits = terms.sum(axis=(1, 2)) + features @ of_features + tops @ head + logit_bias
+        interact(self._pooled, self._sums, self._logits)
+
+    def predict(self, logits: Array) -> None:
+        logits[:] = self._logits
 
     def backward(
         self,
-        hidden_grads: Array,
+        labels: Array | None,
+        logits: Array,
         logit_grads: Array,
         weight_grads: Array,
         row_grads: Array,
         linear_grads: Array,
     ) -> None:
-        """From the gradients before the ReLU, fill `weight_grads` and add to the last two."""
-        pooled, samples = self._pooled, len(logit_grads)
-        weight_grads[:] = pooled.reshape(samples, len(weight_grads)).T @ hidden_grads
-        pooled_grads = (hidden_grads @ self._weights.T).reshape(pooled.shape)
+        """Fill the logits and the gradients of the mean log loss. Without labels, it goes on from
+        the `logit_grads` that are given."""
+        self.predict(logits)
+        if labels is not None:
+            logit_grads[:] = (np.exp(-np.logaddexp(0, -logits)) - labels) / len(logits)
+        (first, _, second, _, head, *_), pooled = self._layers(self._weights), self._pooled
+        relu_backward(self._tops, tops := np.outer(logit_grads, head))
+        relu_backward(self._hidden, hidden := tops @ second.T)
+        grads = (
+            *(self._inputs.T @ hidden, hidden.sum(axis=0), self._hidden.T @ tops, tops.sum(axis=0)),
+            *(logit_grads @ self._tops, logit_grads @ self._features, logit_grads.sum()),
+        )
+        weight_grads[:] = np.concatenate(grads, axis=None)
+        pooled_grads = (hidden @ first[: self._slots * self._width].T).reshape(pooled.shape)
         interact_backward(pooled, self._sums, logit_grads, pooled_grads)
+        row_grads[:], linear_grads[:] = 0, 0
         merge(pooled_grads, *self._bags, 1.0, row_grads)
-        by_bag = np.broadcast_to(logit_grads[:, None, None], (samples, self._slots, 1))
+        by_bag = np.broadcast_to(logit_grads[:, None, None], (len(logits), self._slots, 1))
         merge(by_bag, *self._bags, 1.0, linear_grads)
 
-
-def head(
-    tops: Array,
-    bias: Array,
-    weights: Array,
-    logits: Array,
-    labels: Array,
-    logit_grads: Array,
-    bias_grads: Array,
-    weight_grads: Array,
-    logit_bias_grad: Array,
-) -> None:
-    """From the second layer's products to the logits, and the mean log loss's gradients back.
-
-    `logits` holds the other terms, and gets the last. `tops` is replaced by its gradient.
-    """
-    outputs = tops.copy()
-    bias_relu(outputs, bias)
-    logits += outputs @ weights
-    logit_grads[:] = (np.exp(-np.logaddexp(0, -logits)) - labels) / len(logits)
-    tops[:] = np.outer(logit_grads, weights)
-    relu_backward(outputs, tops)
-    bias_grads[:], weight_grads[:] = tops.sum(axis=0), logit_grads @ outputs
-    logit_bias_grad[:] = logit_grads.sum()
+    def _layers(self, weights: Array) -> list[Array]:
+        features = self._features.shape[1]
+        inputs = self._slots * self._width + features
+        sizes = inputs * HIDDEN, HIDDEN, HIDDEN * TOP, TOP, TOP, features
+        first, bias, second, *rest = np.split(weights, np.cumsum(sizes))
+        return [first.reshape(inputs, HIDDEN), bias, second.reshape(HIDDEN, TOP), *rest]
