@@ -57,6 +57,7 @@ def report(
     from psbench.predict.learning import is_of_learning
     from psbench.report import documents, learning, terminal
 
+    html = None if html == Path("none") else html  # as for run
     paths = [path for path in (html, markdown, csv, picture) if path]
     if picture and picture.suffix.lower() not in (".svg", ".png"):
         raise InputError(f"--picture {picture} must name a .svg or .png file.")
