@@ -19,7 +19,7 @@ from psbench.predict.rehearsal import Entry, Rehearsed, Rehearser
 
 MOST_PER_NODE = 256  # ranks, since four nodes must fit into one simulation
 _MOST_RANKS, _MOST_RANKS_TO_SEARCH = 128, 48
-_USUAL_PERIOD = 4  # a longer one makes a rehearsal take longer
+_USUAL_PERIOD, _LONGEST_PERIOD = 4, 1024  # steps; a longer one makes a rehearsal take longer
 _FEW_SITES = 8  # with more, only powers of two of nodes are rehearsed
 _SERVER_SHARES, _SPARE_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2), (1 / 4, 1 / 2, 1)
 _TIE = 0.95  # speeds this close are the same: the first strategy in the list keeps the lead
@@ -235,6 +235,11 @@ def _carried(smaller: Rehearsed, larger: Rehearsed, reach: float) -> Rehearsed:
 
 def _anchors(site: Site, entry: Entry, exact: bool) -> list[Site]:
     """The site itself if that is to be rehearsed, or else two of its shape with other sizes."""
+    if entry.period > _LONGEST_PERIOD:
+        raise InputError(
+            f"{entry.name} repeats only every {entry.period:,} steps in the record, and predict "
+            f"takes at most {_LONGEST_PERIOD:,}. Leave it out of --strategies."
+        )
     if not entry.kind.uses_servers:
         site = replace(site, hardware=replace(site.hardware, spare_nodes=0), servers=None)
     hardware = site.hardware

@@ -244,7 +244,7 @@ def test_a_framework_without_cuda_is_named(cluster, folder, monkeypatch, model, 
     if torch.version.cuda if "torch" in model else jax.devices()[0].platform != "cpu":
         pytest.skip("this build has CUDA")
     real = Devices(kind="cuda", gpu_of=dict.fromkeys(range(cluster.size), "gpu"), number=0)
-    monkeypatch.setattr("psbench.runtime.plan.choose_devices", lambda *_: real)
+    monkeypatch.setattr("psbench.runtime.plan.devices_for", lambda *_: real)
     plan = plan_for(cluster, folder, model, device="auto")
     assert plan.settings.device == "cpu"
     assert cause in plan.devices.warnings[0]

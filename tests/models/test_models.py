@@ -93,7 +93,11 @@ def test_fused_deepfm_equals_the_numpy_reference(backend, rows, ids, shape, gaps
     params, rng = store.pull(plain.keys(batch), create=True), np.random.default_rng(0)
     for array in (params.dense["dense"], params.rows["rows"].values):
         array[:] = rng.normal(0, 0.1, array.shape)
-    (loss, grads), (expected_loss, expected) = (m.gradients(params, batch) for m in (fused, plain))
+    expected_loss, expected = plain.gradients(params, batch)
+    # Each model has its own order of keys, and the reference's distinct ones are sorted.
+    inverse = np.searchsorted(params.keys["rows"], fused.keys(batch)["rows"]).astype(np.int32)
+    params.rows["rows"] = params.rows["rows"]._replace(inverse=inverse)
+    loss, grads = fused.gradients(params, batch)
     assert float(loss) == pytest.approx(float(expected_loss), rel=1e-5)
     for name, grad in expected.items():
         # In float32, rounding may tip a ReLU over.

@@ -186,6 +186,11 @@ def test_no_module_is_imported_because_a_record_names_it():
         (replace(OLD, complete=False), [], "unfinished"),
         (replace(RECORD, cluster=replace(OLD.cluster, device="cuda"), results=[]), [], "on CPUs"),
         (replace(RECORD, config=RECORD.config | {"geo_steps": "x"}), [], "whole number"),
+        (
+            replace(RECORD, config=RECORD.config | {"geo_steps": 10**9}),
+            ["--strategies", "geo"],
+            "at most 1,024",
+        ),
         (replace(RECORD, tables=[DENSE]), ["--rows", "2e9"], "this run had none"),
         (RECORD, ["--nodes", "0"], "--nodes has '0'"),
         (RECORD, ["--bandwidth", "25"], "such as 10mbit"),
