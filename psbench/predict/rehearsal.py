@@ -1,7 +1,7 @@
 """A few steps of a strategy's real code on a simulated cluster, with a stand-in for the model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -85,6 +85,8 @@ class Rehearser:
         """None if it cannot run there. Unless it is known how many `copies` of the tables all ranks
         will hold, it takes a miniature."""
         workers = hardware.nodes * (hardware.gpus_per_node or hardware.ranks_per_node)
+        if not (hardware.gpus_per_node or hardware.spare_nodes):
+            workers = max(workers - (entry.settings.servers or 0), 1)
         timed = min(max(_TIMED_STEPS // workers, _LEAST_TIMED_ROUNDS), _MOST_TIMED_ROUNDS)
         # Batches come round again, so that their rows exist, but too late for any cache of rows.
         distinct = max(_DISTINCT_ROUNDS, entry.period + 1)
@@ -92,6 +94,11 @@ class Rehearser:
         samples = distinct * workers * step.samples
         hardware = replace(hardware, scale=self._scale(hardware, step, workers, samples, copies))
         keys = {name: own.of(samples, hardware.scale) for name, own in self._keys.items()}
+        # Rows are first made in another order, since in a real table a batch's lie far apart.
+        passes = (
+            {name: np.random.default_rng(0).permutation(own) for name, own in keys.items()},
+            keys,
+        )
         placements: list[Placement] = []
 
         def work(cluster: Cluster) -> _Outcome | None:
@@ -104,7 +111,7 @@ class Rehearser:
                 return None
             placement = replace(placement, options=_shrunk(placement.options, hardware.scale))
             placements.append(placement)
-            model = _StandIn(self.job, placement, settings, step, self._spread, keys, samples)
+            model = _StandIn(self.job, placement, settings, step, self._spread, passes, samples)
             return self._trained(
                 placement, model, distinct + timed + 1 + (not entry.kind.synchronous), samples
             )
@@ -204,13 +211,13 @@ class _StandIn(Model):
         settings: Settings,
         step: Step,
         spread: float,
-        keys: Mapping[str, Array],
+        passes: Sequence[Mapping[str, Array]],
         samples: int,
     ) -> None:
-        """`keys` are those of so many `samples`."""
+        """`passes` has the keys of so many `samples`: for the first pass, and for later ones."""
         hardware = placement.cluster.simulated
         assert hardware is not None
-        self.scale, self._keys, self._samples = hardware.scale, keys, samples
+        self.scale, self._passes, self._samples = hardware.scale, passes, samples
         self._cluster, self._sample_s = placement.cluster, step.seconds / step.samples
         self._spread = 0 if hardware.gpus_per_node else spread
         self._rng, self._compresses = (
@@ -244,7 +251,7 @@ class _StandIn(Model):
         bounds = start, min(start + len(batch), self._samples)
         return {
             name: keys[slice(*(at * len(keys) // self._samples for at in bounds))]
-            for name, keys in self._keys.items()
+            for name, keys in self._passes[batch.start >= self._samples].items()
         }
 
     def logits(self, params: Params, batch: Any) -> Array:
