@@ -27,7 +27,7 @@ Nodes = Annotated[int, Meta(ge=1, le=MOST_NODES)]
 class _Listed(msgspec.Struct, kw_only=True):
     """One [[machine]] of the file."""
 
-    name: str
+    name: Annotated[str, Meta(min_length=1)]
     cores: Annotated[int, Meta(ge=1, le=MOST_PER_NODE)]
     memory: str
     price: Annotated[float, Meta(ge=0, le=1e12)] | None = None

@@ -11,7 +11,7 @@ def print_learning(record: Record) -> None:
     metric, alone = record.metric, record.results[0].repeats[0].curve
     end = max(alone, key=lambda point: metric.merit(point.validation_score)).samples
     points = (next(p for p in alone if p.samples * part >= end) for part in _SHARES)
-    targets = list(dict.fromkeys(point.score for point in points))
+    targets = sorted({point.score for point in points}, key=metric.merit)
     table = ruled("run", "batch", "staleness", "lr", *(printable(metric.at(t)) for t in targets))
     for column in table.columns[1:]:
         column.justify = "right"

@@ -110,6 +110,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
         ("price = 10", "", "machine 2 of .* needs a price"),
         ("price = 10", "prise = 10", "Did you mean price"),
         ("price = 10", "price = nan", "machine 2 of .* is wrong"),
+        ('"GPU nodes"', '""', "machine 2 of .* is wrong"),
         ("gpus = 1", "", "both gpus and gpu"),
         ('"h100"', '"h1000"', "unknown GPU"),
         ('"100GB"', '"100"', "a number and a unit"),
