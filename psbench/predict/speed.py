@@ -184,8 +184,6 @@ class Predictor:
             reach = math.log(hardware.nodes / high) / math.log(high / low)
             own, doublings = _carried(smaller, own, reach), max(math.log2(hardware.nodes / high), 0)
         workers, memory = round(own.workers), own.memory
-        if not own.servers or hardware.gpus_per_node or hardware.spare_nodes:
-            workers = hardware.nodes * (hardware.gpus_per_node or hardware.ranks_per_node)
         error = 1 + measured_error()["worst_error"]
         doubts = {"simulation": Doubt(1 / error, error)}
         network_share = min(own.network_share, 1)

@@ -150,6 +150,12 @@ def test_a_gpus_step_comes_from_its_own_record_or_else_from_a_data_sheet():
     assert job.step(Hardware()) == CTR.step(Hardware())
 
 
+def test_a_gpu_that_serves_is_no_worker():
+    node = Hardware(ranks_per_node=4, gpus_per_node=4)
+    found = predicted(CTR, "ps-sync", node, servers=1, batch_size=32)
+    assert (found.workers, found.servers, found.update_samples) == (3, 1, 3 * 32)
+
+
 def test_pushes_to_servers_cross_pcie_unless_mpi_is_cuda_aware():
     node = Hardware(spare_nodes=1, gpus_per_node=1, gpu="t4", bandwidth=1e12, speed=1000)
     staged, direct = (
