@@ -146,12 +146,16 @@ def budget_s(text: str) -> float:
     return seconds
 
 
-def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
-    """The settings in a TOML file. Each value is read as its flag would read it."""
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from error
+
+
+def read_config(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
+    """The settings in a TOML file. Each value is read as its flag would read it."""
+    table = read_toml(path)
     if (schema := table.pop("schema", SCHEMA)) != SCHEMA:
         raise InputError(f"{path} has schema {schema!r}; this psbench reads {SCHEMA}. Upgrade it.")
     kinds = {name: declared.kind for name, declared in known.items()}

@@ -1,7 +1,6 @@
 """The machines that a team owns or is offered, from a TOML file, and the clusters they can make."""
 
 import math
-import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from msgspec import Meta
 
 from psbench.cluster.cards import CARDS
 from psbench.cluster.hardware import PROTOCOLS, Hardware
-from psbench.config import BITS_PER_S, BYTES, SECONDS, choose, quantity
+from psbench.config import BITS_PER_S, BYTES, SECONDS, choose, quantity, read_toml
 from psbench.errors import InputError
 from psbench.predict.speed import MOST_PER_NODE, Site
 
@@ -63,10 +62,7 @@ class Candidate(NamedTuple):
 
 
 def read_machines(path: Path) -> list[Machine]:
-    try:
-        table = _spelled(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path} as TOML in UTF-8: {error}") from error
+    table = _spelled(read_toml(path))
     if (schema := table.pop("schema", SCHEMA)) != SCHEMA:
         raise InputError(f"{path} has schema {schema!r}; this psbench reads {SCHEMA}. Upgrade it.")
     listed = table.pop("machine", None)

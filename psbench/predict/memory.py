@@ -5,13 +5,12 @@ from typing import NamedTuple, cast
 
 from psbench.cluster.simulated.counting import CountingBackend
 from psbench.predict.calibration import Calibration
-from psbench.runtime.footprint import Held, held_row_bytes
+from psbench.runtime.footprint import INDEX_ENTRY_BYTES, Held, held_row_bytes
 from psbench.runtime.placement import Placement
 from psbench.tables.sparse import MAX_LOAD, capacity_for
 
 # Python, NumPy, Numba and MPI; a framework besides; and CUDA's context with its libraries.
 _RANK_BYTES, _FRAMEWORK_BYTES, _CONTEXT_BYTES = 0.21e9, 0.2e9, 1e9
-_ENTRY_BYTES = 16
 _GPU_GROWTH = 2.5  # a table on a GPU grows by half, and is copied
 _DENSE_COPIES = 4  # in a framework: weights, gradients and an optimizer's state
 
@@ -43,7 +42,7 @@ def memory_of(job: Calibration, placement: Placement, held: Sequence[Held], scal
     if not placement.team.members:
         return Memory()
     facts, tables = {table.name: table for table in job.tables}, {False: 0.0, True: 0.0}
-    index_bytes = _ENTRY_BYTES / MAX_LOAD
+    index_bytes = INDEX_ENTRY_BYTES / MAX_LOAD
     for spec, share, on_gpu in held:
         row_bytes = held_row_bytes(spec)
         if spec.row_width > spec.width:  # the user's optimizer may have more state than ours
@@ -66,5 +65,5 @@ def memory_of(job: Calibration, placement: Placement, held: Sequence[Held], scal
 def _peak_bytes(rows: float, row_bytes: float) -> float:
     """At the end, or else when the index last doubled, while the old one was still there."""
     entries = capacity_for(int(rows))
-    doubling = MAX_LOAD * entries / 2 * row_bytes + 1.5 * entries * _ENTRY_BYTES
-    return max(rows * row_bytes + entries * _ENTRY_BYTES, doubling)
+    doubling = MAX_LOAD * entries / 2 * row_bytes + 1.5 * entries * INDEX_ENTRY_BYTES
+    return max(rows * row_bytes + entries * INDEX_ENTRY_BYTES, doubling)

@@ -4,20 +4,21 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.resources import files
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from psbench.cluster.hardware import Hardware
+from psbench.cluster.hardware import MOST_RANKS, Hardware
 from psbench.data.source import Progress, quiet
 from psbench.errors import InputError
 from psbench.predict.calibration import Calibration, Step
 from psbench.predict.memory import Memory
 from psbench.predict.rehearsal import Entry, Rehearsed, Rehearser
 
-MOST_PER_NODE = 256  # ranks, since four nodes must fit into one simulation
+MOST_PER_NODE = MOST_RANKS // 4  # since four nodes must fit into one simulation
 _MOST_RANKS, _MOST_RANKS_TO_SEARCH = 128, 48
 _USUAL_PERIOD, _LONGEST_PERIOD = 4, 1024  # steps; a longer one makes a rehearsal take longer
 _FEW_SITES = 8  # with more, only powers of two of nodes are rehearsed
@@ -261,7 +262,7 @@ def _anchors(site: Site, entry: Entry, exact: bool) -> list[Site]:
         while not is_affordable(top):
             top //= 2
         anchors = [with_nodes(top // 2), with_nodes(top)]
-    if anchors[-1].hardware.ranks > 4 * MOST_PER_NODE:
+    if anchors[-1].hardware.ranks > MOST_RANKS:
         raise InputError(
             f"{anchors[-1].hardware.ranks:,} ranks are too many to simulate. Ask for fewer ranks "
             "on a node, or fewer nodes for servers."
@@ -311,6 +312,7 @@ def crossovers(forecasts: Sequence[Forecast]) -> Iterator[Crossover]:
                     yield Crossover(axis, before.site, after.site, loser, winner, synchronous)
 
 
+@cache
 def measured_error() -> dict[str, Any]:
     """As scripts/predict-check last found it, without its single runs."""
     return json.loads(files(__package__).joinpath("measured_error.json").read_text())["summary"]

@@ -34,7 +34,7 @@ from psbench_kernels.hashing import mix
 _KEPT_HASHES = 16_384  # counts are exact up to this, and good to about 0.8% beyond
 _CHUNK_ROWS, _MOST_ROWS = 16_384, 2**20
 _SPIED_BATCH, _MOST_SPIED_ROWS = 1024, 2**15
-_INDEX_ENTRY_BYTES = 16
+INDEX_ENTRY_BYTES = 16
 _WAITING = " waiting"  # after a table's name, for its keys that have no row
 
 
@@ -203,7 +203,7 @@ def held_row_bytes(spec: TableSpec) -> float:
     """With its state and its share of the index. A dense table is one row."""
     value_bytes = np.dtype(spec.dtype).itemsize
     if spec.sparse:
-        return spec.stored_width * value_bytes + _INDEX_ENTRY_BYTES / MAX_LOAD
+        return spec.stored_width * value_bytes + INDEX_ENTRY_BYTES / MAX_LOAD
     return spec.optimizer.for_dense().row_width(spec.width) * value_bytes
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import ClassVar
 
-from psbench.strategies.base import Job, Pull, Stage
+from psbench.strategies.base import Job, Pull
 from psbench.strategies.single import Single
 from psbench.tables.spec import NO_PULL, Params, Push
 from psbench_kernels import Array
@@ -17,7 +17,6 @@ class Delayed(Single):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.lookahead, self.ahead = 1, Stage.OPENED  # no thread may find rows while we do
         self._keys: dict[tuple[str, int], Array] = {}
         self._late: deque[tuple[Push, dict[str, Array]]] = deque()
 
