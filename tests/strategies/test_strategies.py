@@ -70,9 +70,10 @@ def test_it_learns_and_global_batch_equalises_updates(cluster, backend, name):
     measurement = measure(plan, placement, plan.model(), [1500, 3000], repeat=0)
     assert measurement.curve[0].score < 0.65 < 0.8 < measurement.curve[-1].score
     updates = max(tally.updates for tally in measurement.workers + measurement.servers)
-    keeps_rows = placement.kind.row_bound(placement.options) is not None
-    # One more at each flush, for kept rows or for a buffer that is not full.
-    more = 2 * len(measurement.workers) * keeps_rows + 2 * (name == "ps-buffered")
+    kind, workers = placement.kind, len(measurement.workers)
+    holds_back = kind.delays_dense or kind.row_bound(placement.options) is not None
+    # One more at each flush, for dense sums, for kept rows or for a buffer that is not full.
+    more = 2 * workers * holds_back + 2 * (name == "ps-buffered")
     assert 0 <= updates - 3000 // placement.update_batch <= more
     assert 30 <= placement.update_batch < 30 + placement.kind.pushes_per_update(placement.options)
 
