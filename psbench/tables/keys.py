@@ -10,6 +10,8 @@ from psbench.tables.spec import TableSpec
 from psbench_kernels import Array
 from psbench_kernels.buffers import Padded
 
+_CACHED_KEYS = 2**15
+
 
 def slices(sizes: Sequence[int]) -> list[slice]:
     """Consecutive slices of these sizes."""
@@ -64,7 +66,9 @@ class Deduplicator:
         return grouped[: sizes.sum()], inverse, sizes
 
     def _deduplicate(self, keys: Array) -> tuple[Array, Array]:
-        scratch = self._scratch.empty(1 << (2 * len(keys)).bit_length())
+        # Each collision costs a CPU a wrong guess of a branch. Room is cheap while it is in cache.
+        room = 4 if self._backend.on_host and len(keys) < _CACHED_KEYS else 2
+        scratch = self._scratch.empty(1 << (room * len(keys)).bit_length())
         distinct, inverse = self._distinct.empty(len(keys)), self._inverse.empty(len(keys))
         with self._backend.graph():
             self._backend.kernels.deduplicate(keys, scratch, distinct, inverse, self._count)

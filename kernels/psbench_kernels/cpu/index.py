@@ -1,7 +1,8 @@
 """From keys to row numbers by linear probing, and from row numbers to weights.
 
-Several processes may call `find` and `find_or_insert` on one index at once: an entry is claimed,
-its row is filled in, and only then is the entry published.
+Several threads or processes may call `find` and `find_or_insert` on one index at once: an entry is
+claimed, its row is filled in, and only then is the entry published. Claims get their rows some at a
+time, so that threads seldom meet at the table's size, and make no neighbouring rows.
 """
 
 from typing import Any
@@ -23,11 +24,11 @@ from psbench_kernels.cpu.memory import (
     swap_if,
 )
 from psbench_kernels.cpu.rowops import clear_row, copy_row
-from psbench_kernels.cpu.threads import by_rows
+from psbench_kernels.cpu.threads import LOOKUP_VALUES, by_rows
 from psbench_kernels.hashing import CLAIMED, DRAW_RANGE, EMPTY, FIRST_ROW, GOLDEN
 
-_ROWS_AHEAD = 4
-_LEAST_KEYS = 2**11  # for a thread
+_MOST_CLAIMS = 32
+_PROBE_VALUES = 4 * LOOKUP_VALUES
 
 
 @inlined
@@ -37,29 +38,31 @@ def _home(index: Array, key: np.uint64) -> Any:
 
 @inlined
 def _probe(index: Array, key: np.uint64) -> Any:
-    """The entry that holds the key, or else the empty one where it belongs; and its state."""
+    """The slot and the state of the first entry that holds the key, or is empty or claimed."""
     slot = _home(index, key)
     while True:
         entry = address(index, slot)
         state = load_acquire(advance(entry, 1))
-        if state == CLAIMED:
-            continue  # another process is about to publish it
-        if state == EMPTY or entry[0] == key:
-            return entry, state
+        if state < FIRST_ROW or entry[0] == key:
+            return slot, state
         slot = (slot + 1) & (len(index) - 1)
 
 
 @inlined
 def _prefetch_entry(index: Array, keys: Array, i: int) -> None:
-    prefetch(address(index, _home(index, address(keys, min(i + AHEAD, len(keys) - 1))[0])))
+    home = _home(index, address(keys, min(i + AHEAD, len(keys) - 1))[0])
+    prefetch(address(index, home))
+    prefetch(address(index, home + 4))  # a probe often goes on into the next cache line
 
 
-@by_rows("numbers", "keys", least=_LEAST_KEYS)
+@by_rows("numbers", "keys", each=_PROBE_VALUES)
 @kernel
 def find(index: Array, keys: Array, numbers: Array) -> None:
     for i in range(len(keys)):
         _prefetch_entry(index, keys, i)
-        _, state = _probe(index, keys[i])
+        state = CLAIMED
+        while state == CLAIMED:  # its owner is about to publish it
+            _, state = _probe(index, keys[i])
         numbers[i] = -1 if state == EMPTY else np.int64(state - FIRST_ROW)
 
 
@@ -79,7 +82,7 @@ def find_or_insert(
     _find_or_insert(index, size, rows, keys, numbers, width, seed, scale)
 
 
-@by_rows("numbers", "keys", least=_LEAST_KEYS)
+@by_rows("numbers", "keys", each=_PROBE_VALUES)
 @kernel
 def _find_or_insert(
     index: Array,
@@ -91,44 +94,62 @@ def _find_or_insert(
     seed: np.uint64,
     scale: float,
 ) -> None:
-    unit = rows.dtype.type(scale / DRAW_RANGE)
-    for i in range(len(keys)):
-        _prefetch_entry(index, keys, i)
-        key = keys[i]
-        entry, state = _probe(index, key)
-        while state == EMPTY:
-            if not swap_if(advance(entry, 1), EMPTY, CLAIMED):
-                entry, state = _probe(index, key)
-                continue
-            number = fetch_add(address(size, 0), 1)
-            # The next atomic waits for this row's stores, so have the rows to come at hand.
-            prefetch_row(rows, number + _ROWS_AHEAD, width)
+    unit, i = rows.dtype.type(scale / DRAW_RANGE), 0
+    while i < len(keys):
+        # The claims form a chain: an entry holds its key's place, whose number is the slot before.
+        claims, claimed = 0, 0
+        while i < len(keys) and claims < _MOST_CLAIMS:
+            _prefetch_entry(index, keys, i)
+            slot, state = _probe(index, address(keys, i)[0])
+            entry = address(index, slot)
+            if state >= FIRST_ROW:
+                address(numbers, i)[0] = state - FIRST_ROW
+            elif state == EMPTY and swap_if(advance(entry, 1), EMPTY, CLAIMED):
+                entry[0], numbers[i], claimed = i, claimed, slot
+                claims += 1
+            else:
+                break  # nobody waits for a claim while holding one
+            i += 1
+        first = fetch_add(address(size, 0), claims) if claims else 0
+        for number in range(first + claims - 1, first - 1, -1):
+            entry = address(index, claimed)
+            place = np.int64(entry[0])
+            key, claimed = keys[place], numbers[place]
             row, counter = address(rows, number), mix(key ^ seed)
             for column in range(width):
                 counter += GOLDEN
                 draw = np.int64(mix(counter) >> np.uint64(40)) - DRAW_RANGE
                 row[column] = rows.dtype.type(draw) * unit
-            entry[0], state = key, np.uint64(number) + FIRST_ROW
-            store_release(advance(entry, 1), state)
-        numbers[i] = state - FIRST_ROW
+            entry[0], numbers[place] = key, number
+            store_release(advance(entry, 1), np.uint64(number) + FIRST_ROW)
 
 
+@by_rows("old", each=LOOKUP_VALUES)
 @kernel
 def reindex(old: Array, new: Array) -> None:
     # Entries keep their order when the index doubles, so this streams through memory.
-    for slot in range(len(old)):
-        if old[slot, 1] != EMPTY:
-            entry, _ = _probe(new, old[slot, 0])
-            entry[0], entry[1] = old[slot, 0], old[slot, 1]
+    for at in range(len(old)):
+        if old[at, 1] != EMPTY:
+            slot = _home(new, old[at, 0])
+            while not swap_if(advance(address(new, slot), 1), EMPTY, old[at, 1]):
+                slot = (slot + 1) & (len(new) - 1)
+            new[slot, 0] = old[at, 0]
 
 
-@by_rows("numbers", "out")
-@kernel
-def gather(rows: Array, numbers: Array, out: Array) -> None:
-    count, width = out.shape
-    for i in range(count):
-        prefetch_row(rows, address(numbers, min(i + AHEAD, count - 1))[0], width)
+@inlined
+def _gather(rows: Array, numbers: Array, out: Array, width: int) -> None:
+    for i in range(len(out)):
+        prefetch_row(rows, address(numbers, min(i + AHEAD, len(out) - 1))[0], width)
         if numbers[i] < 0:
             clear_row(width, address(out, i))
         else:
             copy_row(width, address(out, i), address(rows, numbers[i]))
+
+
+@by_rows("numbers", "out", each=LOOKUP_VALUES)
+@kernel
+def gather(rows: Array, numbers: Array, out: Array) -> None:
+    if out.shape[1] == 1:  # a constant width leaves no branches in the loop
+        _gather(rows, numbers, out, 1)
+    else:
+        _gather(rows, numbers, out, out.shape[1])

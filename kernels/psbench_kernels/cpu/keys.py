@@ -18,20 +18,22 @@ def _home(key: np.uint64, mask: int) -> int:
 @kernel
 def deduplicate(keys: Array, scratch: Array, distinct: Array, inverse: Array, count: Array) -> None:
     seen, found, last = address(scratch, 0), address(distinct, 0), len(keys) - 1
-    mask, free = len(scratch) - 1, 0
+    places, mask, free = address(inverse, 0), len(scratch) - 1, 0
     for slot in range(len(scratch)):
         seen[slot] = len(keys)
+    for i in range(len(keys)):  # by itself, this loop takes many keys at a time
+        places[i] = _home(address(keys, i)[0], mask)
     for i in range(len(keys)):
-        prefetch(advance(seen, _home(address(keys, min(i + AHEAD, last))[0], mask)))
+        prefetch(advance(seen, places[min(i + AHEAD, last)]))
         # Whether a key is new is a coin toss, so nothing branches on it: the key is written to
         # the next free place first, and an empty slot leads there.
-        key = found[free] = keys[i]
-        slot = _home(key, mask)
+        key = found[free] = address(keys, i)[0]
+        slot = np.int64(places[i])
         place = min(seen[slot], free)
         while found[place] != key:
             slot = (slot + 1) & mask
             place = min(seen[slot], free)
-        seen[slot] = inverse[i] = place
+        seen[slot] = places[i] = place
         free += place == free
     count[0] = free
 

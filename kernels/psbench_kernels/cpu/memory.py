@@ -48,13 +48,21 @@ def prefetch(typing: Any, pointer: Any) -> Any:
     return types.void(pointer), generate
 
 
+@intrinsic
+def _per_line(typing: Any, pointer: Any) -> Any:
+    """A constant. With an array's `itemsize`, each row would cost a division."""
+    count = _CACHE_LINE_BYTES * 8 // pointer.dtype.bitwidth
+    return types.intp(pointer), lambda context, *_: context.get_constant(types.intp, count)
+
+
 @inlined
 def prefetch_row(rows: Any, number: int, columns: int) -> None:
     """Prefetch a row's first cache lines. The processor follows a longer row by itself."""
-    row, line = address(rows, number), _CACHE_LINE_BYTES // rows.itemsize
+    row = address(rows, number)
     prefetch(row)
-    prefetch(advance(row, min(line, columns - 1)))
-    prefetch(advance(row, min(2 * line, columns - 1)))
+    if columns > 2:
+        prefetch(advance(row, min(_per_line(row), columns - 1)))
+        prefetch(advance(row, min(2 * _per_line(row), columns - 1)))
 
 
 @intrinsic

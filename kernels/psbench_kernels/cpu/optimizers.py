@@ -10,7 +10,7 @@ from psbench_kernels.cpu.jit import inlined, kernel
 from psbench_kernels.cpu.memory import AHEAD, address, advance, prefetch_row
 from psbench_kernels.cpu.rowops import add_row
 from psbench_kernels.cpu.simd import across_row, total
-from psbench_kernels.cpu.threads import by_rows, cuts, parts_for, together
+from psbench_kernels.cpu.threads import LOOKUP_VALUES, by_rows, cuts, parts_for, together
 
 
 @inlined
@@ -22,16 +22,25 @@ def _row(rows: Array, numbers: Array, i: int) -> Any:
 def _over_rows(rule: Callable[..., None]) -> Callable[..., None]:
     update = across_row(rule)
 
-    def step(
-        rows: Array, numbers: Array, grads: Array, start: int, stop: int, terms: tuple[float, ...]
-    ) -> None:
+    def over(rows: Array, numbers: Array, grads: Array, start: int, count: int, terms: Any) -> None:
         for i in range(len(numbers)):
             if numbers[i] >= 0:
                 row, grad = (
                     advance(_row(rows, numbers, i), start),
                     advance(address(grads, i), start),
                 )
-                update(stop - start, row, grad, grads.shape[1], *terms)
+                update(count, row, grad, grads.shape[1], *terms)
+
+    over.__qualname__ = f"over.{rule.__name__}"
+    each = inlined(over)
+
+    def step(
+        rows: Array, numbers: Array, grads: Array, start: int, stop: int, terms: tuple[float, ...]
+    ) -> None:
+        if stop - start == 1:  # a constant width leaves no branches in the loop
+            each(rows, numbers, grads, start, 1, terms)
+        else:
+            each(rows, numbers, grads, start, stop - start, terms)
 
     step.__qualname__ = f"over_rows.{rule.__name__}"  # a symbol of its own, as in `across_row`
     return inlined(step)
@@ -41,7 +50,7 @@ def _apply(
     run: Callable[..., None], rows: Array, numbers: Array, grads: Array, *terms: float
 ) -> None:
     """Threads share many rows by rows, and the one long row of a dense table by columns."""
-    width, parts = grads.shape[1], parts_for(grads.size)
+    width, parts = grads.shape[1], parts_for(grads.size + LOOKUP_VALUES * len(grads))
     if parts == 1:
         return run(rows, numbers, grads, 0, width, terms)
     if len(grads) < 2 * parts:
@@ -128,7 +137,7 @@ def _add_squares(at: Any, squares: Any, grad: Any, weight: float) -> None:
     squares[0] += total(grad[at] * grad[at] * weight)
 
 
-@by_rows("numbers", "grads")
+@by_rows("numbers", "grads", each=LOOKUP_VALUES)
 @kernel
 def rowwise_adagrad(
     rows: Array, numbers: Array, grads: Array, scale: float, lr: float, eps: float

@@ -25,6 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., None])
 Task = Callable[[], object]
 
 LEAST_VALUES = 2**16  # in a part: fewer take less time than handing them over
+LOOKUP_VALUES = 8  # reaching a row in a table takes as long as working on so many of its values
 _LEAST_PRODUCTS = 2**21  # the same, for the multiplications of a matrix product
 # Waking a thread takes as long as a small kernel, so one that waits polls first, for about 1 ms.
 _POLLS = 2000
@@ -134,8 +135,11 @@ def together(tasks: Sequence[Task]) -> None:
         task()
 
 
-def by_rows(*names: str, least: int = LEAST_VALUES) -> Callable[[Function], Function]:
-    """For a kernel that treats each line of these arrays by itself. The last is the widest."""
+def by_rows(*names: str, each: int = 0) -> Callable[[Function], Function]:
+    """For a kernel that treats each line of these arrays by itself. The last is the widest.
+
+    A line costs as much as `each` values, besides its own.
+    """
 
     def decorate(whole: Function) -> Function:
         plain = getattr(whole, "py_func", whole)
@@ -144,7 +148,7 @@ def by_rows(*names: str, least: int = LEAST_VALUES) -> Callable[[Function], Func
         @functools.wraps(plain)
         def split(*args: Any) -> None:
             widest = args[places[-1]]
-            if (parts := min(parts_for(widest.size, least), len(widest) // 2)) < 2:
+            if (parts := min(parts_for(widest.size + each * len(widest)), len(widest) // 2)) < 2:
                 return whole(*args)
             pieces = (
                 [arg[cut] if place in places else arg for place, arg in enumerate(args)]
