@@ -96,7 +96,7 @@ class RoundTrip:
             end.serve()
             if not self._pushes:
                 return 0
-            pushed = [(peer.rank, backend.to_host(peer.grads[_TABLE])) for peer in end.peers]
+            pushed = [(peer.rank, backend.to_host(peer.grads[_TABLE].values)) for peer in end.peers]
             return sum(_differing(got, pattern(self._values, r)[self._part]) for r, got in pushed)
         self._grads = backend.to_device(pattern(self._values, self._members.rank))
         end.dense[_TABLE].fill(0)

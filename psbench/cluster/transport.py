@@ -6,6 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,9 @@ _MOST_UPLOADING_BYTES = 2**28  # beyond this, waiting is cheaper than pinning mo
 _LONG_BYTES = 2**16
 _DATA_TAG, HEADER_TAG = 1, 2
 _IN_PLACE = None  # to mpi4py, the same as its constant
+_NBYTES = attrgetter("nbytes")
+
+Cut = Sequence[slice] | None  # each peer's part of an array, unless all have the whole
 
 
 class Staging:
@@ -118,6 +123,9 @@ class Parts(NamedTuple):
         start = self.starts.item(rank)
         return self.array[start : start + self.sizes.item(rank)]
 
+    def slices(self) -> list[slice]:
+        return list(map(slice, self.starts.tolist(), (self.starts + self.sizes).tolist()))
+
     def flat(self) -> tuple[Array, tuple[list[int], list[int]]]:
         """As MPI takes them: the values, and each part's count and start."""
         row = math.prod(self.array.shape[1:])
@@ -158,6 +166,8 @@ class Transport:
     With a GPU, messages queue until `post`, `done` or `wait`, so that the host waits for the
     device once for all of them, and once more if it must first learn the sizes of payloads. An
     array is compressed where it lies, so only its payload is staged.
+
+    Python's time must not grow with the cluster, so one call serves many peers.
     """
 
     def __init__(
@@ -167,7 +177,7 @@ class Transport:
         self._comm, self._waiter, self.meter = group.comm, group.waiter, meter
         self._test_all = group.request_class.Testall
         self._gpu, self._direct, self._staging = gpu, direct, gpu or Staging()
-        self.one_rank_a_node = False
+        self.one_rank_a_node, self._on_host = False, gpu is None
         self._queued: list[Callable[[], object]] = []
         self._unsized: list[Callable[[], object]] = []  # sends that await a size, and all later
         self._awaits_device = False
@@ -180,26 +190,64 @@ class Transport:
     def receive(
         self, array: Array, peer: int, transfers: Transfers, codec: Codec | None = None
     ) -> None:
+        if self._on_host and not codec and 0 < array.nbytes <= PIECE_BYTES:  # for each request
+            transfers.requests.append(self._comm.Irecv(array, peer, _DATA_TAG))
+            return
         for piece in _pieces(array):
-            gpu, landing = self._gpu_of(piece), piece
             if codec:
                 size_bytes = codec.most_bytes(piece)
-                if gpu and self._direct:
+                if (gpu := self._gpu_of(piece)) and self._direct:
                     landing = gpu.empty(size_bytes)
                 else:
                     landing = self._staging.take(size_bytes, transfers.loans)
                 transfers.afterwards.append(partial(self._decode, codec, landing, piece))
-            elif gpu and not self._direct:
-                landing = gpu.take_like(piece, transfers.loans)
-                transfers.afterwards.append(partial(gpu.upload, landing, piece))
-            self._when_ready(landing, self._post_receive, peer, transfers)
+            else:
+                landing = self._landing(piece, transfers)
+            self._when_ready(landing, self._post_receives, None, [peer], transfers)
 
-    def send_header(self, header: Array, peer: int, transfers: Transfers) -> None:
-        self.meter.sent(header.nbytes)
-        transfers.requests.append(self._comm.Isend(header, peer, HEADER_TAG))
+    def scatter(
+        self,
+        array: Array,
+        parts: Sequence[slice],
+        peers: Sequence[int],
+        transfers: Transfers,
+        codec: Codec | None = None,
+    ) -> None:
+        """As `send`, of a part to each peer. Parts may overlap."""
+        if turn := self.rank % len(peers):  # so that no peer is everyone's first
+            parts, peers = [*parts[turn:], *parts[:turn]], [*peers[turn:], *peers[:turn]]
+        if not codec and self._goes_whole(array, parts):
+            self._send_piece(array, parts, peers, transfers)
+            return
+        receivers: dict[tuple[int, int], list[int]] = {}  # one part for many is staged once
+        for part, peer in zip(parts, peers, strict=True):
+            receivers.setdefault((part.start, part.stop), []).append(peer)
+        for (start, stop), alike in receivers.items():
+            self._send(array[start:stop], alike, transfers, codec)
 
-    def receive_header(self, header: Array, peer: int, transfers: Transfers) -> None:
-        transfers.requests.append(self._comm.Irecv(header, peer, HEADER_TAG))
+    def gather(
+        self,
+        array: Array,
+        parts: Sequence[slice],
+        peers: Sequence[int],
+        transfers: Transfers,
+        codec: Codec | None = None,
+    ) -> None:
+        """As `receive`, of a part from each peer."""
+        if not codec and self._goes_whole(array, parts):
+            landing = self._landing(array, transfers)
+            self._when_ready(landing, self._post_receives, parts, peers, transfers)
+            return
+        for part, peer in zip(parts, peers, strict=True):
+            self.receive(array[part], peer, transfers, codec)
+
+    def send_headers(self, headers: Array, peers: Sequence[int], transfers: Transfers) -> None:
+        """A row to each peer."""
+        self.meter.sent(headers.nbytes)
+        transfers.requests += map(self._comm.Isend, headers, peers, repeat(HEADER_TAG))
+
+    def receive_headers(self, headers: Array, peers: Sequence[int], transfers: Transfers) -> None:
+        transfers.requests += map(self._comm.Irecv, headers, peers, repeat(HEADER_TAG))
 
     def post(self) -> None:
         """Hand MPI what has queued."""
@@ -217,7 +265,7 @@ class Transport:
     def done(self, transfers: Transfers) -> bool:
         if self._queued or self._unsized:
             self.post()
-        if not self._test_all(transfers.requests):
+        if transfers.requests and not self._test_all(transfers.requests):
             return False
         for step in transfers.afterwards:
             step()
@@ -281,17 +329,12 @@ class Transport:
 
     def _exchange_each(self, lane: Lane, transfers: Transfers) -> None:
         outgoing, incoming, codec = lane
-        # Each starts with its neighbour, so that no rank is everyone's first target.
-        peers = [(self.rank + distance) % self.size for distance in range(1, self.size + 1)]
+        sent, received, peers = outgoing.slices(), incoming.slices(), range(self.size)
         if not codec:  # with one, a rank's own part is rounded like everyone's copy of it
-            incoming.of(self.rank)[:] = outgoing.of(peers.pop())
-        receivers: dict[tuple[int, int], list[int]] = {}  # one part for many is staged once
-        for peer in peers:
-            self.receive(incoming.of(peer), peer, transfers, codec)
-            part = outgoing.starts.item(peer), outgoing.sizes.item(peer)
-            receivers.setdefault(part, []).append(peer)
-        for alike in receivers.values():
-            self._send(outgoing.of(alike[0]), alike, transfers, codec)
+            incoming.of(self.rank)[:] = outgoing.of(self.rank)
+            sent[self.rank] = received[self.rank] = slice(0, 0)
+        self.gather(incoming.array, received, peers, transfers, codec)
+        self.scatter(outgoing.array, sent, peers, transfers, codec)
 
     def _start_sum(self, array: Array) -> Callable[[], object]:
         start = partial(self._comm.Iallreduce, _IN_PLACE)
@@ -353,6 +396,23 @@ class Transport:
     def _gpu_of(self, array: Array) -> GpuStaging | None:
         return None if isinstance(array, np.ndarray) else self._gpu
 
+    def _goes_whole(self, array: Array, parts: Sequence[slice]) -> bool:
+        """Whether MPI can take its parts as they lie, or from one copy on the host."""
+        if not 0 < array.nbytes <= PIECE_BYTES or (self._direct and self._gpu_of(array)):
+            return False
+        return not self._is_staged(array) or sum(p.stop - p.start for p in parts) >= len(array)
+
+    def _is_staged(self, array: Array) -> bool:
+        return not (self._direct or isinstance(array, np.ndarray))
+
+    def _landing(self, array: Array, transfers: Transfers) -> Array:
+        """Where MPI puts what is meant for this array."""
+        if self._direct or not (gpu := self._gpu_of(array)):
+            return array
+        landing = gpu.take_like(array, transfers.loans)
+        transfers.afterwards.append(partial(gpu.upload, landing, array))
+        return landing
+
     def _download(self, array: Array, loans: list[Array]) -> Array:
         assert self._gpu is not None
         self._awaits_device = True
@@ -375,7 +435,7 @@ class Transport:
             if codec:
                 self._send_encoded(piece, peers, transfers, codec)
             else:
-                self._send_piece(piece, peers, transfers)
+                self._send_piece(piece, None, peers, transfers)
 
     def _send_encoded(
         self, piece: Array, peers: Sequence[int], transfers: Transfers, codec: Codec
@@ -385,7 +445,7 @@ class Transport:
         field = codec.size_field(piece, payload)
 
         def send() -> None:
-            self._send_piece(payload[: codec.filled_bytes(piece, field)], peers, transfers)
+            self._send_piece(payload[: codec.filled_bytes(piece, field)], None, peers, transfers)
 
         if len(field) and self._gpu_of(field):
             field = self._download(field, transfers.loans)
@@ -393,13 +453,15 @@ class Transport:
         else:
             send()
 
-    def _send_piece(self, piece: Array, peers: Sequence[int], transfers: Transfers) -> None:
+    def _send_piece(
+        self, piece: Array, parts: Cut, peers: Sequence[int], transfers: Transfers
+    ) -> None:
         if self._unsized:  # it must not overtake them
-            self._unsized.append(partial(self._send_piece, piece, peers, transfers))
+            self._unsized.append(partial(self._send_piece, piece, parts, peers, transfers))
             return
         if self._gpu_of(piece) and not self._direct:
             piece = self._download(piece, transfers.loans)
-        self._when_ready(piece, self._post_send, peers, transfers)
+        self._when_ready(piece, self._post_sends, parts, peers, transfers)
 
     def _decode(self, codec: Codec, payload: Array, out: Array) -> None:
         if (gpu := self._gpu_of(out)) and not self._direct:
@@ -408,13 +470,29 @@ class Transport:
             gpu.upload(staged, payload)
         codec.decode(payload, out)
 
-    def _post_send(self, piece: Array, peers: Sequence[int], transfers: Transfers) -> None:
-        for peer in peers:
-            self.meter.sent(piece.nbytes if peer != self.rank else 0)
-            transfers.requests.append(self._comm.Isend(piece, peer, _DATA_TAG))
+    def _post_sends(
+        self, piece: Array, parts: Cut, peers: Sequence[int], transfers: Transfers
+    ) -> None:
+        messages, peers = _messages(piece, parts, peers)
+        own_bytes = messages[peers.index(self.rank)].nbytes if self.rank in peers else 0
+        self.meter.sent(sum(map(_NBYTES, messages)) - own_bytes)
+        transfers.requests += map(self._comm.Isend, messages, peers, repeat(_DATA_TAG))
 
-    def _post_receive(self, piece: Array, peer: int, transfers: Transfers) -> None:
-        transfers.requests.append(self._comm.Irecv(piece, peer, _DATA_TAG))
+    def _post_receives(
+        self, piece: Array, parts: Cut, peers: Sequence[int], transfers: Transfers
+    ) -> None:
+        transfers.requests += map(
+            self._comm.Irecv, *_messages(piece, parts, peers), repeat(_DATA_TAG)
+        )
+
+
+def _messages(piece: Array, parts: Cut, peers: Sequence[int]) -> tuple[list[Array], Sequence[int]]:
+    """Those that are not empty, and their peers."""
+    if parts is None:
+        return [piece] * len(peers), peers
+    views = list(map(piece.__getitem__, parts))
+    sizes = list(map(len, views))
+    return list(compress(views, sizes)), list(compress(peers, sizes))
 
 
 def _pieces(array: Array) -> list[Array]:

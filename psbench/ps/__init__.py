@@ -11,25 +11,30 @@ meanwhile, and reads them only after the update.
 A synchronous server's large shards travel in pieces. It updates and returns one while the next
 arrives, so both directions of a link are in use. A piece of a sparse table is a range of hashes.
 
+A header says the same to every server, but for the numbers of keys at its end. So a worker writes
+all of them at once, and a server reads one for all the workers that are in step.
+
 Ranks are numbered within the team: workers first, then servers.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from psbench.tables.keys import even_slices
-from psbench.tables.spec import TableSpec
+from psbench.tables.spec import NO_PULL, TableSpec
 from psbench_kernels import Array
 
 ABSENT = -1
 # Nothing overlaps the first piece's way up, and each piece costs Python a message.
 MOST_PIECES, _LEAST_PIECE_BYTES = 16, 2**17
 _PIECE_S = 1e-4  # what a piece of rows costs a server and a worker together
-_COUNTS = 7  # whole numbers that start a header
+_KEPT_HEADERS = 64
 
 
 class Kind(IntEnum):
@@ -44,26 +49,28 @@ class Kind(IntEnum):
     STOP = 6  # as FLUSH, and the worker asks nothing more until the server serves again
 
 
-class Request(NamedTuple):
-    """A request's header. It travels as float64, which holds whole numbers exactly."""
+class Asked(NamedTuple):
+    """The weights that a request asks for."""
 
+    train: bool
+    pull: int  # its id
+    tables: tuple[str, ...]
+    pieces: int  # of each sparse table: a power of two, so that workers' pieces nest
+
+
+class Request(NamedTuple):
     kind: Kind
-    wants_turn: bool  # whether the server hands out the next batch number
-    samples: int
-    steps: int  # that have ended, and whose gradients follow; or ABSENT
-    pull: int  # the id of the pull that it asks for
-    ahead: int  # how many steps the worker will compute before the one that needs this pull
-    # Of each sparse table that it pulls: a power of two, so that workers' pieces nest. It is 0 if
-    # the keys do not follow, since their rows have been found.
-    pieces: int
-    # By table: the rows (or weights, if dense) that are pushed, or ABSENT; the id of the pull that
-    # they belong to, or NO_PULL if their keys come along; and the rows that are pulled, or ABSENT.
-    pushed: list[int]
-    pushed_pulls: list[int]
-    pulled: list[int]
-    lr_scale: float
-    hyperparameters: Sequence[float]
-    piece_sizes: list[int]  # end to end
+    asked: Asked
+    found: bool = False  # whether the pull's keys came earlier
+    wants_turn: bool = False  # whether the server hands out the next batch number
+    ahead: int = 0  # how many steps the worker will compute before the one that needs this pull
+    samples: int = 0
+    steps: int = ABSENT  # that have ended, and whose gradients follow
+    lr_scale: float = 1.0
+    hyperparameters: Sequence[float] = ()
+    pushed: Sequence[str] = ()  # the tables
+    # By table, the id of the pull that a gradient belongs to, or NO_PULL if its keys come along.
+    pushed_pulls: Mapping[str, int] = {}
 
     @property
     def ends_step(self) -> bool:
@@ -73,32 +80,55 @@ class Request(NamedTuple):
     def flushes(self) -> bool:
         return self.kind >= Kind.FLUSH
 
-    @staticmethod
-    def size(tables: int, hyperparameters: int) -> int:
-        """At most."""
-        return _COUNTS + 1 + (3 + MOST_PIECES) * tables + hyperparameters
 
-    def header(self, hyperparameters: int) -> Array:
-        by_table = *self.pushed, *self.pushed_pulls, *self.pulled
-        reals = self.lr_scale, *(self.hyperparameters or [0] * hyperparameters)
-        return np.array([*self[:_COUNTS], *by_table, *reals, *self.piece_sizes], np.float64)
-
-    @classmethod
-    def read(cls, header: Array, tables: int, hyperparameters: int) -> "Request":
-        reals = _COUNTS + 3 * tables
-        sizes = reals + 1 + hyperparameters
-        whole = header[:reals].astype(int).tolist()
-        kind, wants_turn, samples, steps, pull, ahead, pieces, *counts = whole
-        by_table = counts[:tables], counts[tables : 2 * tables], counts[2 * tables :]
-        lr_scale, *own = header[reals:sizes].tolist()
-        piece_sizes = header[sizes : sizes + pieces * tables].astype(int).tolist()
-        start = Kind(kind), wants_turn, samples, steps, pull, ahead, pieces
-        return cls(*start, *by_table, lr_scale, own, piece_sizes)
+NO_REQUEST = Request(Kind.PEEK, Asked(False, NO_PULL, (), 1))
 
 
-def blank_reply(tables: int) -> Array:
-    """A reply's header: the next turn, then for each table how many changed rows follow."""
-    return np.zeros(1 + tables, np.int64)
+class Headers:
+    """A request travels as float64, which holds whole numbers exactly."""
+
+    _SCALARS = 9
+
+    def __init__(self, tables: Iterable[str], hyperparameters: int) -> None:
+        self.tables, self._zeros = list(tables), (0.0,) * hyperparameters
+        self._common = self._SCALARS + 3 * len(self.tables) + hyperparameters
+        self.most_values = self._common + (1 + MOST_PIECES) * len(self.tables)
+        self._request = lru_cache(_KEPT_HEADERS)(self._parse)
+
+    def write(self, request: Request, servers: int, sizes: Sequence[Array]) -> Array:
+        """A row for each server. For each array of keys, `sizes` is `[servers, pieces]`."""
+        asked, tables = request.asked, self.tables
+        common = [
+            *(request.kind, asked.pull, asked.pieces, request.found, request.wants_turn),
+            *(request.ahead, request.samples, request.steps, request.lr_scale),
+            *(name in asked.tables for name in tables),
+            *(name in request.pushed for name in tables),
+            *(request.pushed_pulls.get(name, 0) for name in tables),
+            *(request.hyperparameters or self._zeros),
+        ]
+        return np.concatenate((np.full((servers, len(common)), common), *sizes), axis=1)
+
+    def read(self, header: Array) -> tuple[Request, list[float]]:
+        """The request, and the sizes of its keys' pieces, which anything may follow."""
+        return self._request(header[: self._common].tobytes()), header[self._common :].tolist()
+
+    def _parse(self, common: bytes) -> Request:
+        values, tables = np.frombuffer(common).tolist(), self.tables
+        kind, pull, pieces, found, wants_turn, *counts = map(int, values[: self._SCALARS - 1])
+        lr_scale, *rest = values[self._SCALARS - 1 :]
+        pulled, pushed, pulls = (rest[n * len(tables) :][: len(tables)] for n in range(3))
+        asked = Asked(kind in (Kind.PULL, Kind.FIND), pull, tuple(compress(tables, pulled)), pieces)
+        ahead, samples, steps = counts
+        return Request(
+            *(Kind(kind), asked, bool(found), bool(wants_turn), ahead, samples, steps, lr_scale),
+            *(tuple(rest[3 * len(tables) :]), tuple(compress(tables, pushed))),
+            dict(zip(tables, map(int, pulls), strict=True)),
+        )
+
+
+def blank_replies(tables: int, peers: int) -> Array:
+    """A reply's header has the next turn, then for each table how many changed rows follow."""
+    return np.zeros((peers, 1 + tables), np.int64)
 
 
 def in_table_order(tables: Iterable[TableSpec]) -> dict[str, TableSpec]:

@@ -6,19 +6,23 @@ import numpy as np
 
 from psbench.cluster.meter import Meter
 from psbench.ps import in_table_order
-from psbench.ps.peer import Peer, Pushed, share
+from psbench.ps.answers import Alike, Answers
+from psbench.ps.peer import Due, Pushed, share
 from psbench.tables.backend import Buffer
-from psbench.tables.keys import Merger, joined, slices
+from psbench.tables.keys import Merger, joined
 from psbench.tables.optimizers import Step
 from psbench.tables.store import Store
 from psbench_kernels.buffers import Padded
+
+_WHOLE = slice(0, None)
 
 
 class Averager:
     """Applies the mean of pushes, weighted by samples."""
 
-    def __init__(self, store: Store, meter: Meter) -> None:
-        self._meter, backend = meter, store.backend
+    def __init__(self, store: Store, meter: Meter, answers: Answers, due: Due | None) -> None:
+        """What is `due` may still be arriving."""
+        self._meter, self._answers, self._due, backend = meter, answers, due, store.backend
         self._store, self._backend = store, backend
         self._mergers = {name: Merger(table.spec, backend) for name, table in store.sparse.items()}
         self._tables = in_table_order(table.spec for table in store.tables.values())
@@ -26,8 +30,8 @@ class Averager:
         self._first_row = backend.xp.zeros(1, np.int64)
         self._updated: dict[str, int] = {}  # by sparse table, the last step that it had a part in
 
-    def apply(self, pushes: Sequence[Pushed], streams: Sequence[Peer]) -> None:
-        """The pushes of `streams` may still be arriving, and each of those will get a reply."""
+    def apply(self, pushes: Sequence[Pushed], streams: Sequence[Alike]) -> None:
+        """The `streams` get each part of the weights as soon as it is updated."""
         requests = [push.request for push in pushes]
         # A worker that only joins a step may be behind in its schedule.
         first = next((request for request in requests if request.samples), requests[0])
@@ -37,35 +41,36 @@ class Averager:
         else:  # sums that a worker held back: Adam must not count their steps again
             step = Step(int(self._store.updates[0]), *terms)
         for name in self._tables:
-            counts = [len(push.grads[name].pieces) for push in pushes if name in push.grads]
-            counts += filter(None, (peer.pieces_owed(name) for peer in streams))
             pushers = [push for push in pushes if push.request.samples and name in push.grads]
-            for part in range(parts := min(counts, default=0)):
-                self._take_part(name, part, parts, pushers, streams, step)
+            if self._due:
+                self._stream(name, pushers, streams, step, self._due)
+            elif pushers:
+                self._update(name, [_WHOLE] * len(pushers), pushers, step)
 
-    def _take_part(
-        self,
-        name: str,
-        part: int,
-        parts: int,
-        pushers: list[Pushed],
-        streams: Sequence[Peer],
-        step: Step,
+    def _stream(
+        self, name: str, pushers: list[Pushed], streams: Sequence[Alike], step: Step, due: Due
     ) -> None:
-        if streams:
+        pieces = [push.grads[name].pieces for push in pushers]
+        owed = filter(None, (self._answers.pieces(group, name) for group in streams))
+        for part in range(parts := min([*map(len, pieces), *owed], default=0)):
             with self._meter.paused():
-                for peer in streams:
-                    peer.await_part(name, part, parts)
-        places = [joined(share(push.grads[name].pieces, part, parts)) for push in pushers]
-        if pushers and name in self._mergers:
+                if name in self._mergers:
+                    due.await_keys()
+                due.await_part(name, part, parts)
+            if pushers:
+                places = [
+                    p[part] if len(p) == parts else joined(share(p, part, parts)) for p in pieces
+                ]
+                self._update(name, places, pushers, step)
+            if streams:
+                with self._meter.during("pull"):
+                    self._answers.stream(streams, name, part, parts)
+
+    def _update(self, name: str, places: list[slice], pushers: list[Pushed], step: Step) -> None:
+        if name in self._mergers:
             self._apply_sparse(name, places, pushers, step)
-        elif pushers:
+        else:
             self._apply_dense(name, places[0], pushers, step)
-        if streams:
-            self._meter.enter("pull")
-            for peer in streams:
-                peer.return_part(name, parts - part)
-            self._meter.enter("update")
 
     def _apply_dense(self, name: str, piece: slice, pushers: list[Pushed], step: Step) -> None:
         # Summing into the first push spares a pass over the weights.
@@ -82,18 +87,19 @@ class Averager:
     def _apply_sparse(
         self, name: str, places: list[slice], pushers: list[Pushed], step: Step
     ) -> None:
-        table, own = self._store.sparse[name], list(zip(pushers, places, strict=True))
+        table = self._store.sparse[name]
+        continues, self._updated[name] = self._updated.get(name) == step.number, step.number
+        if len(pushers) == 1:
+            [push], [place] = pushers, places
+            (values, _, numbers), weight = push.grads[name], push.request.samples / step.samples
+            table.update(numbers[place], values[place], weight, step, continues)
+            return
+        own = list(zip(pushers, places, strict=True))
         grads = [push.grads[name].values[place] for push, place in own]
         rows = [push.grads[name].rows[place] for push, place in own]
         weights = [push.request.samples / step.samples for push in pushers]
-        continues, self._updated[name] = self._updated.get(name) == step.number, step.number
-        if len(pushers) == 1:
-            table.update(rows[0], grads[0], weights[0], step, continues)
-            return
         # Row numbers identify rows as well as keys do, and spare a second lookup.
-        numbers = self._numbers.empty(sum(map(len, rows)))
-        for part, place in zip(rows, slices(list(map(len, rows))), strict=True):
-            numbers[place] = part
+        numbers = self._backend.xp.concatenate(rows, out=self._numbers.empty(sum(map(len, rows))))
         merger, keys = self._mergers[name], numbers.view(np.uint64)
         if self._backend.on_host:
             distinct, sums = merger.merge(keys, grads, weights)

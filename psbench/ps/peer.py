@@ -1,21 +1,24 @@
 """A server's side of the conversation with one worker."""
 
-from collections import deque
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from psbench.cluster.codecs import Codecs
 from psbench.cluster.transport import Transfers, Transport
-from psbench.ps import ABSENT, Kind, Request, blank_reply, in_table_order, pieces_of
+from psbench.ps import NO_REQUEST, Headers, Kind, Request, blank_replies, pieces_of
 from psbench.tables.backend import Buffer
-from psbench.tables.keys import joined, slices
-from psbench.tables.spec import NO_PULL, ByPull
+from psbench.tables.keys import slices
+from psbench.tables.spec import NO_PULL
 from psbench.tables.store import Store, readers_of
 from psbench_kernels import Array
 
 Item = TypeVar("Item")
+Keys = tuple[Array, list[slice]]  # and their pieces
 
 
 class Located(NamedTuple):
@@ -46,6 +49,34 @@ class Pushed(NamedTuple):
         return self._replace(grads=grads)
 
 
+class Due:
+    """The arrays of a synchronous step, from all workers. Each is awaited only when it is needed:
+    the keys together, and each table's gradients piece by piece."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self.keys = transport, Transfers()
+        self._grads: dict[str, dict[int, list[Transfers]]] = defaultdict(dict)
+
+    def pieces(self, name: str, count: int) -> list[Transfers]:
+        if count not in self._grads[name]:
+            self._grads[name][count] = [Transfers() for _ in range(count)]
+        return self._grads[name][count]
+
+    def await_keys(self) -> None:
+        self._transport.wait(self.keys, "the workers' keys")
+
+    def await_part(self, name: str, part: int, parts: int) -> None:
+        """For one of so many equal shares of each gradient's pieces."""
+        for pieces in self._grads[name].values():
+            for due in share(pieces, part, parts):
+                self._transport.wait(due, "the workers' gradients")
+
+    def await_all(self) -> None:
+        self.await_keys()
+        for name in self._grads:
+            self.await_part(name, 0, 1)
+
+
 class Peer:
     def __init__(
         self,
@@ -53,178 +84,88 @@ class Peer:
         store: Store,
         transport: Transport,
         codecs: Codecs,
-        hyperparameters: int,
-        synchronous: bool,
+        headers: Headers,
+        due: Due | None,
     ) -> None:
+        """A synchronous server has what is `due`."""
         self.rank, self._store, self._transport, self._codecs = rank, store, transport, codecs
-        self._synchronous, backend = synchronous, store.backend
-        self._tables = in_table_order(table.spec for table in store.tables.values())
+        self._headers, self._due, backend = headers, due, store.backend
         self._dense_pieces = {
-            name: pieces_of(table.spec, len(table.weights), synchronous)
+            name: pieces_of(table.spec, len(table.weights), synchronous=due is not None)
             for name, table in store.dense.items()
         }
         self._readers = readers_of(store.sparse, backend)
-        # A pull may take the id of the one whose gradients it comes with, so each id has two.
-        self._numbers = ByPull(lambda _: deque(Buffer(backend, np.int64) for _ in range(2)))
-        self._located: dict[tuple[str, int], Located] = {}
-        self._grads, self._weights = (
-            {name: Buffer(backend, t.spec.dtype) for name, t in store.tables.items()}
-            for _ in range(2)
-        )
+        self._grads = {name: Buffer(backend, t.spec.dtype) for name, t in store.tables.items()}
         self._pulled_keys, self._pushed_keys = (
-            {name: Buffer(backend, np.uint64) for name in store.sparse} for _ in range(2)
+            defaultdict[str, Buffer](partial(Buffer, backend, np.uint64)) for _ in range(2)
         )
-        self.header = np.zeros(Request.size(len(store.tables), hyperparameters))
-        self._hyperparameters, self._reply = hyperparameters, blank_reply(len(store.tables))
+        self.header, self._reply = np.zeros(headers.most_values), blank_replies(len(self._grads), 1)
         self.transfers = Transfers()  # what must end before its request is handled
-        # The arrays of a synchronous step are awaited only when they are needed: the keys together,
-        # and each table's gradients piece by piece.
-        self._keys_due: Transfers | None = None
-        self._pieces_due: dict[str, list[Transfers]] = {}
 
         self.clock = 0  # steps since the last flush
         self.versions = {0: 0}  # by pull id, the server's updates that its weights include
-        self.request = Request.read(self.header, len(store.tables), hyperparameters)
-        self.grads: dict[str, Array] = {}
+        self.located: dict[tuple[str, int], Located] = {}  # by table and pull id
+        self.request = NO_REQUEST
+        self.grads: dict[str, Gradient] = {}
         self.pushed_keys: dict[str, Array] = {}  # of gradients that belong to no pull
-        self._pushed_pulls: dict[str, int] = {}
-        self._pushed: dict[str, Located] = {}
-        self._keys: dict[str, Array] = {}
-        self._owed: dict[str, list[slice]] = {}  # the pieces that it pulls, and has not got
+        self.unfound: dict[str, Keys] = {}  # of its pull
+        self.is_owed = False  # whether the weights that it asks for have yet to leave
 
     def begin(self) -> None:
         """Start receiving the arrays that the header announces."""
-        ended = self.request.ends_step  # otherwise some may have come ahead of their step
-        self.request = request = Request.read(self.header, len(self._tables), self._hyperparameters)
-        if ended:
+        if self.request.ends_step:  # otherwise some may have come ahead of their step
             self.grads = {}
-        self._pushed_pulls = dict(zip(self._tables, request.pushed_pulls, strict=True))
-        pushed, pulled = (
-            {name: n for name, n in zip(self._tables, counts, strict=True) if n != ABSENT}
-            for counts in (request.pushed, request.pulled)
-        )
-        self.pushed_keys, self._pushed, self._keys, self._owed = {}, {}, {}, {}
-        lazily = self._synchronous and request.ends_step
-        self._keys_due = Transfers() if lazily else None
-        for name in filter(self._pushed_keys.__contains__, pushed):
-            if (pull := self._pushed_pulls[name]) == NO_PULL:
-                self.pushed_keys[name] = self._receive_keys(self._pushed_keys[name], pushed[name])
-            else:
-                self._pushed[name] = self._located[name, pull]
-        piece_sizes = iter(request.piece_sizes)
-        for name, count in pulled.items():
-            if name in self._dense_pieces:
-                self._owed[name] = list(self._dense_pieces[name])
-                continue
-            if request.pieces:
-                self._keys[name] = self._receive_keys(self._pulled_keys[name], count)
-                pieces = slices([next(piece_sizes) for _ in range(request.pieces)])
-                (buffers := self._numbers[name, request.pull]).rotate()
-                self._located[name, request.pull] = Located(buffers[0].empty(count), pieces)
-            self._owed[name] = list(self._located[name, request.pull].pieces)
-        for name, count in pushed.items():
-            self._receive_grads(name, count, lazily)
-
-    def find_rows(self) -> None:
-        for name, keys in self._keys.items():
-            self._store.sparse[name].find_or_insert(
-                keys, self._located[name, self.request.pull].numbers
-            )
+        request, sizes = self._headers.read(self.header)
+        self.request = request
+        due, asked = self._due if request.ends_step else None, request.asked
+        keys_due, counts = due.keys if due else self.transfers, map(int, sizes)
+        self.pushed_keys, self.is_owed = {}, bool(asked.tables)
+        for name in request.pushed:
+            if request.pushed_pulls[name] == NO_PULL and name not in self._dense_pieces:
+                self.pushed_keys[name] = keys = self._pushed_keys[name].empty(next(counts))
+                self._transport.receive(keys, self.rank, keys_due)
+        for name in () if request.found else asked.tables:
+            if name not in self._dense_pieces:
+                pieces = slices(list(islice(counts, asked.pieces)))
+                keys = self._pulled_keys[name].empty(pieces[-1].stop)
+                self.unfound[name] = keys, pieces
+                self._transport.receive(keys, self.rank, keys_due)
+        for name in request.pushed:
+            self._receive_grads(name, due)
 
     def pushed(self) -> Pushed:
         """Under a synchronous server, each part of a gradient must still be awaited."""
-        grads = {}
-        for name, values in self.grads.items():
-            if name in self.pushed_keys:
-                self._readers[name, NO_PULL].locate(self.pushed_keys[name])
-                rows = self._readers[name, NO_PULL].numbers
-            else:
-                rows = self._pushed[name].numbers if name in self._pushed else values[:0]
-            grads[name] = Gradient(values, self._pushed_pieces(name), rows)
-        version = self.versions.get(max([*self._pushed_pulls.values(), 0]), 0)
-        return Pushed(self.rank, self.request, version, grads)
-
-    def pieces_owed(self, name: str) -> int:
-        """In how many pieces this table's weights go back, if they do."""
-        return len(self._owed.get(name, ()))
-
-    def await_part(self, name: str, part: int, parts: int) -> None:
-        """For one of so many equal shares of the gradient's pieces."""
-        if self._keys_due and name in self._pulled_keys:
-            self._transport.wait(self._keys_due, "a worker's keys")
-            self._keys_due = None
-        for due in share(self._pieces_due.get(name, []), part, parts):
-            self._transport.wait(due, "a worker's gradients")
-
-    def await_request(self) -> None:
-        for due in (self._keys_due, *(due for own in self._pieces_due.values() for due in own)):
-            if due:
-                self._transport.wait(due, "a worker's gradients and keys")
-        self._keys_due, self._pieces_due = None, {}
-
-    def return_part(self, name: str, parts_left: int) -> None:
-        """Send the next share of a table's weights ahead of the reply, if it pulls them."""
-        if owed := self._owed.get(name):
-            due = len(owed) // parts_left
-            self._send_weights(name, owed[:due])
-            del owed[:due]
-            self._transport.post()
+        for name, keys in self.pushed_keys.items():
+            (reader := self._readers[name, NO_PULL]).locate(keys)
+            self.grads[name] = self.grads[name]._replace(rows=reader.numbers)
+        version = self.versions.get(max([0, *self.request.pushed_pulls.values()]), 0)
+        return Pushed(self.rank, self.request, version, self.grads)
 
     def reply(self, turn: int, changed: Mapping[str, Array]) -> None:
         """`changed` holds the keys that a trade sends back, in table order."""
-        self._reply[:] = [turn, *(len(changed.get(name, ())) for name in self._tables)]
-        self._transport.send_header(self._reply, self.rank, self.transfers)
-        for name, pieces in self._owed.items():
-            if pieces:
-                self._send_weights(name, pieces)
+        transport, self._reply[0, 0] = self._transport, turn
+        if self.request.kind == Kind.TRADE:
+            self._reply[0, 1:] = [len(changed.get(name, ())) for name in self._headers.tables]
+        transport.send_headers(self._reply, (self.rank,), self.transfers)
         for name, keys in changed.items():
-            self._send(keys)
-            self._send(self._readers[name, NO_PULL].read(keys, create=False))
-        self._transport.post()
+            for array in keys, self._readers[name, NO_PULL].read(keys, create=False):
+                transport.send(array, self.rank, self.transfers)
 
-    def _pushed_pieces(self, name: str) -> list[slice]:
-        if name in self._pushed:
-            return self._pushed[name].pieces
-        return self._dense_pieces.get(name) or [slice(0, len(self.grads[name]))]
-
-    def _receive_keys(self, buffer: Buffer, count: int) -> Array:
-        keys = buffer.empty(count)
-        self._transport.receive(keys, self.rank, self._keys_due or self.transfers)
-        return keys
-
-    def _receive_grads(self, name: str, count: int, lazily: bool) -> None:
-        shape = (count, self._tables[name].width) if self._tables[name].sparse else (count,)
-        self.grads[name] = grads = self._grads[name].empty(*shape)
-        pieces = self._pushed_pieces(name)
-        dues = [Transfers() if lazily else self.transfers for _ in pieces]
-        if lazily:
-            self._pieces_due[name] = dues
-        for piece, due in zip(pieces, dues, strict=True):
-            self._transport.receive(grads[piece], self.rank, due, self._codecs.grads.get(name))
-
-    def _send_weights(self, name: str, pieces: list[slice]) -> None:
-        if name in self._store.dense:
-            weights = self._store.dense[name].weights
-            # A synchronous update needs this worker's next push, so it cannot overtake these.
-            if not self._synchronous:
-                weights, live = self._weights[name].empty(len(weights)), weights
-                weights[:] = live
+    def _receive_grads(self, name: str, due: Due | None) -> None:
+        if pieces := self._dense_pieces.get(name):
+            values = self._grads[name].empty(pieces[-1].stop)
+            rows = values[:0]
         else:
-            table, own = self._store.sparse[name], joined(pieces)
-            numbers = self._located[name, self.request.pull].numbers
-            weights = self._weights[name].empty(len(numbers), table.spec.width)
-            locate = table.find_or_insert if self.request.kind == Kind.PULL else table.find
-            with self._store.backend.graph():
-                if name in self._keys:
-                    locate(self._keys[name][own], numbers[own])
-                table.read(numbers[own], weights[own])
-        codec = self._codecs.rows.get(name) if self.request.kind == Kind.PULL else None
-        for piece in pieces:
-            self._transport.send(weights[piece], self.rank, self.transfers, codec)
-
-    def _send(self, array: Array) -> None:
-        self._transport.send(array, self.rank, self.transfers)
+            if name in self.pushed_keys:  # they stand in for the rows until those are found
+                rows, pieces = self.pushed_keys[name], [slice(0, len(self.pushed_keys[name]))]
+            else:
+                rows, pieces = self.located[name, self.request.pushed_pulls[name]]
+            values = self._grads[name].empty(len(rows), self._store.sparse[name].spec.width)
+        self.grads[name], codec = Gradient(values, pieces, rows), self._codecs.grads.get(name)
+        dues = due.pieces(name, len(pieces)) if due else [self.transfers] * len(pieces)
+        for piece, transfers in zip(pieces, dues, strict=True):
+            self._transport.receive(values[piece], self.rank, transfers, codec)
 
 
-def share(pieces: list[Item], part: int, parts: int) -> list[Item]:
+def share(pieces: Sequence[Item], part: int, parts: int) -> Sequence[Item]:
     return pieces[len(pieces) * part // parts : len(pieces) * (part + 1) // parts]

@@ -1,7 +1,7 @@
 """Finding the distinct keys of a batch, and summing gradients that share a key."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 
@@ -15,7 +15,8 @@ _CACHED_KEYS = 2**15
 
 def slices(sizes: Sequence[int]) -> list[slice]:
     """Consecutive slices of these sizes."""
-    return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
+    bounds = list(accumulate(sizes, initial=0))
+    return list(map(slice, bounds, bounds[1:]))
 
 
 def joined(parts: Sequence[slice]) -> slice:

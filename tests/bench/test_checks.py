@@ -199,7 +199,7 @@ class ReadsBeforeItApplies(Server):
         [peer] = peers
         dense = peer.grads.pop("dense", None)
         super().update(peers)
-        self.late = dense is not None and (dense.copy(), 1.0, Step(1))
+        self.late = dense is not None and (dense.values.copy(), 1.0, Step(1))
 
     def changed_for(self, peer):
         if self.late and peer.request.flushes:

@@ -22,7 +22,11 @@ if start_mpi().rank == 0:
         exchange(self, lane)
 
     Transport.exchange = spoiled_exchange
-    Transport._send = spoiling(Transport._send)
+    def spoiled_scatter(self, array, parts, *more, scatter=Transport.scatter):
+        array[[part.start for part in parts if part.stop > part.start]] = -1
+        scatter(self, array, parts, *more)
+
+    Transport.scatter = spoiled_scatter
     Transport.start_allreduce = spoiling(Transport.start_allreduce)
 main()
 """

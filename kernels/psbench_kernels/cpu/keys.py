@@ -28,7 +28,7 @@ def deduplicate(keys: Array, scratch: Array, distinct: Array, inverse: Array, co
         # Whether a key is new is a coin toss, so nothing branches on it: the key is written to
         # the next free place first, and an empty slot leads there.
         key = found[free] = address(keys, i)[0]
-        slot = np.int64(places[i])
+        slot = places[i] & mask
         place = min(seen[slot], free)
         while found[place] != key:
             slot = (slot + 1) & mask

@@ -14,7 +14,7 @@ from psbench.cluster.meter import Meter
 from psbench.cluster.simulated.counting import CountingBackend
 from psbench.cluster.simulated.scheduler import local
 from psbench.cluster.topology import Cluster
-from psbench.cluster.transport import Lane, Transfers, Transport
+from psbench.cluster.transport import Cut, Lane, Transfers, Transport
 from psbench.tables.backend import Backend, Task
 from psbench_kernels import Array
 
@@ -80,6 +80,7 @@ class _GpuTransport(Transport):
     ) -> None:
         super().__init__(group, meter)
         self._card, self._staged, self._nccl = gpu, not direct, nccl
+        self._on_host = False
         if nccl:
             self._comm = cast(Any, group.comm).over_nccl()
 
@@ -92,13 +93,20 @@ class _GpuTransport(Transport):
         if self._staged:
             local.actor.charge(LAUNCH_S + self._card.crossing_s(array))
 
-    def _post_send(self, piece: Array, peers: Sequence[int], transfers: Transfers) -> None:
-        self._stage(piece)
-        super()._post_send(piece, peers, transfers)
+    def _is_staged(self, array: Array) -> bool:
+        return self._staged
 
-    def _post_receive(self, piece: Array, peer: int, transfers: Transfers) -> None:
+    def _post_sends(
+        self, piece: Array, parts: Cut, peers: Sequence[int], transfers: Transfers
+    ) -> None:
+        self._stage(piece)
+        super()._post_sends(piece, parts, peers, transfers)
+
+    def _post_receives(
+        self, piece: Array, parts: Cut, peers: Sequence[int], transfers: Transfers
+    ) -> None:
         transfers.afterwards.append(partial(self._stage, piece))
-        super()._post_receive(piece, peer, transfers)
+        super()._post_receives(piece, parts, peers, transfers)
 
     def _exchange_whole(self, lane: Lane, transfers: Transfers) -> None:
         (super()._exchange_whole if self._nccl else self._exchange_each)(lane, transfers)
