@@ -11,10 +11,11 @@ import numpy as np
 from job import Job, Setting
 from outcome import Outcome, Stopped
 
+from psbench.data.dataset import Dataset
 from psbench.data.metrics import auc
 
 HERE = Path(__file__).resolve().parent
-_REPORTED = ("torch", "fbgemm-gpu-cpu", "torchrec", "ray", "paddlepaddle", "numpy")
+_REPORTED = ("torch", "fbgemm-gpu-cpu", "torchrec", "ray", "paddlepaddle", "vowpalwabbit", "numpy")
 versions: dict[str, dict[str, str]] = {}  # by environment, of those that were used
 
 
@@ -69,4 +70,4 @@ def _outcome(job: Job, path: Path) -> Outcome:
         speed, outputs = job.samples / float(result["seconds"]), result["outputs"]
     if outputs.ndim > 1:  # a kernel's pooled rows, not a model's logits
         return Outcome(samples_per_s=speed, norm=float(np.linalg.norm(outputs)))
-    return Outcome(samples_per_s=speed, auc=auc(job.rows("test").labels, outputs))
+    return Outcome(samples_per_s=speed, auc=auc(Dataset.open(job.folder).test.labels, outputs))

@@ -14,6 +14,7 @@ import numpy as np
 
 SLOTS, FEATURES, WIDTH, HIDDEN = 26, 13, 16, (64, 32)
 BATCH, LR, EPS, INIT_SCALE = 1024, 0.01, 1e-8, 0.01
+RATES = {"deepfm": LR, "logistic": 2 * LR}  # as their workloads have them
 WARM_UP_STEPS = 4
 
 Setting = dict[str, Any]

@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 
 import ours
-from export import export
+from export import EXPORTS
 from job import Job
 from outcome import Stopped
 from sides import ROWS, SAMPLES, SIDES
@@ -58,7 +58,9 @@ def choose_setting(name: str, entry: Entry, folder: Path) -> None:
     side = SIDES[name]
     if len(side.candidates) > 1:
         with attempt(f"{name}: trying {len(side.candidates)} settings", entry):
-            outcomes = side.measure(Job(folder, side.trial_samples, seed=0), side.candidates)
+            outcomes = side.measure(
+                Job(folder / side.workload, side.trial_samples, 0), side.candidates
+            )
             entry.trials = [
                 {"setting": setting, "samples_per_s": outcome.samples_per_s}
                 for setting, outcome in zip(side.candidates, outcomes, strict=True)
@@ -74,14 +76,17 @@ def main() -> None:
     entries = {name: Entry(SIDES[name].title, SIDES[name].candidates[0]) for name in names}
     with tempfile.TemporaryDirectory(prefix="peers-") as temporary, ours.launches:
         folder = Path(temporary)
-        best_auc = export(folder, SAMPLES).best_auc
+        best_auc = {
+            workload: EXPORTS[workload](folder / workload, SAMPLES).best_auc
+            for workload in sorted({SIDES[name].workload for name in names})
+        }
         for name, entry in entries.items():
             choose_setting(name, entry, folder)
         for seed in range(given.rounds):
             for name, entry in entries.items():
                 if not entry.stopped:
                     with attempt(f"{name}: round {seed + 1} of {given.rounds}", entry):
-                        job = Job(folder, SAMPLES, seed)
+                        job = Job(folder / SIDES[name].workload, SAMPLES, seed)
                         entry.rounds += SIDES[name].measure(job, [entry.setting])
             record = report.facts(started, best_auc) | {
                 "complete": seed + 1 == given.rounds,

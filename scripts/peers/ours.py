@@ -3,15 +3,21 @@
 import json
 import os
 import select
+import shutil
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 from job import Job, Setting
 from outcome import Outcome, Stopped
+
+from psbench.data.prepare import prepared
+from psbench.data.source import DataOptions
 
 _PATIENCE_S = 300  # for a measurement, compilation included
 _LIFETIME_S = 4 * 3600
@@ -23,10 +29,31 @@ def train(strategy: str, job: Job, settings: list[Setting]) -> list[Outcome]:
     return [_train(strategy, job, **setting) for setting in settings]
 
 
+def convert_and_train(job: Job, settings: list[Setting]) -> list[Outcome]:
+    """`single`, from LIBSVM text that it has not seen before."""
+    (setting,), cache = settings, job.folder / "cache"
+    files = {"test_data": str(job.folder / "test.svm"), "cache_dir": str(cache)}
+    shutil.rmtree(cache, ignore_errors=True)
+    with prepared(DataOptions(data=files["test_data"], **files)):
+        started = time.perf_counter()  # its kernels are loaded
+    with prepared(DataOptions(data=str(job.folder / "train.svm"), **files)) as folder:
+        seconds = time.perf_counter() - started
+        trained = _train("single", replace(job, folder=folder), **setting)
+    assert trained.samples_per_s
+    seconds += job.samples / trained.samples_per_s
+    return [replace(trained, samples_per_s=job.samples / seconds)]
+
+
 def _train(
-    strategy: str, job: Job, ranks: int, servers: int | None = None, cores: int = 2
+    strategy: str,
+    job: Job,
+    ranks: int,
+    servers: int | None = None,
+    cores: int = 2,
+    model: str = "deepfm",
 ) -> Outcome:
-    request = json.dumps([strategy, servers, job.samples, job.seed]).encode() + b"\n"
+    entrant = str(job.folder), model, strategy, servers
+    request = json.dumps([*entrant, job.samples, job.seed]).encode() + b"\n"
     try:
         if (ranks, cores) not in _links:
             _links[ranks, cores] = _launch(job.folder, ranks, cores)
@@ -45,7 +72,7 @@ def _launch(folder: Path, ranks: int, cores: int) -> list[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(address))
         listener.listen(ranks)
-        program = [Path(__file__).with_name("rank.py"), folder, address]
+        program = [Path(__file__).with_name("rank.py"), address]
         command = [*_mpirun(ranks, cores, _LIFETIME_S), *program]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
         launches.callback(_end, process)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from job import BATCH, LR, WIDTH
+from job import BATCH, RATES, WIDTH
 
 from psbench.bench import RunSettings
 from psbench.cli.flags import on_all_ranks
@@ -25,23 +25,25 @@ with on_all_ranks(RunSettings.timeout) as (cluster, _), socket.socket(socket.AF_
     from psbench.runtime.settings import with_known_names
     from psbench.strategies import STRATEGIES
 
-    dataset = Dataset.open(Path(sys.argv[1]))
-    shared = RunSettings.of(
-        device="cpu", batch_size=BATCH, lr=LR, width=WIDTH, samples=len(dataset.train)
-    )
-
     @cache
-    def entered(strategy: str, servers: int | None) -> tuple[Plan, Placement]:
-        plan = make_plan(cluster, with_known_names(replace(shared, servers=servers)), dataset)
+    def entered(
+        folder: str, model: str, strategy: str, servers: int | None
+    ) -> tuple[Plan, Placement]:
+        dataset = Dataset.open(Path(folder))
+        settings = RunSettings.of(
+            **{"device": "cpu", "batch_size": BATCH, "width": WIDTH, "samples": len(dataset.train)},
+            **{"model": model, "lr": RATES[model], "servers": servers},
+        )
+        plan = make_plan(cluster, with_known_names(settings), dataset)
         placement = warmed_up(plan, plan.place(strategy, STRATEGIES[strategy]))
         gc.collect()
         gc.freeze()  # as psbench's runner does
         return plan, placement
 
-    link.connect(sys.argv[2])
+    link.connect(sys.argv[1])
     for line in link.makefile():
-        strategy, servers, samples, seed = json.loads(line)
-        plan, placement = entered(strategy, servers)
+        *entrant, samples, seed = json.loads(line)
+        plan, placement = entered(*entrant)
         plan = replace(plan, settings=replace(plan.settings, seed=seed))
         found = measure(plan, placement, plan.model(placement.backend), [samples], repeat=0)
         if failed := audit(found, samples):

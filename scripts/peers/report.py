@@ -28,7 +28,7 @@ class Entry:
     stopped: str | None = None
 
 
-def facts(started: datetime, best_auc: float | None) -> Json:
+def facts(started: datetime, best_auc: dict[str, float | None]) -> Json:
     launcher = subprocess.check_output(["mpirun", "--version"], text=True).splitlines()[:2]
     own = {name: version(name) for name in ("psbench", "numpy", "numba", "mpi4py")}
     own |= {"python": platform.python_version(), "mpirun": " ".join(" ".join(launcher).split())}
@@ -39,7 +39,7 @@ def facts(started: datetime, best_auc: float | None) -> Json:
         "processor": machine.processor_name(),
         "cores": len(machine.allowed_cores()),
         "versions": {"psbench": own} | foreign.versions,
-        "work": {"samples": SAMPLES, "batch_size": BATCH, "lr": LR, "best_auc": best_auc},
+        "work": {"samples": SAMPLES, "batch_size": BATCH, "lr": LR, "best_aucs": best_auc},
     }
 
 

@@ -20,6 +20,7 @@ class Side:
     measure: Callable[[Job, list[Setting]], list[Outcome]]
     candidates: list[Setting]
     trial_samples: int = SAMPLES
+    workload: str = "ctr"
 
 
 def strategy(name: str, candidates: list[Setting], note: str = "") -> Side:
@@ -30,6 +31,10 @@ def peer(title: str, script: str, candidates: list[Setting], environment: str = 
     return Side(title, partial(foreign.train, environment, script), candidates, PEER_TRIAL_SAMPLES)
 
 
+def on_sparse(title: str, measure: Callable[..., list[Outcome]], setting: Setting) -> Side:
+    return Side(title, measure, [setting], workload="sparse")
+
+
 def alone(title: str, measure: Callable[[Job], Outcome]) -> Side:
     return Side(title, lambda job, _: [measure(job)], [{"threads": 1}])
 
@@ -38,6 +43,8 @@ _RANKS = [{"ranks": count} for count in (2, 4)]
 _WORKERS = [{"workers": count} for count in (2, 4)]
 _SERVED = [{"ranks": ranks, "servers": n} for ranks, n in ((3, 1), (4, 1), (4, 2), (8, 2))]
 _EIGHT = [{"ranks": 8, "servers": 2}]
+_LOGISTIC = {"ranks": 1, "model": "logistic"}
+_VOWPAL = partial(foreign.train, "vowpal", "vowpal_wabbit.py")
 
 SIDES = {
     "single": strategy("single", [{"ranks": 1}]),
@@ -71,6 +78,14 @@ SIDES = {
         "fbgemm_tables.py",
         [{"threads": n, "table_per_slot": split} for n in (1, 2) for split in (False, True)],
     ),
+    "logistic": on_sparse(
+        "`single`, `logistic`, from its cache", partial(ours.train, "single"), _LOGISTIC
+    ),
+    "logistic-text": on_sparse(
+        "`single`, `logistic`, from text", ours.convert_and_train, _LOGISTIC
+    ),
+    "vowpal": on_sparse("Vowpal Wabbit, from its cache", _VOWPAL, {"cached": True}),
+    "vowpal-text": on_sparse("Vowpal Wabbit, from text", _VOWPAL, {"cached": False}),
     "kernels": alone("lookup, merge and AdaGrad kernels", limits.kernels),
     "products": alone("its matrix products alone", limits.matrix_products),
     "copy": alone("a copy of memory", limits.memory_copy),
@@ -92,17 +107,19 @@ class Row:
 
 
 ROWS = {
-    "single": Row("single", "torch", 4),
-    "allreduce": Row("allreduce", "torch-ddp", 5),
-    "hogwild": Row("hogwild", "torch-hogwild", 4),
-    "sharded": Row("sharded", "torchrec", 4),
-    "ps-sync": Row("ps-sync", "ray", 6),
+    "single": Row("single", "torch", 4.5),
+    "allreduce": Row("allreduce", "torch-ddp", 4.5),
+    "hogwild": Row("hogwild", "torch-hogwild", 3.7),
+    "sharded": Row("sharded", "torchrec", 5.5),
+    "ps-sync": Row("ps-sync", "ray", 5),
     "downpour": Row("downpour", "paddle", 4),
+    "logistic": Row("logistic", "vowpal", 1.5),
+    "logistic-text": Row("logistic-text", "vowpal-text"),
     "kernels": Row("kernels", "fbgemm", 3),
     "bandwidth": Row("kernels", "copy", quantity="bytes_per_s"),
     "transport": Row("push-pull", "mpi", 0.85, "bytes_per_s"),
     "products": Row("single-1", "products", 0.6),
-    "threads": Row("single", "single-1", 1.6),
+    "threads": Row("single", "single-1", 1.7),
     "two-cores": Row("hogwild-2", "single-1", 1.8),
     "async-8": Row("ps-async-8", "hogwild-2", 0.8),
     "sync-8": Row("ps-sync-8", "hogwild-2"),
