@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from psbench.cluster.cards import CARDS
-from psbench.cluster.hardware import PROTOCOLS, Hardware
+from psbench.cluster.hardware import PROTOCOLS, RANKS_A_GPU, Hardware
 from psbench.cluster.simulated.collectives import Profile
 from psbench.config import (
     BITS_PER_S,
@@ -159,8 +159,8 @@ def _grid(axes: dict[str, list[Any]], ranks_given: bool) -> list[Hardware]:
         raise InputError("--bandwidth must be above 0.")
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     for point in points:
-        if point["gpus_per_node"] and not ranks_given:  # as many again can serve
-            point["ranks_per_node"] = 2 * point["gpus_per_node"]
+        if point["gpus_per_node"] and not ranks_given:
+            point["ranks_per_node"] = RANKS_A_GPU * point["gpus_per_node"]
         if point["gpus_per_node"] > point["ranks_per_node"]:
             raise InputError("each GPU needs a rank: raise --ranks-per-node.")
     return [Hardware(**point) for point in points]

@@ -12,6 +12,7 @@ from psbench.config import BITS_PER_S, SECONDS, choose, listed, quantity, whole_
 from psbench.errors import InputError, counted
 
 MOST_RANKS = 1024
+RANKS_A_GPU = 2  # unless the user says: one computes, and one can serve
 
 
 class Handling(NamedTuple):
@@ -97,7 +98,7 @@ class Hardware:
         if values.keys() & {"gpu", "step"} and not values.get("gpus_per_node"):
             raise InputError("--simulate describes a GPU, but has none: add gpus-per-node.")
         # A rank for each GPU, and as many that can serve.
-        values.setdefault("ranks_per_node", 2 * values.get("gpus_per_node", 0) or 1)
+        values.setdefault("ranks_per_node", RANKS_A_GPU * values.get("gpus_per_node", 0) or 1)
         return cls(**values)
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ class Dlrm(FlatModel):
         slots, self._width = Slots(design, linear=False), width
         self._vectors = count = slots.count + 1  # the bottom's comes last
         firsts, seconds = np.tril_indices(count, -1)
-        self._pairs = len(firsts)
+        self._pairs, self._fused = len(firsts), backend.fuses and backend.on_host
         # Each pair's cell in a flat count × count matrix, and each cell's column of the top's input
         columns = np.zeros((count, count), np.int64)
         columns[firsts, seconds] = columns[seconds, firsts] = width + np.arange(self._pairs)
@@ -53,7 +53,7 @@ class Dlrm(FlatModel):
         inputs = self._inputs.empty(samples, self._width + self._pairs)
         self._slots.forward(params, batch, vectors[:, :-1], features, logits)
         vectors[:, -1] = inputs[:, : self._width] = self._bottom.forward(weights, features)
-        inputs[:, self._width :] = self._dot_products(vectors)
+        self._dot_products(vectors, inputs[:, self._width :])
         self._last = self._top.forward(weights, inputs)
         logits += self._backend.matmul(self._last, weights["head"], self._term.empty(*logits.shape))
         return logits
@@ -72,20 +72,26 @@ class Dlrm(FlatModel):
         row_grads = self._slots.backward(params, batch, vector_grads[:, :-1], logit_grads)
         return loss, {"dense": self._dense_grads} | row_grads
 
-    def _dot_products(self, vectors: Array) -> Array:
+    def _dot_products(self, vectors: Array, out: Array) -> None:
+        if self._fused:
+            self._kernels.dlrm.dot_products(vectors, out)
+            return
         samples, count, width = vectors.shape
         # A copy: given a view of its first factor, NumPy takes a path that is slow at this size.
         transposed = self._transposed.empty(samples, width, count)
         transposed[:] = vectors.transpose(0, 2, 1)
         products = self._products.empty(samples, count, count)
         self._backend.matmul(vectors, transposed, out=products)
-        return self._xp.take(products.reshape(samples, count * count), self._cell_of_pair, axis=1)
+        out[:] = self._xp.take(products.reshape(samples, count * count), self._cell_of_pair, axis=1)
 
     def _dot_products_backward(self, input_grads: Array) -> Array:
         """A vector's gradient is the sum of the others, each times the gradient of their pair."""
         samples, count = len(input_grads), self._vectors
-        cells = self._xp.take(input_grads, self._column_of_cell, axis=1)
-        cells[:, :: count + 1] = 0  # no vector meets itself
         vectors = self._stacked.empty(samples, count, self._width)
         out = self._stacked_grads.empty(*vectors.shape)
+        if self._fused:
+            self._kernels.dlrm.dot_products_backward(vectors, input_grads[:, self._width :], out)
+            return out
+        cells = self._xp.take(input_grads, self._column_of_cell, axis=1)
+        cells[:, :: count + 1] = 0  # no vector meets itself
         return self._backend.matmul(cells.reshape(samples, count, count), vectors, out=out)

@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from psbench.cluster.cards import CARDS
 from psbench.cluster.hardware import PROTOCOLS, Hardware
+from psbench.cluster.simulated.collectives import Profile
 from psbench.config import BITS_PER_S, BYTES, SECONDS, choose, quantity, read_toml
 from psbench.errors import InputError
 from psbench.predict.speed import MOST_PER_NODE, Site
@@ -136,14 +137,19 @@ def candidates(machines: Sequence[Machine], table_bytes: float) -> Iterator[Cand
 
 
 def _with_servers(workers: Hardware, servers: Hardware, count: int) -> Hardware:
-    """All links are then the servers', if those are slower."""
+    """All links are then like the slower of the two machines'."""
+    links = [
+        (profile.applied_to(own) if (profile := Profile.of(own)) else own)
+        for own in (servers, workers)
+    ]
+    slower = min(links, key=lambda link: link.bandwidth)
     ranks = max(workers.gpus_per_node, min(servers.ranks_per_node, _MOST_SERVERS_A_NODE))
     return replace(
         workers,
         spare_nodes=count,
         ranks_per_node=ranks,
-        bandwidth=min(workers.bandwidth, servers.bandwidth),
-        latency=max(workers.latency, servers.latency),
-        protocol="tcp" if "tcp" in (workers.protocol, servers.protocol) else "rdma",
-        profile=servers.profile,
+        bandwidth=slower.bandwidth,
+        latency=max(link.latency for link in links),
+        protocol="tcp" if any(link.protocol == "tcp" for link in links) else "rdma",
+        profile=slower.profile,
     )

@@ -35,7 +35,7 @@ class Backend:
     is_gpu = False  # a simulated one is on the host too
 
     def __init__(self, kernels: ModuleType, fuses: bool = False) -> None:
-        """If it `fuses`, DeepFM runs on `kernels.deepfm`, and otherwise on the general kernels."""
+        """If it `fuses`, a model that has kernels of its own runs on those."""
         self.kernels, self.fuses = kernels, fuses
         self.matmul: Callable[..., Array] = np.matmul
 

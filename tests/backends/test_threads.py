@@ -11,6 +11,7 @@ from psbench.models import MODELS
 from psbench.models.base import Design
 from psbench.tables.backend import cpu_backend
 from psbench.tables.optimizers import RULES, Optimizer, Step
+from psbench.tables.sparse import SparseTable
 from psbench.tables.spec import TableSpec
 from psbench.tables.store import Store
 from psbench_kernels.cpu import threads
@@ -63,6 +64,21 @@ def test_an_update_is_the_same(rule):
                 store.pull({"rows": keys}, create=True)
                 store.update(grads, Step(step))
         found.append(store.contents())
+    np.testing.assert_equal(*found)
+
+
+@pytest.mark.parametrize("ids", [3, 5_000, 10**9])
+def test_threads_that_meet_at_new_keys_make_one_row_for_each(ids):
+    spec = TableSpec(name="rows", sparse=True, width=3, init_scale=1)
+    batches, found = np.random.default_rng(0).integers(0, ids, (6, 30_000), np.uint64), []
+    for count in (1, 3):
+        table, numbers = SparseTable(spec, cpu_backend()), np.empty(batches.shape, np.int64)
+        with threads.limited_to(count):
+            for keys, own in zip(batches, numbers, strict=True):
+                table.find_or_insert(keys, own)
+        assert len(table) == len(np.unique(batches))
+        np.testing.assert_array_equal(table.keys()[numbers], batches)
+        found.append(table.contents())
     np.testing.assert_equal(*found)
 
 

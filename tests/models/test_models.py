@@ -106,6 +106,23 @@ def test_fused_deepfm_equals_the_numpy_reference(backend, rows, ids, shape, gaps
         ).eps ** 0.5 * 10 * np.linalg.norm(grad)
 
 
+@pytest.mark.parametrize("width", [1, 3, 16, 41])
+@pytest.mark.parametrize("slots", [0, 1, 9])
+def test_fused_dlrm_equals_the_numpy_reference(backend, width, slots):
+    batch = random_rows(70, slots=slots)
+    fused, plain = (
+        MODELS["dlrm"](Design(batch, own, "float64", width))
+        for own in (backend, reference_backend())
+    )
+    store = Store.private([replace(t, init_scale=0.5) for t in plain.tables], reference_backend())
+    store.set_dense(plain.initial_weights(seed=0))
+    params = store.pull(plain.keys(batch), create=True)
+    (loss, grads), (expected_loss, expected) = (m.gradients(params, batch) for m in (fused, plain))
+    assert float(loss) == pytest.approx(float(expected_loss))
+    for name, grad in expected.items():
+        np.testing.assert_allclose(grads[name], grad, atol=1e-12)
+
+
 @pytest.mark.parametrize("kind", ["plain", "ctr"])
 @pytest.mark.parametrize("name", MODELS)
 def test_an_empty_batch_has_zero_gradients(backend, name, kind):

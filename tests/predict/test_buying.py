@@ -7,6 +7,7 @@ import pytest
 
 from helpers import invoke
 from predict.test_predict import CTR, RECORD
+from psbench.cluster.simulated.collectives import Profile
 from psbench.errors import InputError
 from psbench.predict.buying import Advice, RealJob
 from psbench.predict.calibration import Step
@@ -46,6 +47,19 @@ class Needs:
 def machines(tmp_path, text=MACHINES):
     (path := tmp_path / "machines.toml").write_text(text, newline="")
     return read_machines(path)
+
+
+@pytest.mark.parametrize("measured", ["price = 0.5", "price = 10"])
+@pytest.mark.parametrize(("other", "slower"), [("1gbit", 80e6), ("8mbit", 8e6)])
+def test_workers_and_servers_meet_on_the_slower_link(tmp_path, measured, other, slower):
+    flags = "--operations", "allreduce", "--sizes", "64,1MB", "--repeats", 1
+    invoke("comm", "--simulate", "nodes=2,bandwidth=80mbit", *flags, "--out", tmp_path / "s.json")
+    text = MACHINES.replace("price", f'bandwidth = "{other}"\nprice')
+    text = text.replace(f'bandwidth = "{other}"\n{measured}', f'profile = "s.json"\n{measured}')
+    mixed = next(c for c in candidates(machines(tmp_path, text), 1e9) if c.spare != c.machine)
+    profile = Profile.of(hardware := mixed.site.hardware)
+    link = profile.applied_to(hardware) if profile else hardware
+    assert link.bandwidth == pytest.approx(slower, rel=0.1)
 
 
 def advice(tmp_path, job=JOB, servers_speed=0.5):

@@ -1,6 +1,7 @@
 """The kernels for CPUs, in Numba. `reference` says what each one computes."""
 
 from psbench_kernels.cpu import deepfm as deepfm
+from psbench_kernels.cpu import dlrm as dlrm
 from psbench_kernels.cpu import threads as threads
 from psbench_kernels.cpu import waiting as waiting
 from psbench_kernels.cpu.bags import interact, interact_backward, merge, pool
