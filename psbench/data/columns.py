@@ -59,14 +59,20 @@ class Profile:
         self._id_keys = {at: list[Array]() for at in everything if _may_be_row_id(reader, at)}
         # The columns that have counted up by one so far, and each file's next number in them.
         self._counters = {at: dict[Path, float]() for at in columns if _counts_up(reader.head[at])}
-        self._times = set[int]()  # the columns that have held only times so far
+        self._dates, self._unix_times = set[int](), set[int]()  # the latter, so far
+        self._ordered: list[int] = []  # columns of dates such as 01/02/2024
+        self.date_orders = list(times.ORDERS)  # that fit those so far
 
-    def look_for_times(self, columns: list[int]) -> None:
+    def look_for_times(self, columns: list[int], given: list[int]) -> None:
         names, head = self.reader.names, self.reader.head
-        self._times = {at for at in columns if times.looks_like_times(names[at], head[at])}
+        self._dates = {at for at in columns if times.looks_like_dates(head[at])}
+        others = set(columns) - self._dates
+        self._unix_times = {at for at in others if times.looks_like_unix_times(names[at], head[at])}
+        dated = sorted(self._dates) + given
+        self._ordered = [at for at in dated if any(map(times.depends_on_order, head[at]))]
 
     def holds_times(self, column: int) -> bool:
-        return column in self._times
+        return column in self._dates or column in self._unix_times
 
     def counted_blocks(self) -> Iterator[Cells]:
         """A pass over the rows, which adds each block to the profile."""
@@ -78,10 +84,7 @@ class Profile:
             self.widths = np.maximum(self.widths, sizes.max(axis=0, initial=1))
             self._count_values(cells)
             self._follow_row_numbers(cells)
-            for column in list(self._times):
-                values, mark = cells.select([column])[0], self.reader.decimal_mark
-                if np.isinf(times.all_seconds(values, mark)).any():
-                    self._times.remove(column)
+            self._follow_times(cells)
             if self._label is not None:
                 self._count_labels(cells, self._label)
             if self.totals:
@@ -117,6 +120,15 @@ class Profile:
             following[cells.path] = first + len(cells)
             if not np.array_equal(numbers, first + np.arange(len(cells))):
                 del self._counters[column]
+
+    def _follow_times(self, cells: Cells) -> None:
+        if self._ordered and len(self.date_orders) > 1:
+            texts = cells.select(self._ordered)[0].texts()
+            self.date_orders = times.narrowed(self.date_orders, dict.fromkeys(texts))
+        for column in list(self._unix_times):
+            values, mark = cells.select([column])[0], self.reader.decimal_mark
+            if np.isinf(times.all_seconds(values, mark, self.date_orders)).any():
+                self._unix_times.remove(column)
 
     def _count_labels(self, cells: Cells, label: int) -> None:
         values, bags = cells.select([label])
@@ -162,7 +174,7 @@ class Profile:
             return "ignored", "numbers the rows"
         if _ID_NAME.fullmatch(name.lower()) or re.search("[a-z]I[dD]$", name):
             return "categorical", "named as an id"
-        if column in self._times:
+        if self.holds_times(column):
             return "time", "holds times"
         if kinds["number"] == filled:
             return "dense", "all numbers"

@@ -81,7 +81,8 @@ class Table:
 def inputs_of(reader: Reader, encoding: Encoding, places: Places, labelled: bool = True) -> Inputs:
     dense, times, slots = ([places[at] for at in encoding.positions(role)] for role in FEATURES)
     widths = map(encoding.width, encoding.positions("dense"))
-    inputs = Inputs(dict(zip(dense, widths, strict=True)), slots, Ids.of(encoding), times)
+    numbers = dict(zip(dense, widths, strict=True))
+    inputs = Inputs(numbers, slots, Ids.of(encoding), times, encoding.date_orders)
     if not labelled:
         return inputs
     label, weight = places[encoding.positions("label")[0]], weight_column(reader)
@@ -140,7 +141,8 @@ def read_table(
     maybe_dense = [at for at in everything if at not in fixed or fixed[at][0] == "dense"]
     profile = Profile(reader, label, maybe_dense + [label] * (kind == Number.kind))
     if source.options.version > 2:
-        profile.look_for_times([at for at in everything if at not in fixed or _is_text(fixed[at])])
+        unknown = [at for at in everything if at not in fixed or _is_text(fixed[at])]
+        profile.look_for_times(unknown, [at for at in given if given[at][0] == "time"])
 
     blocks = profile.counted_blocks()
     first, guess = next(blocks), None
@@ -248,6 +250,7 @@ def _decide(profile: Profile, label: int, kind: str, given: dict[int, Decision])
         header=reader.header,
         separator=reader.separator,
         decimal_mark=reader.decimal_mark,
+        date_orders=profile.date_orders,
         classes=classes,
         key_version=reader.source.options.version,
         format=reader.format,

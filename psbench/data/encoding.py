@@ -8,6 +8,7 @@ import numpy as np
 
 from psbench.data.fields import label_class
 from psbench.data.objectives import BINARY, Binary, Classes, Number, Objective
+from psbench.data.times import ORDERS
 from psbench_kernels import Array
 
 FEATURES = "dense", "time", "categorical"  # the roles of the columns that a model reads
@@ -45,6 +46,7 @@ class Encoding:
     stratified: bool = False  # whether the held-out rows were taken from each class
     truths: list[str] = field(default_factory=list)  # by slot: true or false, as it spells them
     closed: list[int] = field(default_factory=list)  # slots that were always full, and never new
+    date_orders: list[str] = field(default_factory=lambda: list(ORDERS))  # that fit its dates
 
     @property
     def objective(self) -> Objective:

@@ -39,7 +39,8 @@ class Inputs:
     dense: dict[int, int]  # with the number of features in each
     slots: list[int]
     ids: Ids
-    times: Sequence[int] = ()
+    times: Sequence[int]
+    date_orders: Sequence[str]
     weight: int | None = None
     group: int | None = None
     label: int | None = None
@@ -135,7 +136,7 @@ class Reader(ABC):
         dense = self._dense(cells, list(inputs.dense), np.array([*inputs.dense.values()], int))
         return Batch(
             labels=labels,
-            dense=np.hstack((dense, self._times(cells, inputs.times))) if inputs.times else dense,
+            dense=np.hstack((dense, self._times(cells, inputs))) if inputs.times else dense,
             keys=keys,
             slots=len(inputs.slots),
             offsets=bags,
@@ -151,16 +152,18 @@ class Reader(ABC):
         parsed.numbers[others] = parsed.values[others].map(number_of)
         return parsed
 
-    def _times(self, cells: Cells, columns: Sequence[int]) -> Array:
+    def _times(self, cells: Cells, inputs: Inputs) -> Array:
+        columns, orders = inputs.times, inputs.date_orders
         values, bags = cells.select(columns)
         seconds, filled = np.full(len(bags) - 1, np.nan), np.flatnonzero(np.diff(bags))
-        seconds[filled] = times.all_seconds(values[bags[filled]], self.decimal_mark)
+        seconds[filled] = times.all_seconds(values[bags[filled]], self.decimal_mark, orders)
         if len(broken := np.flatnonzero(np.isinf(seconds))):
-            row, at = divmod(broken[0], len(columns))
+            (row, at), [text] = divmod(broken[0], len(columns)), values[bags[broken[:1]]].texts()
             raise DenseError(
                 f"{cells.where(row)}: {self.describe(columns[at])} is a time, but holds "
-                f"{values[bags[broken]].texts()[0]!r}. Write it as 2024-01-31 12:00:00 or as a "
-                "Unix time, or leave the field empty."
+                f"{text!r}{times.problem_with(text, orders)}. Write it as 2024-01-31 12:00:00 or "
+                "as a Unix time, or leave the field empty. To train on such texts as categories, "
+                "name the column in --categorical."
             )
         return times.features(seconds.reshape(len(cells), len(columns)))
 

@@ -138,7 +138,8 @@ class Requests:
         return number_of(text)
 
     def _seconds(self, value: Any, column: int) -> float:
-        seconds = math.nan if _is_missing(value) else times.seconds_of(str(value).strip())
+        text = "" if _is_missing(value) else str(value).strip()
+        seconds = times.seconds_of(text, self._encoding.date_orders)
         if seconds == math.inf:
             self._refuse(column, value, "a time such as 2024-01-31 12:00:00, or a Unix time")
         return seconds
