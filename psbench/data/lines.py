@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from psbench.data.cells import OTHER, Values
+from psbench.data.cells import GROUPED, OTHER, Values
 from psbench.data.fields import number_pattern
-from psbench.data.tokens import Tokens, are_digits, where, without_leading_zeros
+from psbench.data.tokens import Tokens, where, without_leading_zeros
 from psbench_kernels import Array
 from psbench_kernels.cpu.jit import kernel
 
@@ -43,20 +43,22 @@ def weighted(has_fields: bool, has_weights: bool, tokens: Tokens) -> Entries:
 
     If it `has_weights`, a pair that starts a line is `label:weight`.
     """
-    words, parts = tokens.words, 2 + has_fields
+    words, parts, rows = tokens.words, 2 + has_fields, tokens.rows
     is_label = np.zeros(len(words), bool)
     starts = tokens.offsets[:-1]
     weighing = starts[tokens.has_parts(2)[starts]] if has_weights else starts[:0]
     is_label[starts], is_label[weighing] = tokens.has_parts(1)[starts], True
-    labels, row_weights = tokens.part(0), tokens.part(1)[weighing]
+    # The first part is a label, or else a field, or in LIBSVM the index.
     first, index, value = (tokens.part(number) for number in (0, parts - 2, parts - 1))
-    sound = tokens.has_parts(parts) & are_digits(index) & (not has_fields or are_digits(first))
-    sound &= ~is_label
-    weights = np.ones(len(words))
-    weights[sound] = _reals(value[sound])
+    sound = tokens.has_parts(parts) & tokens.is_digits(0) & ~is_label
+    if has_fields:
+        sound &= tokens.is_digits(1)
+    weights = _reals(value, sound)
     sound &= ~np.isnan(weights)
-    ignored = where(words, ~(sound | is_label | has_fields), lambda word: word.startswith("qid:"))
-    index, first = without_leading_zeros(index), without_leading_zeros(first)
+    unsound = ~(sound | is_label)
+    ignored = where(words, unsound, lambda word: not has_fields and word.startswith("qid:"))
+    labels = np.flatnonzero(is_label)
+    numbered = [without_leading_zeros(own) for own in (first, index)[not has_fields :]]
     form = "field:index:value" if has_fields else "index:value"
     _refuse(
         tokens,
@@ -64,12 +66,8 @@ def weighted(has_fields: bool, has_weights: bool, tokens: Tokens) -> Entries:
             where(words, is_label, lambda word: not all(map(_REAL.fullmatch, word.split(":")))),
             lambda at: f"the label is {_text(words, at)!r}, which is not one number",
         ),
-        (
-            ~(sound | is_label | ignored),
-            lambda at: f"{_text(words, at)!r} is not {form}, with a finite value",
-        ),
-        _too_long(first, sound),
-        _too_long(index, sound),
+        (unsound & ~ignored, lambda at: f"{_text(words, at)!r} is not {form}, with a finite value"),
+        *(_too_long(own, sound) for own in numbered),
         (
             np.abs(weights) > _LARGEST_WEIGHT,
             lambda at: f"the value {_text(value, at)} is too large for a 32-bit float",
@@ -77,23 +75,26 @@ def weighted(has_fields: bool, has_weights: bool, tokens: Tokens) -> Entries:
     )
     slots, names = np.zeros(len(words), np.int64), [FEATURES]
     if has_fields:
-        slots[sound], names = _named(first[sound])
-    slots[is_label] = len(names)
-    starts = np.where(is_label, words.starts, index.starts)
-    found = tokens.rows, slots, starts, np.where(is_label, labels.ends, index.ends), weights
-    ones = np.ones(len(weighing), np.int64)
-    more = found[0][weighing], ones + len(names), row_weights.starts, row_weights.ends, ones
-    rows, slots, starts, ends, weights = (
-        np.append(own[~ignored], extra) for own, extra in zip(found, more, strict=True)
+        slots[sound], names = _named(numbered[0][sound])
+    starts, ends = numbered[-1].starts, numbered[-1].ends.copy()
+    slots[labels], starts[labels], ends[labels] = (
+        len(names),
+        first.starts[labels],
+        first.ends[labels],
     )
-    values = Values(words.text, starts, ends)
-    return Entries(rows, slots, [*names, LABEL, WEIGHT], values, weights.astype(np.float32))
+    found = [rows, slots, starts, ends, weights.astype(np.float32)]
+    if has_weights or ignored.any():
+        given, ones = tokens.part(1)[weighing], np.ones(len(weighing), np.int8)
+        more = rows[weighing], slots[weighing] + 1, given.starts, given.ends, ones
+        found = [np.append(own[~ignored], extra) for own, extra in zip(found, more, strict=True)]
+    rows, slots, starts, ends, weights = found
+    return Entries(rows, slots, [*names, LABEL, WEIGHT], Values(words.text, starts, ends), weights)
 
 
 def fields(tokens: Tokens) -> Entries:
     """Only the names of libffm's fields, which is far less work than its entries."""
     first, nothing = tokens.part(0), np.empty(0, np.int64)
-    names = _named(without_leading_zeros(first[tokens.has_parts(3) & are_digits(first)]))[1]
+    names = _named(without_leading_zeros(first[tokens.has_parts(3) & tokens.is_digits(0)]))[1]
     return Entries(nothing, nothing, names, first[nothing])
 
 
@@ -124,7 +125,7 @@ def multislot(names: Sequence[str], of_ids: set[str], tokens: Tokens) -> Entries
             lambda at: f"it holds {counts[rows[at]]} slots, but the schema has {len(names)}",
         ),
         (
-            where(words, is_value & is_id & ~are_digits(words), lambda word: "." in word),
+            where(words, is_value & is_id & (tokens.others > 0), lambda word: "." in word),
             lambda at: (
                 f"{names[slots[at]]!r} holds a fraction, but --slots lacks {names[slots[at]]}:float"
             ),
@@ -187,13 +188,20 @@ def _too_long(digits: Values, among: Array) -> Flaw:
     )
 
 
-def _reals(values: Values) -> Array:
-    """NaN for what is no number. Each rounds to 32 bits as Python's reading of it would."""
+def _reals(values: Values, among: Array) -> Array:
+    """NaN for what is no number, and 1 for those not `among` them.
+
+    Each rounds to 32 bits as Python's reading of it would.
+    """
     numbers, forms = values.parsed(".")
-    with np.errstate(over="ignore"):
-        low, high = ((numbers * (1 + side * 1e-14)).astype(np.float32) for side in (-1, 1))
-    unsure = np.flatnonzero((forms == OTHER) | (low != high))
-    numbers[unsure] = values[unsure].map(lambda t: float(t) if _REAL.fullmatch(t) else math.nan)
+    unsure = among & (forms == OTHER)
+    if (inexact := among & (forms >= GROUPED)).any():
+        with np.errstate(over="ignore"):
+            low, high = ((numbers * (1 + side * 1e-14)).astype(np.float32) for side in (-1, 1))
+        unsure |= inexact & (low != high)
+    asked = np.flatnonzero(unsure)
+    numbers[asked] = values[asked].map(lambda t: float(t) if _REAL.fullmatch(t) else math.nan)
+    numbers[~among] = 1
     return numbers
 
 

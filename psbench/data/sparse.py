@@ -27,7 +27,7 @@ from psbench.data.lines import (
 )
 from psbench.data.reader import Decision, Reader, ahead
 from psbench.data.source import Source, expand_names, natural_order
-from psbench.data.tokens import Tokens, are_digits, blocks_of, by_cell, tokens_of, where
+from psbench.data.tokens import Tokens, blocks_of, by_cell, tokens_of
 from psbench.errors import InputError
 from psbench_kernels import Array
 
@@ -176,10 +176,9 @@ def _find_slots(source: Source, format: str, parse: Parser) -> dict[str, bool]:
             for name in entries.names:
                 dense.setdefault(name, name.lower().startswith("dense"))
             unsure = ~np.array([dense[name] for name in entries.names], bool)[entries.slots]
-            unsure &= ~are_digits(entries.values)
-            if unsure.any():
+            if unsure.any() and (unsure := unsure & _may_be_fractions(entries.values)).any():
                 values, slots = entries.values[unsure], entries.slots[unsure]
-                fractions = where(values, _may_be_fractions(values), _is_fraction)
+                fractions = values.map(_is_fraction)
                 dense |= {entries.names[slot]: True for slot in np.unique(slots[fractions])}
             if len(dense) > _MOST_SLOTS:
                 raise InputError(

@@ -21,7 +21,8 @@ class Tokens:
     """The words of some rows. Row `r` has words `offsets[r]` up to `offsets[r + 1]`."""
 
     words: Values
-    colons: Array  # [words, 3]: where the first three are, or else the word's end
+    colons: Array  # [3, words]: where the first three are, or else the word's end
+    others: Array  # bit `n` says that part `n` of a word holds something besides digits
     offsets: Array
     lines: Array
     next_line: int  # after the block's last
@@ -37,20 +38,28 @@ class Tokens:
 
     def has_parts(self, count: int) -> Array:
         """Whether colons cut each word into two parts, or three, or leave it as one."""
-        enough = self.colons[:, count - 2] < self.words.ends if count > 1 else True
-        return enough & (self.colons[:, count - 1] == self.words.ends)
+        enough = self.colons[count - 2] < self.words.ends if count > 1 else True
+        return enough & (self.colons[count - 1] == self.words.ends)
 
     def part(self, number: int) -> Values:
         """Of each word. It is empty where the word has too few."""
-        ends = self.colons[:, number].copy()
-        starts = np.minimum(self.colons[:, number - 1] + 1, ends) if number else self.words.starts
+        ends = self.colons[number]
+        starts = np.minimum(self.colons[number - 1] + 1, ends) if number else self.words.starts
         return Values(self.words.text, starts, ends)
 
+    def is_digits(self, number: int) -> Array:
+        """Whether that part of each word is."""
+        starts = self.colons[number - 1] + 1 if number else self.words.starts
+        return (starts < self.colons[number]) & (self.others & (1 << number) == 0)
+
     def cut(self, start: int, stop: int) -> "Tokens":
-        offsets = self.offsets[start : stop + 1]
+        offsets, lines = self.offsets[start : stop + 1], self.lines[start:stop]
         own = np.s_[offsets[0] : offsets[-1]]
-        words, colons, lines = self.words[own], self.colons[own], self.lines[start:stop]
-        return replace(self, words=words, colons=colons, offsets=offsets - offsets[0], lines=lines)
+        words, colons, others = self.words[own], self.colons[:, own], self.others[own]
+        offsets = offsets - offsets[0]
+        return replace(
+            self, words=words, colons=colons, others=others, offsets=offsets, lines=lines
+        )
 
 
 def tokens_of(text: str, first_line: int, comments: bool, share: float = 1.0) -> Tokens:
@@ -59,12 +68,11 @@ def tokens_of(text: str, first_line: int, comments: bool, share: float = 1.0) ->
     data = np.frombuffer(text.encode() + b"\n", np.uint8)
     most_words, most_rows = len(data) // 2 + 1, int(np.count_nonzero(data == _NEWLINE))
     starts, ends = np.empty((2, most_words), np.int64)
-    colons = np.empty((most_words, 3), np.int64)
+    colons, others = np.empty((3, most_words), np.int64), np.empty(most_words, np.uint8)
     offsets, lines = np.zeros(most_rows + 1, np.int64), np.empty(most_rows, np.int64)
-    rows = _tokenize(data, comments, starts, ends, colons, offsets, lines)
-    words, own = Values(data, starts, ends)[: offsets[rows]], colons[: offsets[rows]]
-    next_line = first_line + most_rows - 1
-    return Tokens(words, own, offsets[: rows + 1], lines[:rows] + first_line, next_line, share)
+    rows = _tokenize(data, comments, starts, ends, colons, others, offsets, lines)
+    words, next_line = Values(data, starts, ends), first_line + most_rows - 1
+    return Tokens(words, colons, others, offsets, lines + first_line, next_line, share).cut(0, rows)
 
 
 def blocks_of(path: Path, most_rows: int, comments: bool, width: int = 1) -> Iterator[Tokens]:
@@ -77,12 +85,6 @@ def blocks_of(path: Path, most_rows: int, comments: bool, width: int = 1) -> Ite
             yield tokens.cut(start, min(start + step, count))
         if not (most_rows := most_rows - count):
             return
-
-
-def are_digits(values: Values) -> Array:
-    answers = np.empty(len(values), bool)
-    _are_digits(values.text, values.starts, values.ends, answers)
-    return answers
 
 
 def without_leading_zeros(values: Values) -> Values:
@@ -104,7 +106,8 @@ def where(values: Values, among: Array, wanted: Callable[[str], bool]) -> Array:
 def by_cell(values: Values, cells: Array, count: int) -> tuple[bytes, Array, Array]:
     """The values' text in the order of their cells, each cell's offset, and that order."""
     offsets = np.append(0, np.bincount(cells, minlength=count).cumsum())
-    order, data = np.empty_like(cells), np.zeros((values.ends - values.starts + 1).sum(), np.uint8)
+    size = values.ends.sum() - values.starts.sum() + len(values)
+    order, data = np.empty_like(cells), np.zeros(size, np.uint8)
     _by_cell(values.text, values.starts, values.ends, cells, offsets.copy(), order, data)
     return data.tobytes(), offsets, order
 
@@ -116,6 +119,7 @@ def _tokenize(
     starts: Array,
     ends: Array,
     colons: Array,
+    others: Array,
     offsets: Array,
     lines: Array,
 ) -> int:
@@ -132,35 +136,36 @@ def _tokenize(
         if _is_space(text[at]):
             at += 1
             continue
-        starts[words], found = at, 0
+        word, found, other = np.uint64(words), 0, 0
+        starts[word] = at
         while True:
+            while _is_digit(text[np.uint64(at)]):
+                at += 1
             byte = text[np.uint64(at)]
-            if byte <= _HASH and (_is_space(byte) or (comments and byte == _HASH)):
-                break
             if byte == _COLON and found < 3:
-                colons[np.uint64(words), np.uint64(found)] = at
+                colons[np.uint64(found), word] = at
                 found += 1
+            elif _is_space(byte) or (comments and byte == _HASH):
+                break
+            else:
+                other |= 1 << found
             at += 1
         for missing in range(found, 3):
-            colons[words, missing] = at
-        ends[words] = at
+            colons[np.uint64(missing), word] = at
+        ends[word], others[word] = at, other
         words += 1
     return rows
+
+
+@inlined
+def _is_digit(byte: int) -> bool:
+    return _ZERO <= byte <= _NINE
 
 
 @inlined
 def _is_space(byte: int) -> bool:
     """As to Python's `split`."""
     return byte <= _SPACE and (9 <= byte <= 13 or byte >= 28)
-
-
-@kernel
-def _are_digits(text: Array, starts: Array, ends: Array, answers: Array) -> None:
-    for at in range(len(starts)):
-        answer = starts[at] < ends[at]
-        for position in range(starts[at], ends[at]):
-            answer &= _ZERO <= text[np.uint64(position)] <= _NINE
-        answers[at] = answer
 
 
 @kernel
