@@ -1,13 +1,13 @@
 """Finding, reading and sending weights, at once for all the workers that ask alike."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from psbench.cluster.codecs import Codecs
 from psbench.cluster.transport import Transfers, Transport
-from psbench.ps import Asked, pieces_of
+from psbench.ps import Asked
 from psbench.ps.peer import Located, Peer, share
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import slices
@@ -39,14 +39,16 @@ def grouped(peers: Iterable[Peer]) -> list[Alike]:
 
 class Answers:
     def __init__(
-        self, store: Store, transport: Transport, codecs: Codecs, synchronous: bool
+        self,
+        store: Store,
+        transport: Transport,
+        codecs: Codecs,
+        dense_pieces: Mapping[str, list[slice]],
+        synchronous: bool,
     ) -> None:
         self._store, self._transport, self._codecs = store, transport, codecs
         self._synchronous, self._xp = synchronous, store.backend.xp
-        self._dense_pieces = {
-            name: pieces_of(table.spec, len(table.weights), synchronous)
-            for name, table in store.dense.items()
-        }
+        self._dense_pieces = dense_pieces
         self._rooms: list[Room] = []
 
     def find(self, group: Alike) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from psbench.cluster.codecs import Codecs
 from psbench.cluster.transport import Transfers, Transport
-from psbench.ps import NO_REQUEST, Headers, Kind, Request, blank_replies, pieces_of
+from psbench.ps import NO_REQUEST, Headers, Kind, Request, blank_replies
 from psbench.tables.backend import Buffer
 from psbench.tables.keys import slices
 from psbench.tables.spec import NO_PULL
@@ -85,15 +85,13 @@ class Peer:
         transport: Transport,
         codecs: Codecs,
         headers: Headers,
+        dense_pieces: Mapping[str, list[slice]],
         due: Due | None,
     ) -> None:
         """A synchronous server has what is `due`."""
         self.rank, self._store, self._transport, self._codecs = rank, store, transport, codecs
         self._headers, self._due, backend = headers, due, store.backend
-        self._dense_pieces = {
-            name: pieces_of(table.spec, len(table.weights), synchronous=due is not None)
-            for name, table in store.dense.items()
-        }
+        self._dense_pieces = dense_pieces
         self._readers = readers_of(store.sparse, backend)
         self._grads = {name: Buffer(backend, t.spec.dtype) for name, t in store.tables.items()}
         self._pulled_keys, self._pushed_keys = (

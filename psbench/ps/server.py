@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from psbench.cluster.codecs import Codecs
 from psbench.cluster.group import Group
 from psbench.cluster.transport import Listener, Transfers, Transport
-from psbench.ps import Headers, Kind, in_table_order
+from psbench.ps import Headers, Kind, in_table_order, pieces_of
 from psbench.ps.answers import Answers, grouped
 from psbench.ps.averager import Averager
 from psbench.ps.peer import Due, Peer, Pushed
@@ -60,11 +60,16 @@ class Server:
         self._bound = bound
         self.pushes_per_update = pushes_per_update
         self._due = Due(transport) if synchronous else None
-        self._answers = Answers(self.store, transport, codecs, synchronous)
+        pieces = {
+            name: pieces_of(table.spec, len(table.weights), synchronous)
+            for name, table in self.store.dense.items()
+        }
+        self._answers = Answers(self.store, transport, codecs, pieces, synchronous)
         self._averager = Averager(self.store, self.meter, self._answers, self._due)
         headers = Headers(in_table_order(tables), hyperparameters)
         self.peers = [
-            Peer(rank, self.store, transport, codecs, headers, self._due) for rank in range(workers)
+            Peer(rank, self.store, transport, codecs, headers, pieces, self._due)
+            for rank in range(workers)
         ]
         self._listener = Listener(members)
         self._stops = 0
