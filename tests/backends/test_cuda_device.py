@@ -41,7 +41,8 @@ def test_describes_the_device(device):
 def test_staging_through_pinned_bytes(device, shape):
     host = np.random.default_rng(0).normal(size=shape)
     pinned, copy = device.empty_pinned(host.nbytes), device.xp.empty(shape, host.dtype)
-    device.copy_to_host(device.to_device(host), pinned)
+    device.start_copy_to_host(device.to_device(host), pinned)
+    device.synchronize()
     assert pinned.tobytes() == host.tobytes()
     device.copy_to_device(pinned, copy)
     assert device.is_device_array(copy)
@@ -61,7 +62,7 @@ def test_a_started_copy_arrives_with_the_next_wait(device):
 def test_mismatched_copies_are_refused(device):
     array = device.xp.zeros((2, 2), np.float32)
     with pytest.raises(ValueError, match="16 bytes"):
-        device.copy_to_host(array, np.zeros(3, np.float32))
+        device.start_copy_to_host(array, np.zeros(3, np.float32))
     with pytest.raises(TypeError, match="int32"):
         device.copy_to_device(np.zeros(4, np.int32), array)
     with pytest.raises(ValueError, match="contiguous"):

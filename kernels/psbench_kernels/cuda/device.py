@@ -144,21 +144,8 @@ def to_host(array: Any) -> Array:
     return array.memory.copy()
 
 
-def copy_to_host(array: Any, host_out: Array) -> None:
-    """Copy between contiguous arrays of one dtype, or to uint8. Waits for the device."""
-    _require_same_bytes(array, host_out)
-    graphs.flush()
-    if SIMULATED:
-        stream.wait()
-        _bytes(host_out)[:] = _bytes(array.memory)
-    elif array.size:
-        _bytes(array).get(out=_bytes(host_out))
-    else:
-        synchronize()
-
-
 def start_copy_to_host(array: Any, pinned_out: Array) -> None:
-    """Like `copy_to_host`, but only queued: the bytes are there after the host's next wait."""
+    """Between contiguous arrays of one dtype, or to uint8. It is whole after the next wait."""
     _require_same_bytes(array, pinned_out)
     graphs.flush()
     if SIMULATED:
