@@ -41,7 +41,9 @@ def given(folder, **changes):
 
 
 def run(cluster, folder, **changes):
-    settings = RunSettings.of(**given(folder, out=str(folder / "r.json"), **changes))
+    settings = RunSettings.of(
+        **given(folder, out=str(folder / "r.json"), simulate="none", **changes)
+    )
     return runner.run(cluster, settings, quiet)
 
 

@@ -110,6 +110,7 @@ def compared(cluster, tmp_path, **settings):
         "lr": 0.2,
         "threads": 1,
         "html": "none",
+        "simulate": "none",
     }
     return run(
         cluster, RunSettings.of(**small | settings, out=str(folder / "r.json")), lambda *_: None
@@ -143,6 +144,14 @@ def test_a_users_model_is_checked_and_learns(
     assert min(result.score for result in ran) > least
     assert record.target > least - 0.3
     assert record.metric.own != from_file
+
+
+@pytest.mark.parametrize("model", ["stock", "in_jax"])
+def test_a_users_model_gets_a_round_with_a_core_each(cluster, tmp_path, model):
+    given = {"model": f"{HERE}:{model}", "strategies": "ps-sync", "samples": 512, "lr": 0.05}
+    [result] = compared(cluster, tmp_path, simulate=None, **given).results
+    assert bool(result.core_each) == cluster.oversubscribed
+    assert (result.core_each or result).score == pytest.approx(result.score, abs=1e-3)
 
 
 PAUSE_S = 0.005
