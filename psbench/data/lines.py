@@ -85,7 +85,7 @@ def weighted(has_fields: bool, has_weights: bool, tokens: Tokens) -> Entries:
     found = [rows, slots, starts, ends, weights.astype(np.float32)]
     if has_weights or ignored.any():
         given, ones = tokens.part(1)[weighing], np.ones(len(weighing), np.int8)
-        more = rows[weighing], slots[weighing] + 1, given.starts, given.ends, ones
+        more: list[Array] = [rows[weighing], slots[weighing] + 1, given.starts, given.ends, ones]
         found = [np.append(own[~ignored], extra) for own, extra in zip(found, more, strict=True)]
     rows, slots, starts, ends, weights = found
     return Entries(rows, slots, [*names, LABEL, WEIGHT], Values(words.text, starts, ends), weights)
