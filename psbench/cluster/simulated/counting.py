@@ -22,7 +22,7 @@ _LINE_BYTES, _CORE_BYTES_PER_S = 64, 20e9
 _LEAST_NOTED_BYTES = 2**12
 # From scripts/lookup-costs: a table's bytes, and the time to find, read and update one of its rows.
 _TABLE_BYTES = (3e6, 9e6, 36e6, 142e6, 569e6, 2278e6, 7874e6)
-_KEY_S = (32e-9, 45e-9, 60e-9, 74e-9, 99e-9, 140e-9, 181e-9)
+_KEY_S = (16e-9, 24e-9, 31e-9, 33e-9, 39e-9, 78e-9, 102e-9)
 
 
 def key_s(table_bytes: float) -> float:
