@@ -49,6 +49,7 @@ class Rank:
         raise NotImplementedError
 
     def _begin(self) -> None:
+        gc.collect()  # Python counts objects and not bytes, so earlier tables could linger for long
         self._session = session = Session(self._ranks.placement.kind, self._job)
         self._attach(session.strategy)
         if self._job.team.members:
@@ -74,7 +75,6 @@ class Rank:
         del self._session, self._state
         if description:
             self._rearrange(description)
-        gc.collect()
         self._begin()
 
     def _shrink(self) -> dict[str, Census]:

@@ -29,7 +29,7 @@ class NoMeter(Meter):
     def sent(self, size_bytes):
         pass
 
-    def applied(self, pushes, staleness=0):
+    def applied(self, pushes, staleness=0, updates=1):
         pass
 
 

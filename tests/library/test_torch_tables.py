@@ -1,5 +1,8 @@
 """How a PyTorch model's tensors travel, and what it is exported as."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn, optim
@@ -161,3 +164,21 @@ def test_an_export_predicts_the_same_without_a_strategy(cluster, tmp_path, kind,
             psbench.torch.load_exported(Fields(), path)
 
     on_workers(program)
+
+
+@pytest.mark.parametrize("strategy", ["sharded", "ps-sync"])
+def test_trainings_in_a_row_do_not_pile_up_in_memory(strategy):
+    models = []
+
+    def program():
+        models.append(weakref.ref(model := nn.Embedding(4, 1, sparse=True)))
+        with DistributedOptimizer(optim.SGD(model.parameters(), 1), model, strategy=strategy):
+            pass
+
+    gc.disable()  # it runs seldom in a real program too
+    try:
+        for _ in range(4):
+            on_workers(program)
+    finally:
+        gc.enable()
+    assert [model() for model in models[:2]] == [None, None]
