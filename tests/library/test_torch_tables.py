@@ -172,8 +172,11 @@ def test_trainings_in_a_row_do_not_pile_up_in_memory(strategy):
 
     def program():
         models.append(weakref.ref(model := nn.Embedding(4, 1, sparse=True)))
-        with DistributedOptimizer(optim.SGD(model.parameters(), 1), model, strategy=strategy):
-            pass
+        with DistributedOptimizer(
+            optim.SGD(model.parameters(), 1), model, strategy=strategy
+        ) as optimizer:
+            model(torch.tensor([1])).sum().backward()
+            optimizer.step()
 
     gc.disable()  # it runs seldom in a real program too
     try:
