@@ -77,11 +77,8 @@ def weighted(has_fields: bool, has_weights: bool, tokens: Tokens) -> Entries:
     if has_fields:
         slots[sound], names = _named(numbered[0][sound])
     starts, ends = numbered[-1].starts, numbered[-1].ends.copy()
-    slots[labels], starts[labels], ends[labels] = (
-        len(names),
-        first.starts[labels],
-        first.ends[labels],
-    )
+    starts[labels], ends[labels] = first.starts[labels], first.ends[labels]
+    slots[labels] = len(names)
     found = [rows, slots, starts, ends, weights.astype(np.float32)]
     if has_weights or ignored.any():
         given, ones = tokens.part(1)[weighing], np.ones(len(weighing), np.int8)

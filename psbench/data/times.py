@@ -24,9 +24,13 @@ _FORMATS = {
     ("ymd",): ["%y %m %d"],
 }
 _ISO = re.compile(r"[0-9]{4}-[0-9]{2}-|[0-9]{8}T")
+# A version such as 16.1.2 is none of these.
+_DAY = (
+    r"\d{4}[-/.]\d+[-/.]\d+|\d+[-/.]\d+[-/.]\d{4}|\d+/\d+/\d\d|\d\d[-.]\d\d[-.]\d\d"
+    r"|\d+\.?[- ][A-Z]+\.?[- ]\d+|[A-Z]+\.? \d+,? \d+"
+)
 _SPELLED = re.compile(
-    r"((MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,? )?"
-    r"(?P<day>\d+([-/.])\d+\4\d+|\d+\.?[- ][A-Z]+\.?[- ]\d+|[A-Z]+\.? \d+,? \d+)"
+    rf"((MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,? )?(?P<day>{_DAY})"
     r"([T, ]+(?P<hour>\d\d?)(?P<rest>:[\d:.]+)\s?(?P<half>[AP]M)? ?(?P<zone>Z|[-+][\d:]+)?)?"
 )
 _NAME = re.compile(r"time|date|epoch|unix|created|updated|(\b|_)(ts|dt)(\b|_)|_at\b")

@@ -65,6 +65,8 @@ def test_a_date_without_one_reading_is_refused(write, texts, message):
     assert roles(open_table(write(table_of(texts)), categorical="at")) == ["label", "categorical"]
 
 
-@pytest.mark.parametrize("texts", [["1.2.3", "1.2.10"], ["1 2 10", "3 4 11"], ["555-12-3456"] * 2])
+@pytest.mark.parametrize(
+    "texts", [["16.1.2", "15.7.1"], ["1.2.11", "1.2.10"], ["1 2 10", "3 4 11"], ["555-12-3456"] * 2]
+)
 def test_versions_lists_and_phone_numbers_are_no_dates(write, texts):
     assert roles(open_table(write(table_of(texts)))) == ["label", "categorical"]
